@@ -1,0 +1,106 @@
+"""A step applies the update that was meant, or it changes nothing and says why."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from safetrain._errors import (
+    ChainedGeneratorWarning,
+    DeadTermWarning,
+    DeviceError,
+    FreedGraphError,
+    LeftoverGradientWarning,
+    LossError,
+    LostGradientError,
+    ModeError,
+    NonFiniteError,
+    NonFiniteWarning,
+    RangeError,
+    RankError,
+    RecoveryWarning,
+    ResolutionWarning,
+    SafeTrainError,
+    SafeTrainWarning,
+    ShapeError,
+    SharedParameterWarning,
+    SplitWarning,
+    StaleGraphError,
+    UnsupportedError,
+    UsageError,
+)
+
+# These load on first use, so that `safetrain explain` never imports torch.
+_LAZY = {
+    "gan_step": "_step.step",
+    "StepReport": "_step.report",
+    "oom_guard": "_memory.guard",
+    "OutOfMemoryError": "_memory.failure",
+    "mode_guard": "_guards.mode",
+    "evaluating": "_guards.mode",
+    "cat": "_guards.cat",
+    "check_devices": "_guards.placement",
+    "device_guard": "_guards.device",
+    "check_labels": "_guards.labels",
+    "range_guard": "_guards.range",
+    "explain": "_diagnose.explain",
+}
+
+if _TYPE_CHECKING:
+    from safetrain._diagnose.explain import explain
+    from safetrain._guards.cat import cat
+    from safetrain._guards.device import device_guard
+    from safetrain._guards.labels import check_labels
+    from safetrain._guards.mode import evaluating, mode_guard
+    from safetrain._guards.placement import check_devices
+    from safetrain._guards.range import range_guard
+    from safetrain._memory.failure import OutOfMemoryError
+    from safetrain._memory.guard import oom_guard
+    from safetrain._step.report import StepReport
+    from safetrain._step.step import gan_step
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'safetrain' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"safetrain.{_LAZY[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)
+
+
+__all__ = [
+    "ChainedGeneratorWarning",
+    "DeadTermWarning",
+    "DeviceError",
+    "FreedGraphError",
+    "LeftoverGradientWarning",
+    "LossError",
+    "LostGradientError",
+    "ModeError",
+    "NonFiniteError",
+    "NonFiniteWarning",
+    "OutOfMemoryError",
+    "RangeError",
+    "RankError",
+    "RecoveryWarning",
+    "ResolutionWarning",
+    "SafeTrainError",
+    "SafeTrainWarning",
+    "ShapeError",
+    "SharedParameterWarning",
+    "SplitWarning",
+    "StaleGraphError",
+    "StepReport",
+    "UnsupportedError",
+    "UsageError",
+    "cat",
+    "check_devices",
+    "check_labels",
+    "device_guard",
+    "evaluating",
+    "explain",
+    "gan_step",
+    "mode_guard",
+    "oom_guard",
+    "range_guard",
+]

@@ -1,0 +1,98 @@
+"""One class for each kind of fault. Nothing here imports torch, so `safetrain explain` starts fast."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from safetrain._step.report import StepReport
+
+
+class SafeTrainError(RuntimeError):
+    """Base of every error. Out of `gan_step`, `report` holds what earlier phases applied."""
+
+    report: StepReport | None = None
+
+
+class UsageError(SafeTrainError, ValueError, TypeError):
+    """An argument has the wrong shape, type or value."""
+
+
+class UnsupportedError(SafeTrainError):
+    """An optimizer or wrapper that safetrain can't serve correctly."""
+
+
+class LossError(SafeTrainError):
+    """A loss isn't a scalar, has no graph, or reaches none of its optimizers' parameters."""
+
+
+class FreedGraphError(SafeTrainError):
+    """An earlier backward pass freed a part of the graph that this one needs."""
+
+
+class StaleGraphError(SafeTrainError):
+    """A weight or activation changed between the forward pass and its backward pass."""
+
+
+class LostGradientError(SafeTrainError):
+    """Parameters that a loss depends on received no gradient from the backward pass."""
+
+
+class NonFiniteError(SafeTrainError):
+    """A loss or gradient is NaN or infinite."""
+
+
+class RankError(SafeTrainError):
+    """Another rank failed, or the ranks disagree about the step."""
+
+
+class ModeError(SafeTrainError):
+    """A module that is being trained ran in eval mode."""
+
+
+class DeviceError(SafeTrainError):
+    """A tensor, layer or optimizer isn't where the rest are."""
+
+
+class ShapeError(SafeTrainError):
+    """Operands' shapes don't fit together."""
+
+
+class RangeError(SafeTrainError):
+    """A label, index or probability is out of range."""
+
+
+class SafeTrainWarning(UserWarning):
+    """Base of every warning."""
+
+
+class LeftoverGradientWarning(SafeTrainWarning):
+    """A `backward()` outside `gan_step` left a gradient, which is discarded."""
+
+
+class DeadTermWarning(SafeTrainWarning):
+    """One term of a summed loss reaches none of the update's parameters."""
+
+
+class ChainedGeneratorWarning(SafeTrainWarning):
+    """A generator's loss depends on an earlier generator whose optimizer it doesn't list."""
+
+
+class SharedParameterWarning(SafeTrainWarning):
+    """One parameter sits in two optimizers of one phase."""
+
+
+class NonFiniteWarning(SafeTrainWarning):
+    """A phase was skipped because a loss or gradient is NaN or infinite."""
+
+
+class SplitWarning(SafeTrainWarning):
+    """Splitting the batch, or running the step again, may change what is learned."""
+
+
+class ResolutionWarning(SafeTrainWarning):
+    """The step trains at a lower resolution to fit in memory."""
+
+
+class RecoveryWarning(SafeTrainWarning):
+    """Running out of memory can't be survived in this set-up."""

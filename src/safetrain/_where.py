@@ -1,0 +1,37 @@
+"""Finds the user's line, and points warnings at it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+
+from safetrain._errors import SafeTrainWarning
+
+_LIBRARIES = frozenset(
+    {"safetrain", "torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate"}
+    | {"contextlib", "functools", "runpy"}
+)
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The running frames outside safetrain and the libraries under it, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            yield frame
+        frame = frame.f_back
+
+
+def user_line() -> tuple[str, int]:
+    """The file and line of the innermost user frame."""
+    frame = next(user_frames(), None)
+    return ("<unknown>", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn(category: type[SafeTrainWarning], message: str) -> None:
+    """Warn at the user's line. Callers see to it that a cause is reported once."""
+    frame = next(user_frames(), None) or sys._getframe(1)
+    module = str(frame.f_globals.get("__name__"))
+    warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module)
