@@ -1,0 +1,1 @@
+"""Complete training programs built on safetrain. Run them from the repository root with `python -m`."""

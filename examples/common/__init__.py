@@ -1,0 +1,13 @@
+"""What the EdgeConnect and vid2vid examples share.
+
+An example's `main` reads like this:
+
+    options = cli.parse(parser, argv, PRESETS)            # adds the shared flags
+    with world.join(options.device) as here:              # the device, and the ranks under torchrun
+        torch.manual_seed(options.seed)
+        G = here.replicate(Generator())                   # a DDP wrapper if there are several ranks
+        step = safetrain.oom_guard(G, D, memory_limit=memory.limit(options, here.device))(train_step)
+        loop.train(loop.Job(recipe, state, batch, step, preview), options, here)
+
+and is started by `cli.run(main)`.
+"""

@@ -1,0 +1,124 @@
+"""Reading images and folders as people have them, and writing pictures."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from examples.common.errors import InputError
+from examples.common.saving import atomic
+
+# The last few need plug-ins. Listing them gets such a file named as unreadable, not passed over in silence.
+SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"}
+    | {".tga", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".jxl"}
+)
+
+
+def bundled(name: str) -> Path:
+    """A photograph in scikit-image's wheel, such as "coffee.png"."""
+    return Path(str(resources.files("skimage") / "data" / name))
+
+
+def list_images(folder: Path, *, recursive: bool = False) -> list[Path]:
+    """A folder's image files, with 2.png before 10.png. Hidden and other files are left out."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
+    found: list[Path] = []
+    visited: set[str] = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:  # A link may lead back to a folder above it.
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if recursive and not name.startswith("."))
+        paths = (Path(parent, name) for name in files if not name.startswith("."))
+        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
+    if not found:
+        raise InputError(f"{folder} holds no images (.jpg, .png, .webp, .tif and the like).")
+    return sorted(found, key=natural_order)
+
+
+def natural_order(path: Path) -> tuple[list[str | int], str]:
+    """A sort key that compares runs of digits as numbers, and ignores letter case."""
+    parts = re.split(r"([0-9]+)", path.as_posix().lower())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.as_posix()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise InputError(f"Can't read {path}: it isn't an image that Pillow knows.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise InputError(f"Can't read {path}: {reason}.") from error
+
+
+def open_image(path: Path) -> Image.Image:
+    """The decoded image, upright, in the mode in which it was saved: for label maps."""
+    with _opened(path) as image:
+        return ImageOps.exif_transpose(image)
+
+
+def read_rgb(path: Path, *, short_side: int | None = None) -> NDArray[np.uint8]:
+    """Any image as an upright (height, width, 3) array, optionally scaled to a given shorter side."""
+    with _opened(path) as stored:
+        if short_side:
+            stored.draft(None, (2 * short_side, 2 * short_side))  # Large JPEGs decode faster when reduced.
+        image = _to_rgb(ImageOps.exif_transpose(stored))
+    if short_side:
+        scale = short_side / min(image.size)
+        size = round(image.width * scale), round(image.height * scale)
+        image = image.resize(size, Image.Resampling.BICUBIC)
+    return np.array(image)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns a 16-bit photograph white.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        whites = (1, 255, 65535) if image.mode == "F" else (65535,)
+        white = next((white for white in whites if values.max() <= white), values.max())
+        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        # The colours under transparent pixels are arbitrary, so show what a viewer shows.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def to_tensor(pixels: NDArray[np.uint8]) -> Tensor:
+    """(..., height, width, 3) bytes as (..., 3, height, width) floats from 0 to 1."""
+    return torch.from_numpy(pixels.copy()).movedim(-1, -3).contiguous() / 255
+
+
+def sheet(rows: Sequence[Sequence[Tensor]], *, zoom: int = 1, gap: int = 2) -> Image.Image:
+    """A grid of equally sized (1 or 3, height, width) tensors with values from 0 to 1."""
+    height, width = (zoom * side for side in rows[0][0].shape[-2:])
+    size = len(rows[0]) * (width + gap) - gap, len(rows) * (height + gap) - gap
+    picture = Image.new("RGB", size, "white")
+    for y, row in enumerate(rows):
+        for x, cell in enumerate(row):
+            pixels = (cell.detach().float().cpu().clamp(0, 1) * 255).round().byte().expand(3, -1, -1)
+            tile = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+            tile = tile.resize((width, height), Image.Resampling.NEAREST)
+            picture.paste(tile, (x * (width + gap), y * (height + gap)))
+    return picture
+
+
+def write_png(picture: Image.Image, path: Path) -> None:
+    with atomic(path) as file:
+        picture.save(file, "PNG", optimize=True)

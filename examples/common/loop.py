@@ -1,0 +1,189 @@
+"""The training loop: progress, saving, resuming and stopping.
+
+A step depends only on the saved state and on its own number: its batch is made from that number, and the
+global random generators are seeded with it. That is why a resumed run ends where an unbroken one does.
+"""
+
+from __future__ import annotations
+
+import enum
+import logging
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, SupportsFloat, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from examples.common import saving
+from examples.common.errors import InputError
+from examples.common.world import World
+
+Batch = TypeVar("Batch")
+
+CHECKPOINT = "checkpoint.pt"
+
+
+@dataclass
+class Job(Generic[Batch]):
+    """What an example gives the loop."""
+
+    recipe: Mapping[str, object]
+    """The settings that define the experiment, as plain values. A checkpoint with others isn't resumed."""
+    state: Mapping[str, saving.Stateful]
+    """The networks (without DDP wrappers), the optimizers and the guard."""
+    batch: Callable[[int], Batch]
+    """Makes a step's batch on the CPU, from the step's number alone. It must pickle, for `--workers`."""
+    step: Callable[[Batch], Mapping[str, SupportsFloat]]
+    """Trains on a batch, and returns the figures to show."""
+    preview: Callable[[], object] | None = None
+    """Called on the first rank after each save but the last, to write pictures. It must change no state."""
+
+
+class _Stop(enum.IntEnum):
+    NO = 0
+    TIME = 1
+    SIGNAL = 2
+
+
+def train(job: Job[Batch], options: Namespace, world: World) -> int:
+    """Train until `--steps` or `--minutes`, and return the number of steps taken since the run began.
+
+    Ctrl-C and SIGTERM finish the step, save and exit.
+    """
+    path = options.out / CHECKPOINT
+    _check_writable(options.out)
+    done = 0 if options.restart else saving.resume(path, job.recipe, job.state)
+    if done and done >= options.steps:
+        world.say(f"{path} is already at step {done}. Raise --steps to go on, or pass --restart.")
+        return done
+    if done:
+        world.say(f"Resuming from step {done} of {path}.")
+
+    deadline = psutil.Process().create_time() + 60 * options.minutes if options.minutes else float("inf")
+    batches = DataLoader(
+        _Batches(job.batch), None, sampler=range(done, options.steps), num_workers=options.workers
+    )
+    stop = _Stop.NO
+    with _Progress(done, options.steps, world) as progress, _catching_signals() as signalled:
+        for batch in batches:
+            _seed(options.seed, done, world.rank)
+            progress.advance(job.step(batch))
+            done += 1
+            wish = _Stop.SIGNAL if signalled.is_set() else _Stop.TIME if time.time() > deadline else _Stop.NO
+            stop = _Stop(world.highest(wish))
+            last = bool(stop) or done == options.steps
+            if world.leads and (last or done % options.save_every == 0):
+                saving.save(path, done, job.recipe, job.state)
+                if job.preview and not last:
+                    job.preview()
+            if last:
+                break
+    if stop and done < options.steps:
+        reason = f"at the limit of {options.minutes:g} minutes" if stop is _Stop.TIME else "on request"
+        world.say(f"Stopped {reason} and saved step {done} of {options.steps}. Run it again to go on.")
+    if stop is _Stop.SIGNAL:
+        raise KeyboardInterrupt
+    return done
+
+
+def _check_writable(folder: Path) -> None:
+    """Find out now, not at the first save."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"Can't write to the folder {folder}: {error.strerror}. Choose another --out."
+        ) from None
+
+
+def _seed(*keys: int) -> None:
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@dataclass
+class _Batches(Dataset[Batch]):
+    make: Callable[[int], Batch]
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.make(index)
+
+
+@contextmanager
+def _catching_signals() -> Iterator[threading.Event]:
+    """Note the first Ctrl-C or SIGTERM instead of dying in the middle of a step. A second acts as usual."""
+    signalled = threading.Event()
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def note(number: int, _frame: object) -> None:
+        signalled.set()
+        signal.signal(number, before[signal.Signals(number)])
+
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield signalled
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class _Progress(logging.Handler):
+    """A bar on a terminal, or a line now and then in a log, with safetrain's messages between."""
+
+    def __init__(self, done: int, total: int, world: World) -> None:
+        super().__init__()
+        self._live = sys.stderr.isatty()
+        self._world = world
+        self._done, self._first, self._total = done, done, total
+        self._bar = tqdm(
+            initial=done,
+            total=total,
+            unit="step",
+            dynamic_ncols=True,
+            disable=not (self._live and world.leads),
+        )
+        self._started = self._due = time.monotonic()
+
+    def __enter__(self) -> _Progress:
+        logging.getLogger("safetrain").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("safetrain").removeHandler(self)
+        self._bar.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        rank = f"rank {self._world.rank}, " if self._world.size > 1 else ""
+        tqdm.write(f"[{rank}step {self._done + 1}] {record.getMessage()}", file=sys.stderr)
+
+    def advance(self, figures: Mapping[str, SupportsFloat]) -> None:
+        self._done += 1
+        self._bar.update()
+        now = time.monotonic()
+        # Reading a figure waits for the GPU, so it isn't done at every step.
+        if now < self._due and self._done < self._total:
+            return
+        self._due = now + (0.5 if self._live else 10)
+        text = "  ".join(f"{name} {float(value):.3f}" for name, value in figures.items())
+        if self._live:
+            self._bar.set_postfix_str(text)
+        else:
+            pace = (now - self._started) / (self._done - self._first)
+            self._world.say(f"step {self._done}/{self._total}  {pace:.2f} s/step  {text}")

@@ -1,0 +1,83 @@
+"""Files that are either whole or absent, and the checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import torch
+
+from examples.common.errors import InputError
+
+FORMAT = 1
+_START_AGAIN = "Choose another --out, or pass --restart to replace it."
+
+
+class Stateful(Protocol):
+    """A network, an optimizer or an `oom_guard`."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` only once it is complete and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A fixed name, so that what a killed run left is overwritten by the next.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save(path: Path, step: int, recipe: Mapping[str, object], state: Mapping[str, Stateful]) -> None:
+    """Write the checkpoint of a run that has taken `step` steps."""
+    contents = {name: part.state_dict() for name, part in state.items()}
+    with atomic(path) as file:
+        torch.save({"format": FORMAT, "step": step, "recipe": dict(recipe), "state": contents}, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """A checkpoint's `step`, `recipe` and `state`, on the CPU."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # The unpickler has no one type for a damaged file.
+        raise InputError(f"{path} is damaged, or isn't a checkpoint.") from error
+    if not isinstance(saved, dict) or not {"format", "step", "recipe", "state"} <= saved.keys():
+        raise InputError(f"{path} wasn't written by one of these examples.")
+    if saved["format"] != FORMAT:
+        raise InputError(f"{path} has format {saved['format']!r}, and this version reads format {FORMAT}.")
+    return saved
+
+
+def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Stateful]) -> int:
+    """Load the checkpoint, if there is one, and return the number of steps taken."""
+    if not path.exists():
+        return 0
+    try:
+        saved = read(path)
+    except InputError as error:
+        raise InputError(f"{error} {_START_AGAIN}") from error
+    before = saved["recipe"]
+    changes = [
+        f"{name} was {before.get(name)!r} and is now {recipe.get(name)!r}"
+        for name in {**before, **recipe}
+        if before.get(name) != recipe.get(name)
+    ]
+    if changes:
+        raise InputError(f"{path} belongs to a different run: {'; '.join(changes)}. {_START_AGAIN}")
+    for name, part in state.items():
+        part.load_state_dict(saved["state"][name])
+    return int(saved["step"])
