@@ -2,26 +2,56 @@
 
 from __future__ import annotations
 
-import re
-
-OUT_OF_MEMORY = re.compile(
-    r"(?:CUDA|HIP|XPU|MTIA|MPS backend) out of memory"
-    r"|(?:CUDA|HIP)(?: driver)? error: out of memory"
-    r"|(?:CUBLAS|HIPBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED"
-    r"|CUDNN_STATUS_INTERNAL_ERROR_(?:DEVICE|HOST)_ALLOCATION_FAILED|miopenStatusAllocFailed"
-    r"|OUT_OF_(?:DEVICE|HOST)_MEMORY|Invalid buffer size: "
-    r"|DefaultCPUAllocator: (?:can't allocate|not enough) memory|std::bad_alloc|bad allocation"
+# CUDNN_STATUS_NOT_SUPPORTED, CUBLAS_STATUS_NOT_INITIALIZED and "unable to find an engine" sometimes mean a
+# full device and as often don't. They are left out: a retry would hide the real fault behind a smaller batch.
+DEVICE_SHORTAGE = (
+    *(f"{backend} out of memory" for backend in ("CUDA", "HIP", "XPU", "MTIA", "MPS backend")),
+    *(
+        f"{api}: out of memory"
+        for api in ("CUDA error", "CUDA driver error", "HIP error", "HIP driver error")
+    ),
+    *(
+        f"{library}_STATUS_ALLOC_FAILED"
+        for library in ("CUBLAS", "CUDNN", "CUSOLVER", "CUSPARSE", "HIPBLAS", "HIPSOLVER", "HIPSPARSE")
+    ),
+    "cuda runtime error (2) : out of memory",
+    "Triton Error [CUDA]: out of memory",
+    "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    "CURAND_STATUS_ALLOCATION_FAILED",
+    "CUFFT_ALLOC_FAILED",
+    "HIPFFT_ALLOC_FAILED",
+    "miopenStatusAllocFailed",
+    "OUT_OF_DEVICE_MEMORY",  # SYCL and Level Zero, under XPU
+    "Invalid buffer size: ",  # MPS: one tensor over the largest buffer
+)
+HOST_SHORTAGE = (
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "std::bad_alloc",
+    "bad allocation",  # std::bad_alloc on Windows
+    "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+    "OUT_OF_HOST_MEMORY",
 )
 
 # These kill the device's context. Whatever else the message says, a retry can only fail again.
-_FATAL = re.compile(r"illegal memory access|device-side assert triggered|illegal instruction|launch failure")
+BAD_ACCESS = (
+    "an illegal memory access was encountered",
+    "an illegal instruction was encountered",
+    "unspecified launch failure",
+    "error: misaligned address",
+)
+DEVICE_ASSERT = "device-side assert triggered"
+_FATAL = (*BAD_ACCESS, DEVICE_ASSERT, "illegal memory access", "uncorrectable ECC error")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether a smaller attempt might succeed."""
     if isinstance(error, MemoryError):
         return True
-    if not isinstance(error, RuntimeError) or _FATAL.search(str(error)):
+    if not isinstance(error, RuntimeError):
+        return False
+    message = str(error)
+    if any(phrase in message for phrase in _FATAL):
         return False
     named = any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
-    return named or OUT_OF_MEMORY.search(str(error)) is not None
+    return named or any(phrase in message for phrase in DEVICE_SHORTAGE + HOST_SHORTAGE)

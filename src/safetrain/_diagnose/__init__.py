@@ -1,0 +1,1 @@
+"""`check`, `explain` and `doctor`. Importing this package, or `explain`, never imports torch."""
