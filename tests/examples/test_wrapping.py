@@ -1,0 +1,144 @@
+import argparse
+import fractions
+import os
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from examples.common import wrapping_old_names as old
+from examples.common import wrapping_torchvision as vision
+from examples.common.errors import InputError
+from examples.common.wrapping import Patches, Project, inside, parse_command, run_script
+
+PROJECT = Project("someone/toy", {"train.py": "toy_data", "toy_data/load.py": "def load"})
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    root = tmp_path / "my toy"
+    (root / "toy_data").mkdir(parents=True)
+    (root / "toy_data/load.py").write_bytes(b"\xef\xbb\xbfdef load():\r\n    return 7\r\n")
+    (root / "train.py").write_text(
+        "import os, sys\nfrom toy_data.load import load\n"
+        "if __name__ == '__main__':\n    print(load(), os.path.basename(os.getcwd()), sys.argv[1:])\n"
+        "    assert '--fail' not in sys.argv\n"
+    )
+    return root
+
+
+def test_a_wrong_folder_is_explained(checkout, tmp_path):
+    assert PROJECT.find(checkout) == checkout
+    for wrong, why in [
+        (tmp_path, "it has no train.py. Did you mean .*my toy"),
+        (checkout / "train.py", "it is a file. Did you mean .*my toy"),
+        (tmp_path / "a/b/c", "no such folder. Give the folder"),
+    ]:
+        with pytest.raises(InputError, match=f"not a checkout of someone/toy: .*{why}"):
+            PROJECT.find(wrong)
+    (checkout / "toy_data/load.py").write_text("pass")
+    with pytest.raises(InputError, match="has no `def load`"):
+        PROJECT.find(checkout)
+
+
+def parse(*words):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--memory-limit")
+    return parse_command(parser, PROJECT, [str(word) for word in words])
+
+
+def test_arguments_go_to_their_owner(checkout, capsys):
+    options, root, rest = parse(checkout, "--memory", "3", "--gpu_ids", "-1", "--memory-limit", "1GiB", "-h")
+    assert (options.memory_limit, root, rest) == (
+        "1GiB",
+        checkout,
+        ["--memory", "3", "--gpu_ids", "-1", "-h"],
+    )
+    with pytest.raises(SystemExit) as stop:
+        parse("--help")
+    assert stop.value.code == 0 and "--memory-limit" in capsys.readouterr().out
+
+
+def test_a_script_runs_as_from_its_folder_and_leaves_nothing(checkout, capsys, monkeypatch):
+    mine = types.ModuleType("toy_data")
+    monkeypatch.setitem(sys.modules, "toy_data", mine)
+    before = os.getcwd(), list(sys.path), list(sys.argv), sorted(checkout.rglob("*"))
+    with pytest.raises(AssertionError), inside(checkout):
+        run_script(checkout / "train.py", ["--fail"])
+    assert capsys.readouterr().out == "7 my toy ['--fail']\n"
+    assert before == (os.getcwd(), sys.path, sys.argv, sorted(checkout.rglob("*")))
+    assert sys.modules["toy_data"] is mine and "toy_data.load" not in sys.modules
+
+
+def test_patches_are_undone():
+    class Thing:
+        def twice(self, x):
+            return 2 * x
+
+    with Patches() as patches:
+        patches.wrap(Thing, "twice", lambda original, self, x: original(self, x) + 1)
+        patches.add(Thing, "twice", None)
+        patches.add(Thing, "extra", 1)
+        assert (Thing().twice(3), Thing.extra) == (7, 1)
+    assert Thing().twice(3) == 6 and not hasattr(Thing, "extra")
+
+
+def test_a_placeholder_imports_and_fails_when_used():
+    with Patches() as patches:
+        assert not patches.placeholder("json", "json")
+        assert patches.placeholder("absent_plots.draw", "absent-plots")
+        import absent_plots.draw as draw
+
+        with pytest.raises(InputError, match="pip install absent-plots"):
+            draw.show()
+    assert "absent_plots" not in sys.modules
+
+
+def test_old_names_come_and_go(tmp_path):
+    Image.fromarray(np.eye(4, dtype=bool)).save(tmp_path / "mask.png")
+    with Patches() as patches:
+        old.restore_old_names(patches)
+        import scipy.misc
+        import yaml
+
+        assert (np.float, np.str, fractions.gcd(4, 6)) == (float, str, 2)
+        assert len(np.linspace(0, 1, 3.7)) == 3
+        assert yaml.load("A: [1]") == {"A": [1]}
+        assert (scipy.misc.imread(tmp_path / "mask.png") == 255 * np.eye(4)).all()
+    assert "float" not in vars(np) and not hasattr(fractions, "gcd")
+
+
+def test_imresize_stretches_everything_but_bytes():
+    assert old.imresize(np.array([[0.2, 0.4]]), [2, 2]).tolist() == [[0, 255], [0, 255]]
+    assert old.imresize(np.array([[2, 4]], np.uint8), 2.0, "nearest").tolist() == [[2, 2, 4, 4]] * 2
+    assert old.imresize(np.zeros((4, 8, 3)), 50).shape == (2, 4, 3)
+
+
+@pytest.fixture
+def stand_in(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    with Patches() as patches:
+        vision.provide_torchvision(patches)
+        yield
+
+
+def test_the_stand_in_transforms(stand_in):
+    import torchvision.transforms as transforms
+
+    steps = [transforms.Scale([2, 4], 0), transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.5] * 3)]
+    grey = Image.fromarray(np.array([[0, 255]], np.uint8))
+    assert transforms.Compose(steps)(grey).tolist() == [[[-1, -1, 1, 1]] * 2]
+    assert vision.to_tensor(Image.fromarray(np.array([[40000]], np.uint16))).item() == 40000
+    labels = torch.arange(256, dtype=torch.uint8)[None]
+    assert torch.equal(vision.to_tensor(labels.numpy())[0] * 255, labels.float())
+
+
+def test_the_stand_in_never_makes_up_vgg_weights(stand_in):
+    from torchvision import models
+
+    with pytest.raises(InputError, match="VGG-19's weights"):
+        models.vgg19(pretrained=True)
