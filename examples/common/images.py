@@ -75,12 +75,12 @@ def open_image(path: Path) -> Image.Image:
 
 
 def read_rgb(path: Path, *, short_side: int | None = None) -> NDArray[np.uint8]:
-    """Any image as an upright (height, width, 3) array, optionally scaled to a given shorter side."""
+    """Any image as an upright (height, width, 3) array, shrunk if its shorter side exceeds `short_side`."""
     with _opened(path) as stored:
         if short_side:
             stored.draft(None, (2 * short_side, 2 * short_side))  # Large JPEGs decode faster when reduced.
         image = _to_rgb(ImageOps.exif_transpose(stored))
-    if short_side:
+    if short_side and short_side < min(image.size):
         scale = short_side / min(image.size)
         size = round(image.width * scale), round(image.height * scale)
         image = image.resize(size, Image.Resampling.BICUBIC)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import spectral_norm
+from torch.nn.utils.parametrizations import spectral_norm
 
 MULTIPLE_OF = 4  # The generators halve their input twice.
 MIN_SIZE = 24  # A discriminator then gives a single score.
