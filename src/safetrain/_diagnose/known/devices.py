@@ -41,8 +41,8 @@ ROWS = (
         "concat-shapes",
         "Sizes of tensors must match except in dimension 1",
         ("Sizes of tensors must match except in dimension", "Tensors must have same number of dimensions"),
-        cause="The operands of a concat differ in shape. The usual causes are a short last batch beside noise "
-        "or labels of a fixed size, and a skip connection on a picture whose side doesn't halve evenly.",
+        cause="The operands of a concat differ in shape. The usual causes are a short last batch beside "
+        "noise or labels of a fixed size, and a skip connection on a side that doesn't halve evenly.",
         fix="Size noise and labels by `len(real)`, and crop or pad pictures to a multiple of the network's "
         "total stride.",
         prevent="`safetrain.cat` lists every operand's shape and marks the odd one.",

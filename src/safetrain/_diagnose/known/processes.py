@@ -52,7 +52,7 @@ ROWS = (
             "unable to write to file </torch_",
             "unable to allocate shared memory",
         ),
-        cause="Workers hand over batches through `/dev/shm`, and it is full. Docker gives it 64 MB by default.",
+        cause="Workers hand over batches through `/dev/shm`, and it is full. Docker's default is 64 MB.",
         fix="Start the container with `--shm-size=8g` or `--ipc=host`, or set `num_workers=0`.",
         prevent="`safetrain doctor` shows the size of `/dev/shm`.",
     ),
@@ -81,7 +81,7 @@ ROWS = (
     ),
     Known(
         "worker-exit",
-        "DataLoader worker exited unexpectedly",
+        "DataLoader worker (pid(s) 1234) exited unexpectedly",
         (
             "DataLoader worker (pid(s) 0) exited unexpectedly",
             "DataLoader worker (pid 0) exited unexpectedly",
@@ -176,8 +176,8 @@ ROWS = (
             "Timed out waiting 0ms for send operation",
             "Detected mismatch between collectives on ranks",
         ),
-        cause="The ranks stopped making the same collective calls, and this text doesn't say why. Usually one "
-        "rank skipped a batch (after a NaN, or short of memory), had fewer batches, or spent a long time "
+        cause="The ranks stopped making the same collective calls, and this text doesn't say why. Usually "
+        "one rank skipped a batch (after a NaN, or short of memory), had fewer batches, or spent a long time "
         "validating or saving alone.",
         fix="Make every rank skip or none: reduce a flag first. Give all ranks the same number of batches. "
         "`TORCH_DISTRIBUTED_DEBUG=DETAIL` shows where they part.",

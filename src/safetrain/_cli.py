@@ -1,0 +1,138 @@
+"""The command line. Each command imports what it needs, so that `explain` starts without torch."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO, cast
+
+from safetrain._diagnose.text import printable
+from safetrain._errors import UsageError
+
+COULD_NOT_RUN = 2
+_JSON_FORMAT = 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.command is None:
+        parser.print_help(sys.stderr)
+        return COULD_NOT_RUN
+    try:
+        return options.run(options)
+    except UsageError as error:
+        print(f"safetrain {options.command}: {printable(str(error))}", file=sys.stderr)
+        if options.json:
+            _show(options, "", {"error": str(error)})
+        return COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="safetrain", description="Find what is wrong with a training run.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, status: str) -> argparse.ArgumentParser:
+        epilog = f"Exit status: {status}, 2 if it could not run."
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", help="print one JSON object on standard output")
+        return sub
+
+    check = command("check", "run a script's first steps, and report its faults", "0 if clean, 1 with faults")
+    check.usage = "safetrain check [--steps N] [--sync] [--json] (SCRIPT | -m MODULE) [ARGS ...]"
+    check.add_argument(
+        "--steps", type=_positive, default=20, metavar="N", help="steps of the busiest optimizer (default 20)"
+    )
+    check.add_argument("--sync", action="store_true", help="make CUDA errors surface at their true line")
+    check.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as in python -m")
+    check.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script and its arguments"
+    )
+    check.set_defaults(run=_check)
+
+    explain = command("explain", "name the first cause in a log", "0 if it names a cause, 1 if it knows none")
+    explain.add_argument(
+        "log", nargs="?", default="-", metavar="LOG", help="a file (default: standard input)"
+    )
+    explain.set_defaults(run=_explain)
+
+    doctor = command("doctor", "check that compiled code suits the GPU", "0 if clean, 1 with faults")
+    doctor.add_argument(
+        "--capability", action="append", default=[], metavar="X.Y", help="judge for this GPU (repeatable)"
+    )
+    doctor.add_argument(
+        "paths", nargs="*", type=Path, metavar="PATH", help="extensions or folders (default: those installed)"
+    )
+    doctor.set_defaults(run=_doctor)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _show(
+    options: argparse.Namespace, text: str, data: dict[str, object], out: IO[str] | None = None
+) -> None:
+    out = out or sys.stdout
+    if options.json:
+        text = json.dumps({"format": _JSON_FORMAT, **data}, indent=2)
+    # A terminal that can't show a log's or a path's characters gets escapes, not a crash.
+    encoding = getattr(out, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
+
+
+def _explain(options: argparse.Namespace) -> int:
+    from safetrain._diagnose import logs
+    from safetrain._diagnose.explain import explain_log
+
+    piped = options.log == "-"
+    if piped and sys.stdin.isatty():
+        print("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
+    try:
+        with nullcontext(sys.stdin.buffer) if piped else open(options.log, "rb") as stream:
+            zipped = isinstance(stream, io.BufferedReader) and stream.peek(2).startswith(b"\x1f\x8b")
+            found = explain_log(logs.read(cast(IO[bytes], gzip.open(stream)) if zipped else stream))  # noqa: SIM115
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"can't read {options.log[:200]}: {reason}. Give a log file, or pipe the text to standard input."
+        ) from error
+    unknown = "No error that safetrain knows is in this text. Give it the whole log, with standard error."
+    _show(options, str(found or unknown), {"explanation": found and dataclasses.asdict(found)})
+    return 0 if found else 1
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from safetrain._diagnose.doctor.examine import examine
+
+    report = examine(options.paths, options.capability)
+    _show(options, str(report), dataclasses.asdict(report))
+    return report.status
+
+
+def _check(options: argparse.Namespace) -> int:
+    from safetrain._diagnose.check.program import Program, report_stream
+    from safetrain._diagnose.check.run import check
+
+    if options.module is None:
+        program = Program.script(options.script)
+    else:
+        program = Program.module(options.module + options.script)
+    with report_stream(alone=options.json) as out:
+        report = check(program, steps=options.steps, sync=options.sync)
+        _show(options, f"\n{report}", dataclasses.asdict(report), out)
+    return report.status
