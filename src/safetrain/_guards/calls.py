@@ -1,0 +1,91 @@
+"""Guards that look at each torch call: which steps they check, and how they reach DataParallel's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, ClassVar
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from safetrain._errors import UsageError
+from safetrain._guards.scope import Patch, Report, Scope, fail
+from safetrain._internals.guard_hooks import function_modes
+from safetrain._where import user_line
+
+
+class CallWatch(TorchFunctionMode):
+    """While entered, judges torch calls before they run, and hands each finding to `report`."""
+
+    def __init__(self, report: Report = fail) -> None:
+        self.report = report
+
+
+def _run_watched(watches: Sequence[CallWatch], replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for watch in watches:
+            if watch not in function_modes():  # A lone replica runs on the caller's thread.
+                stack.enter_context(watch)
+        return replica(*args, **kwargs)
+
+
+def _parallel_apply(self: nn.Module, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any) -> Any:
+    watches = [mode for mode in function_modes() if isinstance(mode, CallWatch)]
+    watched = [partial(_run_watched, watches, replica) for replica in replicas] if watches else replicas
+    return _INTO_THREADS.original(self, watched, inputs, kwargs)
+
+
+# A function mode covers one thread, and DataParallel starts one for each replica.
+_INTO_THREADS: Patch = Patch(nn.DataParallel, "parallel_apply", _parallel_apply)
+
+
+@contextmanager
+def watching(watch: CallWatch) -> Iterator[None]:
+    """Enter `watch` on this thread and on those that DataParallel starts from it."""
+    with _INTO_THREADS, watch:
+        yield
+
+
+class CallGuard(Scope):
+    """Runs a `CallWatch` on the steps that are due. A step is one outermost entry or decorated call."""
+
+    _watch: ClassVar[type[CallWatch]]
+
+    def __init__(self, *misplaced: object, first: int | None = None, every: int | None = None) -> None:
+        super().__init__()
+        name = type(self).__name__
+        if misplaced:
+            raise UsageError(
+                f"{name} takes only keywords. Write `with {name}():`, `@{name}()` "
+                f"or `{name}(first=10, every=100)`."
+            )
+        for keyword, value, least in ("first", first, 0), ("every", every, 1):
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
+                raise UsageError(
+                    f"{name}'s {keyword}= is a number of steps, {least} or more, but got {value!r}."
+                )
+        self._first, self._every = first, every
+        self._steps = 0
+
+    def _due(self, step: int) -> bool:
+        """Whether to check this step, counting from 1."""
+        if self._first is None:
+            return (step - 1) % (self._every or 1) == 0
+        return step <= self._first or (self._every is not None and (step - self._first) % self._every == 0)
+
+    def _context(self, outermost: bool) -> AbstractContextManager[object]:
+        if not outermost:
+            return nullcontext()
+        self._steps += 1
+        return watching(self._watch()) if self._due(self._steps) else nullcontext()
+
+
+def call_name(func: Callable[..., Any]) -> str:
+    """`add` for `torch.add`, `Tensor.add` and `torch.ops.aten.add.Tensor` alike."""
+    return str(getattr(func, "__name__", "")).partition(".")[0]
+
+
+def at_user_line() -> str:
+    return "at {}:{}".format(*user_line())

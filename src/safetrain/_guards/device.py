@@ -1,0 +1,45 @@
+"""The device check on every torch call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from safetrain._guards.calls import CallGuard, CallWatch, at_user_line
+from safetrain._guards.device_rules import call_operands, device_fault, devices_of
+from safetrain._guards.operands import listing
+
+
+class DeviceWatch(CallWatch):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        # The compiler checks devices itself as it traces, and names the line.
+        if torch.compiler.is_compiling() or len(devices_of(kwargs.values(), devices_of(args, []))) < 2:
+            return func(*args, **kwargs)
+        if (finding := device_fault(func, args, kwargs)) is not None:
+            self.report(finding)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "device" in str(error) and not hasattr(error, "__notes__"):
+                operands = listing(call_operands(func, args, kwargs))
+                error.add_note(f"safetrain: the operands of this call, {at_user_line()}, were:\n{operands}")
+            raise
+
+
+class device_guard(CallGuard):
+    """Raise `DeviceError` before any torch call whose operands are on different devices.
+
+    A context manager and a decorator. `first=n` checks only the first n steps, and `every=k` every k-th
+    after those. A step is one outermost entry or decorated call, so make the guard once, outside the loop.
+    """
+
+    _watch = DeviceWatch

@@ -1,0 +1,167 @@
+"""Follows module calls, and marks the graph where a layer ran in eval mode. It changes no number.
+
+The mark is a hook on a node of that very forward pass. So it doesn't matter what the modes are by the time of the
+backward pass, whether the guard is still entered, or that the same layer also ran in train mode.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from safetrain._guards.calls import at_user_line
+from safetrain._guards.mode_pending import report_if_stepped
+from safetrain._guards.mode_rules import eval_effect, mode_fault
+from safetrain._guards.operands import tensors_in
+from safetrain._guards.scope import Report, fail
+from safetrain._internals import guard_hooks as internals
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A module, and where it sits in its model."""
+
+    module: nn.Module
+    name: str
+    parent: Place | None = None
+
+    def lineage(self) -> Iterator[Place]:
+        place: Place | None = self
+        while place is not None:
+            yield place
+            place = place.parent
+
+    def label(self) -> str:
+        path = ".".join(reversed([place.name for place in self.lineage() if place.name != "_orig_mod"]))
+        return path if self.parent is None else f"{path} ({type(self.module).__name__})"
+
+    def trained_part(self) -> tuple[Place, list[Tensor]] | None:
+        """A layer's part is the smallest module around it that has parameters. None if all of those are frozen."""
+        for part in self.lineage():
+            if parameters := list(part.module.parameters()):
+                trainable: list[Tensor] = [p for p in parameters if p.requires_grad and p.is_leaf]
+                return (part, trainable) if trainable else None
+        return None
+
+    def descendants(self) -> Iterator[Place]:
+        for name, child in internals.children(self.module):
+            place = Place(child, name, self)
+            yield place
+            yield from place.descendants()
+
+
+def root_place(module: nn.Module) -> Place:
+    inner = module
+    while isinstance(inner, internals.OptimizedModule):
+        inner = internals.children(inner)[0][1]
+    return Place(module, type(inner).__name__)
+
+
+def nodes_of(output: object) -> list[Node]:
+    """The nodes that a gradient for any tensor in `output` would run."""
+    return [node for _, tensor in tensors_in(output) if (node := internals.lasting_node(tensor)) is not None]
+
+
+@dataclass(slots=True)
+class _Mark:
+    """One eval-mode call of one layer. It sits in the graph, and holds no activations."""
+
+    layer: Place
+    effect: str
+    part: Place
+    parameters: list[Tensor]
+    where: str
+    may_be_discarded: bool
+    report: Report
+
+    def __call__(self, gradients: object) -> None:
+        trained = next((p for p in self.parameters if p.requires_grad and internals.will_accumulate(p)), None)
+        if trained is None:
+            return
+        if self.may_be_discarded and not internals.backward_names_inputs():
+            report_if_stepped(trained, self._reporter())
+        else:
+            self._reporter()()
+
+    def _reporter(self) -> Callable[[], None]:
+        part = "its parameters" if self.part is self.layer else f"the parameters of {self.part.label()}"
+        words, report = (self.layer.label(), self.effect, part, self.where), self.report
+        return lambda: report(mode_fault(*words))
+
+
+@dataclass
+class _Thread(threading.local):
+    running: list[nn.Module] = field(default_factory=list)
+    passes_through: bool = False  # Whether the outermost running call is an eval-mode network fed by a graph.
+    unplaced: list[_Mark] = field(default_factory=list)  # Marks of layers whose own output had no graph.
+
+
+class ModeWatch:
+    """Call `before` and `after` around module calls, from hooks of any kind; findings go to `report`.
+
+    With `at_step`, a plain backward pass is never judged until an optimizer uses its gradient. That suits callers
+    that watch every module, including those that no optimizer holds.
+    """
+
+    def __init__(self, report: Report = fail, *, at_step: bool = False) -> None:
+        self._report, self._at_step = report, at_step
+        self._thread = _Thread()
+
+    def before(self, module: nn.Module, args: object) -> None:
+        thread = self._thread
+        if not thread.running:
+            thread.passes_through = not module.training and torch.is_grad_enabled() and _is_fed_by_graph(args)
+        thread.running.append(module)
+
+    def after(
+        self, module: nn.Module, output: object, place: Place | None = None, *, excused: bool = False
+    ) -> None:
+        """`place` says where the module sits; without it, the running calls do. `excused` allows eval mode."""
+        thread = self._thread
+        try:
+            if torch.is_grad_enabled() and output is not None:
+                if not excused and (effect := eval_effect(module)) is not None:
+                    self.suspect(place or self._running_place(module), effect)
+                if thread.unplaced:
+                    self._mark(output)
+        finally:
+            if thread.running and thread.running[-1] is module:
+                thread.running.pop()
+            if not thread.running and thread.unplaced and internals.children(module):
+                thread.unplaced.clear()
+
+    def suspect(self, layer: Place, effect: str) -> None:
+        """Note that `layer` ran in eval mode. The mark goes on the next output that has a graph."""
+        if (found := layer.trained_part()) is not None:
+            patient = self._at_step or self._thread.passes_through
+            self._thread.unplaced.append(_Mark(layer, effect, *found, at_user_line(), patient, self._report))
+
+    def reset(self) -> None:
+        """Forget this thread's running calls. torch skips a module's last hook on KeyboardInterrupt."""
+        self._thread.running.clear()
+        self._thread.unplaced.clear()
+
+    def _mark(self, output: object) -> None:
+        if nodes := nodes_of(output):
+            for mark in self._thread.unplaced:
+                for node in nodes:
+                    node.register_prehook(mark)
+            self._thread.unplaced.clear()
+
+    def _running_place(self, module: nn.Module) -> Place:
+        for outer in self._thread.running:
+            root = root_place(outer)
+            if (place := next((p for p in root.descendants() if p.module is module), None)) is not None:
+                return place
+        return root_place(module)
+
+
+def _is_fed_by_graph(args: object) -> bool:
+    # Reentrant checkpointing, which runs in backward, cuts its inputs from their graph.
+    cut = internals.backward_id() is not None
+    return any(t.grad_fn is not None or (cut and t.requires_grad) for _, t in tensors_in(args))

@@ -1,0 +1,104 @@
+"""What the guards share: being a context manager and a decorator, and patches that undo themselves."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Self, TypeVar
+
+import torch
+
+from safetrain._errors import SafeTrainError, UsageError
+from safetrain._internals.guard_hooks import context_decorator
+
+F = TypeVar("F", bound=Callable[..., Any])
+Report = Callable[[SafeTrainError], None]
+
+# Reentrant, because a finalizer that takes it can run in the middle of anything.
+LOCK = threading.RLock()
+
+
+def fail(finding: SafeTrainError) -> None:
+    """The guards' `Report`. Code that only records findings passes its own."""
+    raise finding
+
+
+def eager(function: F) -> F:
+    """Keep torch.compile out of a function."""
+    return torch.compiler.disable(function)
+
+
+class Scope:
+    """A context manager and decorator that can be reused, nested in itself, shared by threads and pickled."""
+
+    def __init__(self) -> None:
+        self._entered: dict[int, list[AbstractContextManager[object]]] = {}
+
+    def _context(self, outermost: bool) -> AbstractContextManager[object]:
+        raise NotImplementedError
+
+    @eager
+    def __enter__(self) -> Self:
+        thread = threading.get_ident()
+        context = self._context(outermost=thread not in self._entered)
+        context.__enter__()
+        self._entered.setdefault(thread, []).append(context)
+        return self
+
+    @eager
+    def __exit__(self, *error: object) -> None:
+        thread = threading.get_ident()
+        context = self._entered[thread].pop()
+        if not self._entered[thread]:
+            del self._entered[thread]
+        context.__exit__(None, None, None)
+
+    def __call__(self, function: F) -> F:
+        name = type(self).__name__
+        if isinstance(function, torch.nn.Module | type) or not callable(function):
+            raise UsageError(
+                f"{name}(...) decorates a function, but got {kind_of(function)}. "
+                f"Put the call inside `with {name}(...):` instead."
+            )
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(
+                f"{name}(...) can't decorate an async function: it would cover other tasks' code as well. "
+                f"Use `with {name}(...):` around a stretch that doesn't await."
+            )
+        return context_decorator(lambda: self, function)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_entered": {}}
+
+
+class Patch:
+    """Replaces a method of a class for as long as anyone is inside. `original` is what it replaced."""
+
+    def __init__(self, owner: type, name: str, replacement: Callable[..., Any]) -> None:
+        self._owner, self._name, self._replacement = owner, name, replacement
+        self._users = 0
+        self.original: Callable[..., Any] = getattr(owner, name)
+
+    def __enter__(self) -> None:
+        with LOCK:
+            self._users += 1
+            if self._users == 1:
+                self.original = getattr(self._owner, self._name)
+                setattr(self._owner, self._name, self._replacement)
+
+    def __exit__(self, *error: object) -> None:
+        with LOCK:
+            self._users -= 1
+            if self._users == 0:
+                setattr(self._owner, self._name, self.original)
+
+
+def kind_of(value: object) -> str:
+    """Names a wrong argument without printing it."""
+    return (
+        f"the class {value.__name__}"
+        if isinstance(value, type)
+        else f"a value of type {type(value).__name__}"
+    )

@@ -1,0 +1,127 @@
+"""The private torch APIs under the mode, device and range guards."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import OptimizedModule, skip_code
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.nn.modules.dropout import _DropoutNd as DropoutBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._contextlib import context_decorator
+
+__all__ = ["DropoutBase", "NormBase", "OptimizedModule", "context_decorator", "function_modes"]
+
+# torch numbers its hooks upwards from 0. A fixed key spares compiled code a recompile at every entry.
+_KEY = -0x5AFE
+
+
+def _tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+
+
+def _reduce_without_ours(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] != _KEY])
+
+
+def add_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Hook both ends of a module's call, errors included. Pickles and deep copies don't get the hooks."""
+    for table, value in zip(_tables(module), (before, after, True), strict=True):
+        table[_KEY] = value
+        vars(table)["__reduce_ex__"] = partial(_reduce_without_ours, table)
+    # Old-style spectral norm reads the mode in a pre-hook of its own.
+    module._forward_pre_hooks.move_to_end(_KEY, last=False)  # type: ignore[attr-defined]
+
+
+def remove_hooks(module: nn.Module) -> None:
+    for table in _tables(module):
+        table.pop(_KEY, None)
+        vars(table).pop("__reduce_ex__", None)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """torch.compile may trace through this function, but won't compile it as a frame of its own."""
+    skip_code(function.__code__)
+
+
+def identity(module: nn.Module) -> int:
+    """A key that a module shares with its DataParallel replicas, and with nothing else."""
+    return id(module._forward_hooks)
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_children`, several times faster. A child that is registered twice comes twice."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def spectral_norm_of(module: nn.Module) -> nn.Module | None:
+    """The module whose flag decides whether this layer's spectral norm, of either style, iterates."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            return module
+    if "parametrizations" in module._modules:
+        for part in module.get_submodule("parametrizations").modules():
+            if isinstance(part, _SpectralNorm):
+                return part
+    return None
+
+
+def backward_id() -> int | None:
+    """The number of the backward pass that is running on this thread, if one is."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether a checkpoint, or something like one, is taking what this forward pass saves."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("Only a question."):
+            return False
+    except RuntimeError:
+        return True
+
+
+def backward_names_inputs() -> bool:
+    """Whether the running backward pass was told which tensors it is for."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def will_accumulate(parameter: Tensor) -> bool:
+    """Whether the running backward pass adds to this parameter's `.grad`."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # torch.autograd.grad refuses the question, and accumulates nothing.
+        return False
+
+
+def lasting_node(tensor: Tensor) -> Node | None:
+    """A node that a gradient for `tensor` runs, even if the tensor is a view that is later changed in place."""
+    base = tensor._base
+    return tensor.grad_fn if base is None or base.grad_fn is None else base.grad_fn
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """The tensor's values, outside autograd and `torch.func`, or None if they can't be read now."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    if tensor.is_meta or tensor.is_nested or isinstance(tensor, FakeTensor):
+        return None
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    return tensor.detach()
+
+
+def outside_transforms() -> Any:
+    """A context in which `vmap` and `grad` don't wrap the results of calls again."""
+    return torch._C._DisableFuncTorch()
