@@ -1,0 +1,194 @@
+"""Autograd nodes: their age, what they saved, and how to free it without running them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from operator import methodcaller
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+from safetrain._packed import Packed
+
+Node: TypeAlias = Any  # torch.autograd.graph.Node declares few of the attributes that nodes have
+
+Leaf: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+Custom = BackwardCFunction
+
+# Each thread numbers the nodes that it makes, counting up.
+age = methodcaller("_sequence_nr")
+now = torch._C._autograd._get_sequence_nr
+
+FREED = "Trying to backward through the graph a second time"
+_RELEASED = "safetrain.released"
+
+
+@functools.cache
+def _slots(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def holds_state(node: Node) -> bool:
+    """Whether a backward pass that doesn't retain the graph can make this node unusable."""
+    kind = type(node)
+    return bool(_slots(kind)) or kind.__name__ in ("CopySlices", "CppFunction")
+
+
+def _saved(node: Node) -> list[Any]:
+    kind = Custom if isinstance(node, Custom) else type(node)  # every compile makes a new class
+    found: list[Any] = []
+    for slot in _slots(kind):
+        try:
+            value = getattr(node, slot)
+        except RuntimeError:  # a list of tensors that has been freed
+            continue
+        found.extend(value if isinstance(value, tuple) else (value,))
+    return found
+
+
+def _drop(_: object) -> None:
+    return None
+
+
+def _refuse(_: object) -> NoReturn:
+    raise RuntimeError(f"{FREED}: gan_step freed it after its own backward pass.")
+
+
+def release(nodes: Iterable[Node]) -> None:
+    """Free what these nodes saved, as a backward pass without `retain_graph` would have."""
+    frames: dict[int, Any] = {}
+    for node in nodes:
+        if type(node).__name__ == "CopySlices":
+            _run_empty(node)
+        for saved in _saved(node):
+            if saved is None:
+                continue
+            hook = getattr(saved, "unpack_hook", None)
+            if hook is None:
+                if getattr(saved, "data", saved) is None:
+                    continue
+                # Old torch can't be asked whether the slot is empty or hooked. It refuses both.
+                with contextlib.suppress(RuntimeError):
+                    saved.register_hooks(_drop, _refuse)
+            elif isinstance(saved.data, Packed):
+                saved.data.release()
+            elif (frame := _frame_of(hook)) is not None:
+                setattr(saved.data, _RELEASED, True)
+                frames[id(frame)] = frame
+    for frame in frames.values():
+        holders = (reference() for reference in frame.weak_holders)
+        if all(holder is None or hasattr(holder, _RELEASED) for holder in holders):
+            frame.recompute_fn = lambda *_: _refuse(None)
+            frame.saved_args, frame.input_saver = [], _NoInputs()
+
+
+class _NoInputs:
+    @property
+    def grad_fn(self) -> NoReturn:
+        _refuse(None)
+
+
+def _run_empty(node: Node) -> None:
+    """An in-place change to a view hides its saved tensors. Given no gradient, it frees them and does nothing."""
+    like = node._input_metadata[0]
+    edge = GradientEdge(node, 0)
+    seed = torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
+    with node.register_prehook(lambda _: (None,)):
+        torch.autograd.backward([edge], [seed], inputs=[edge])
+
+
+def _frame_of(hook: Any) -> Any:
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint" or not hasattr(hook, "__closure__"):
+        return None
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return cells["frame"].cell_contents if "frame" in cells else None
+
+
+def checkpoint_of(node: Node) -> int | None:
+    """Identifies the non-reentrant checkpoint that would recompute this node's saved tensors."""
+    frames = (_frame_of(getattr(saved, "unpack_hook", None)) for saved in _saved(node))
+    return next((id(frame) for frame in frames if frame is not None), None)
+
+
+def hides_a_graph(node: Node) -> bool:
+    """Whether a custom Function keeps code to run in backward, as reentrant checkpoints do."""
+    return any(
+        name == "run_function"
+        or isinstance(value, nn.Module | functools.partial)
+        or inspect.ismethod(value)
+        or (inspect.isfunction(value) and value.__closure__ is not None)
+        for name, value in vars(node).items()
+    )
+
+
+@contextlib.contextmanager
+def reentrant_allowed() -> Iterator[None]:
+    """Let reentrant checkpoints run under `inputs=`. The caller must drop the gradients that they spill."""
+    original = torch.autograd._is_checkpoint_valid
+    torch.autograd._is_checkpoint_valid = lambda: True
+    try:
+        yield
+    finally:
+        torch.autograd._is_checkpoint_valid = original
+
+
+class _Copied(Packed):
+    """A saved tensor that is copied for each use, since a compiled backward may overwrite it."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+
+    def unpack(self) -> Tensor:
+        if (tensor := self.tensor) is None:
+            _refuse(None)
+        storage = tensor.untyped_storage().clone()
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def release(self) -> None:
+        self.tensor = None
+
+    @property
+    def released(self) -> bool:
+        return self.tensor is None
+
+
+@contextlib.contextmanager
+def retainable(nodes: Iterable[Node], again: set[Node]) -> Iterator[None]:
+    """Let compiled nodes run with `retain_graph`, though their backward was compiled to reuse its buffers.
+
+    Those in `again` will run another time, so they get copies to overwrite.
+    """
+    donated: dict[int, tuple[Any, Any]] = {}
+    for node in nodes:
+        function = node._forward_cls
+        plan = getattr(function, "metadata", None)
+        if not getattr(plan, "bw_donated_idxs", None):
+            continue
+        if function.compiled_bw is None and getattr(function, "_lazy_backward_info", True) is not None:
+            continue  # not compiled yet, and torch won't donate once it sees a retained graph
+        donated[id(plan)] = plan, plan.bw_donated_idxs  # type: ignore[union-attr]
+        if node in again:
+            for saved, tensor in zip(node._raw_saved_tensors, node.saved_tensors, strict=True):
+                if not isinstance(tensor, nn.Parameter):
+                    with contextlib.suppress(RuntimeError):  # hooked by an earlier pass
+                        saved.register_hooks(_Copied, _Copied.unpack)
+    try:
+        for plan, _ in donated.values():
+            plan.bw_donated_idxs = []
+        yield
+    finally:
+        for plan, indices in donated.values():
+            plan.bw_donated_idxs = indices
+
+
+def steps_in_backward(parameter: Tensor) -> bool:
+    """Whether a hook gets to take this parameter's gradient away as soon as it arrives."""
+    return bool(parameter._post_accumulate_grad_hooks)

@@ -1,0 +1,1 @@
+"""gan_step: reading graphs, routing gradients, applying updates."""

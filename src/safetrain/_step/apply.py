@@ -1,0 +1,245 @@
+"""Judges a phase's gradients, and then steps, holds or drops them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, SparseAdam
+
+from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
+from safetrain._step import gradients, scaling
+from safetrain._step.engines import Engine
+from safetrain._step.gradients import Gradients
+from safetrain._step.piece import Piece
+from safetrain._step.ranks import Team
+from safetrain._step.report import StepReport
+from safetrain._step.scaling import Scaling
+from safetrain._step.tally import Tally
+from safetrain._step.updates import Options, Update
+from safetrain._where import warn
+
+SKIPS_IN_A_ROW = 25
+
+
+class Phase:
+    """The updates of a phase that have a loss, with each optimizer's gradient."""
+
+    def __init__(self, updates: Sequence[Update], tally: Tally, options: Options) -> None:
+        self.updates = [update for update in updates if update.name in tally.losses]
+        self.options = options
+        self.gradients: dict[Engine, Gradients] = {
+            engine: tally.gradients[engine.ledger] for update in self.updates for engine in update.engines
+        }
+        self.report = StepReport({update.name: tally.losses[update.name] for update in self.updates})
+        self.norms: dict[Engine, Tensor] = {}
+        self.moved: list[Tensor] = []
+        self.nonfinite = False
+
+    def measure(self) -> None:
+        """Take the norm of each optimizer's mean gradient."""
+        for engine, found in self.gradients.items():
+            _check_layouts(engine, gradients.coalesce(found), found)
+            count = engine.ledger.count + 1
+            self.norms[engine] = gradients.norm(found) if count == 1 else gradients.norm(found) / count
+        self._name_norms()
+
+    def _name_norms(self) -> None:
+        for update in self.updates:
+            self.report.grad_norms[update.name] = gradients.joint_norm(
+                [self.norms[e] for e in update.engines]
+            )
+
+    def conclude(self, scaler: Scaling | None, team: Team | None, piece: Piece | None) -> None:
+        if team is not None:
+            average = team.prepare([(engine.parameters, found) for engine, found in self.gradients.items()])
+            if piece is not None:
+                piece.commit()
+            team.agree(
+                ", ".join(f"{u.name!r} after {u.engines[0].ledger.count} held" for u in self.updates)
+                or "no loss"
+            )
+            average.run()
+            del average
+        if not self.updates:
+            return
+        for engine, found in self.gradients.items():
+            if engine.ledger.count:
+                gradients.add(found, engine.ledger.window, borrowed=True)
+        self.measure()
+
+        overflowed: list[Engine] = []
+        checked = self.options.nonfinite != "ignore" or scaler is not None
+        if team is not None and not checked:
+            self._share(team)
+        elif checked:
+            fault, overflowed = self._judge(scaler, team)
+            if fault:
+                self._skip(fault)
+                return
+        self._apply(overflowed, scaler, piece)
+
+    def _share(self, team: Team, *more: Tensor) -> Tensor:
+        """Parameters outside the wrappers have local gradients, and must not make ranks clip or skip apart."""
+        values = team.mean(gradients.gather([*self.norms.values(), *more]))
+        self.norms = dict(zip(self.norms, values, strict=False))
+        self._name_norms()
+        return values
+
+    def _judge(self, scaler: Scaling | None, team: Team | None) -> tuple[str, list[Engine]]:
+        """What is non-finite, if anything is, and the optimizers that merely overflowed. Waits for the device."""
+        losses = self.report.losses
+        more = [*losses.values(), *([scaler.scale(next(iter(losses.values())).device)] if scaler else [])]
+        vector = self._share(team, *more) if team else gradients.gather([*self.norms.values(), *more])
+        values = vector.tolist()
+        if math.isfinite(sum(values)):
+            return "", []
+
+        norms = dict(zip(self.norms, values, strict=False))
+        where = " on some rank" if team else ""
+        for name, value in zip(losses, values[len(norms) :], strict=False):
+            if not math.isfinite(value):
+                return f"The loss of {name!r} is {value}{where}", []
+        if scaler is None and not any(map(math.isnan, norms.values())):
+            self.norms = {
+                e: gradients.wide_norm(found) / (e.ledger.count + 1) for e, found in self.gradients.items()
+            }
+            self._name_norms()
+            vector = self._share(team) if team else gradients.gather(list(self.norms.values()))
+            norms = dict(zip(self.norms, vector.tolist(), strict=True))
+        bad = [engine for engine, value in norms.items() if not math.isfinite(value)]
+        if bad and (scaler is None or values[-1] <= scaling.FLOOR):
+            name = next(update.name for update in self.updates if bad[0] in update.engines)
+            return f"The gradient of {name!r} holds NaN or infinity{where}, though its loss is finite", []
+        return "", bad
+
+    def _skip(self, fault: str) -> None:
+        self.nonfinite = True
+        self.report.skipped = tuple(update.name for update in self.updates)
+        for engine in self.gradients:
+            engine.ledger.drop_window()
+            engine.ledger.skips += 1
+            engine.skip()
+        skips = max(engine.ledger.skips for engine in self.gradients)
+        names = " and ".join(map(repr, self.report.skipped))
+        cure = (
+            "Check the batch, then any log, sqrt or division; torch.autograd.detect_anomaly() finds the line."
+        )
+        if self.options.nonfinite == "raise":
+            raise NonFiniteError(f"{fault}, so {names} didn't step. {cure}")
+        if self.options.nonfinite == "ignore":
+            return
+        if skips >= SKIPS_IN_A_ROW:
+            raise NonFiniteError(
+                f"{fault}, and {names} has now been skipped {skips} times in a row, so training has stalled. {cure}"
+            )
+        if any(engine.ledger.skips == 1 for engine in self.gradients):
+            warn(
+                NonFiniteWarning,
+                f"{fault}, so {names} didn't step; {SKIPS_IN_A_ROW} in a row will raise. {cure}",
+            )
+
+    def _apply(self, overflowed: list[Engine], scaler: Scaling | None, piece: Piece | None) -> None:
+        sound = [engine for engine in self.gradients if engine not in overflowed]
+        due = [engine for engine in sound if engine.ledger.count + 1 >= self.options.accumulate]
+        for engine in due:
+            if engine.ledger.count:
+                gradients.scale(self.gradients[engine], 1 / (engine.ledger.count + 1))
+            if engine.has_hooks:
+                self._show(engine)
+        for engine, factor in self._clipping(due, sound).items() if self.options.limits else ():
+            gradients.scale(self.gradients[engine], factor)
+
+        # Nothing has changed up to here.
+        if piece is not None:
+            piece.commit()
+        if scaler is not None and (due or overflowed):
+            scaler.record(overflowed=bool(overflowed))
+        for engine in overflowed:
+            engine.ledger.drop_window()
+            engine.skip()
+        for engine in sound:
+            if engine not in due:
+                engine.ledger.window = self.gradients[engine]
+                engine.ledger.count += 1
+        if overflowed:
+            self.report.skipped = self._names(overflowed)
+        done: list[Engine] = []
+        try:
+            for engine in due:
+                self._step(engine)
+                done.append(engine)
+        except BaseException as error:
+            error.add_note(
+                f"This happened inside the step of {due[len(done)].ledger.name!r}'s optimizer, which may have "
+                "changed some of its weights and state. Resume from a checkpoint."
+            )
+            raise
+        finally:
+            self.report.stepped = self._names(done)
+            torch.clear_autocast_cache()  # or an enclosing autocast region keeps serving the old weights
+
+    def _names(self, engines: list[Engine]) -> tuple[str, ...]:
+        return tuple(update.name for update in self.updates if any(e in engines for e in update.engines))
+
+    def _clipping(self, due: list[Engine], sound: list[Engine]) -> dict[Engine, Tensor]:
+        """Each optimizer's factor. One that several updates name gets the smallest of theirs."""
+        factors: dict[Engine, Tensor] = {}
+        for update in self.updates:
+            clipped = [engine for engine in update.engines if engine in due]
+            if clipped and (limit := self.options.limits.get(update.name)) is not None:
+                norm = gradients.joint_norm(
+                    [self.norms[engine] for engine in update.engines if engine in sound]
+                )
+                factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+                for engine in clipped:
+                    factors[engine] = (
+                        gradients.gather([factor, factors[engine]]).min() if engine in factors else factor
+                    )
+        return factors
+
+    def _show(self, engine: Engine) -> None:
+        """Let a framework's hooks read or change the gradients."""
+        found = self.gradients[engine]
+        for key, gradient in found.items():
+            engine.parameters[key].grad = gradient
+        engine.before_step()
+        found.clear()
+        for key, parameter in engine.parameters.items():
+            if parameter.grad is not None:
+                found[key], parameter.grad = parameter.grad, None
+
+    def _step(self, engine: Engine) -> None:
+        ledger, found = engine.ledger, self.gradients[engine]
+        parameters = [engine.parameters[key] for key in found]
+        for parameter, gradient in zip(parameters, found.values(), strict=True):
+            parameter.grad = gradient
+        ledger.drop_window()
+        ledger.skips = 0
+        ledger.stamp(frozenset(found))
+        found.clear()
+        self.moved += parameters
+        try:
+            engine.step()
+        finally:
+            # Fused optimizers, and those that write to `.data`, hide their step from torch's own check.
+            torch.autograd.graph.increment_version(parameters)
+            for parameter in parameters:
+                parameter.grad = None
+
+
+def _check_layouts(engine: Engine, any_sparse: bool, found: Gradients) -> None:
+    """torch's optimizers only find these out in `step`, when the phase's other optimizers may have stepped."""
+    optimizer = engine.optimizer
+    if isinstance(optimizer, SparseAdam):
+        wrong = not all(gradient.is_sparse for gradient in found.values())
+    else:
+        torchs_own = any_sparse and type(optimizer).__module__.startswith("torch.optim.")
+        wrong = torchs_own and not isinstance(optimizer, SGD | Adagrad)
+    if wrong:
+        raise UnsupportedError(
+            f"{engine.ledger.name!r}: {type(optimizer).__name__} can't take these gradients. Give sparse embeddings "
+            "to SparseAdam and the other layers to Adam, and list both: (loss, [opt_sparse, opt_dense])."
+        )

@@ -1,0 +1,178 @@
+"""An optimizer as the step uses it: plain, or as Lightning, Fabric or Accelerate wrapped it.
+
+Their wrappers' own `step` updates the scale after each optimizer, which corrupts the next one's gradient. So
+the step drives the inner optimizer, and each class here keeps its framework's books.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from safetrain._errors import UnsupportedError
+from safetrain._internals import frameworks
+from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
+
+# These reduce or shard gradients inside their own backward or step.
+_UNSERVED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")
+_UNSERVED_STRATEGIES = ("DeepSpeed", "XLA")
+
+
+class Engine:
+    """One optimizer, for the length of one call."""
+
+    __slots__ = ("ledger", "optimizer", "parameters", "wrapper")
+
+    has_hooks = False
+
+    def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
+        self.wrapper = wrapper
+        self.optimizer = optimizer
+        self.parameters = parameters_of(optimizer)
+        ledger = LEDGERS.get(optimizer)
+        if ledger is None:
+            _admit(name, optimizer)
+            ledger = LEDGERS[optimizer] = Ledger(name)
+        ledger.name = name
+        self.ledger = ledger
+
+    @property
+    def scaler(self) -> Any:
+        return None
+
+    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
+        run()
+
+    def before_step(self) -> None:
+        """Runs only if `has_hooks`, with the unscaled, unclipped gradients in `.grad`."""
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def skip(self) -> None:
+        """The optimizer was due, and didn't step."""
+
+
+def _admit(name: str, optimizer: Optimizer) -> None:
+    kind = type(optimizer)
+    if any(base.__module__.partition(".")[0] in _UNSERVED_PACKAGES for base in kind.__mro__):
+        raise UnsupportedError(
+            f"{name!r}: {kind.__module__}.{kind.__name__} handles gradients across ranks itself, which gan_step "
+            "can't route. Use a torch.optim optimizer, with DDP or FSDP2."
+        )
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise UnsupportedError(
+            f"{name!r}: {kind.__name__} needs a closure to evaluate the loss several times a step, and gan_step "
+            "has one gradient to give. Call optimizer.step(closure) yourself, or use Adam or SGD."
+        )
+
+
+def _served(name: str, strategy: Any) -> None:
+    if any(word in strategy.__class__.__name__ for word in _UNSERVED_STRATEGIES):
+        raise UnsupportedError(
+            f"{name!r}: {strategy.__class__.__name__} runs backward itself, so gan_step can't route its "
+            "gradients. Use strategy='ddp', or FSDP2 through ModelParallelStrategy."
+        )
+
+
+class _Lightning(Engine):
+    __slots__ = ()
+
+    has_hooks = True
+
+    def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
+        _served(name, frameworks.strategy_of(wrapper))
+        super().__init__(name, wrapper, optimizer)
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(frameworks.strategy_of(self.wrapper).precision_plugin, "scaler", None)
+
+    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
+        frameworks.call_trainer_hook(self.wrapper, "on_before_backward", loss)
+        run()
+        frameworks.call_trainer_hook(self.wrapper, "on_after_backward")
+
+    def before_step(self) -> None:
+        frameworks.call_trainer_hook(self.wrapper, "on_before_optimizer_step", self.optimizer)
+
+    def step(self) -> None:
+        with frameworks.counted_by_trainer(self.wrapper):
+            self.optimizer.step()
+        frameworks.call_trainer_hook(self.wrapper, "on_before_zero_grad", self.optimizer)
+
+
+class _Fabric(Engine):
+    __slots__ = ()
+
+    def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
+        _served(name, frameworks.strategy_of(wrapper))
+        super().__init__(name, wrapper, optimizer)
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(frameworks.strategy_of(self.wrapper).precision, "scaler", None)
+
+    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
+        with frameworks.fabric_backward(self.wrapper):
+            run()
+
+    def step(self) -> None:
+        self.optimizer.step()
+        for callback in frameworks.fabric_callbacks(self.wrapper):
+            if hook := getattr(callback, "on_after_optimizer_step", None):
+                hook(strategy=frameworks.strategy_of(self.wrapper), optimizer=self.optimizer)
+
+
+class _Accelerate(Engine):
+    __slots__ = ()
+
+    def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
+        if (steps := wrapper.gradient_state.num_steps) != 1:
+            raise UnsupportedError(
+                f"{name!r}: gan_step doesn't follow Accelerator(gradient_accumulation_steps={steps}). Leave "
+                f"that at 1, and call gan_step(..., accumulate={steps})."
+            )
+        super().__init__(name, wrapper, optimizer)
+
+    @property
+    def scaler(self) -> Any:
+        return self.wrapper.scaler
+
+    def step(self) -> None:
+        self.optimizer.step()
+        frameworks.tell_accelerate(self.wrapper, skipped=False)
+
+    def skip(self) -> None:
+        frameworks.tell_accelerate(self.wrapper, skipped=True)
+
+
+_WRAPPERS = {
+    "LightningOptimizer": _Lightning,
+    "_FabricOptimizer": _Fabric,
+    "AcceleratedOptimizer": _Accelerate,
+}
+
+
+@functools.lru_cache(maxsize=64)
+def _engine_class(kind: type) -> type[Engine] | None:
+    wrapped = next((_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None)
+    return wrapped or (Engine if issubclass(kind, Optimizer) else None)
+
+
+def engine_for(name: str, given: Any, known: dict[int, Engine]) -> Engine | None:
+    """The call's one engine for this optimizer, or None if it isn't an optimizer."""
+    kind = _engine_class(given.__class__)
+    if kind is None:
+        return None
+    optimizer = given if kind is Engine else given.optimizer
+    engine = known.get(id(optimizer))
+    if engine is None:
+        engine = known[id(optimizer)] = kind(name, given, optimizer)
+    return engine

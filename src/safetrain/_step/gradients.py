@@ -1,0 +1,84 @@
+"""Arithmetic on sets of gradients: dense or sparse, real or complex, sharded or on several devices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from safetrain._internals import foreach
+
+Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False) -> None:
+    """Add `more` to `total` in place. `borrowed` tensors are left as they are, and not kept."""
+    for key, gradient in more.items():
+        held = total.get(key)
+        if held is None:
+            total[key] = gradient.clone() if borrowed else gradient
+        elif held.is_sparse:
+            total[key] = gradient + held
+        else:
+            held.add_(gradient)
+
+
+def _alike(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Dense tensors with the gradients' values, in lists that one kernel can take."""
+    groups: dict[object, list[Tensor]] = {}
+    for gradient in gradients:
+        dense = gradient.values() if gradient.is_sparse else gradient
+        mesh = None if type(dense) is Tensor else getattr(dense, "device_mesh", None)
+        groups.setdefault((dense.device, dense.dtype, mesh), []).append(dense)
+    return list(groups.values())
+
+
+def coalesce(gradients: Gradients) -> bool:
+    """Sum the repeated rows of sparse gradients, as `norm` and `scale` need. Says whether there are any."""
+    sparse = {key: gradient.coalesce() for key, gradient in gradients.items() if gradient.is_sparse}
+    gradients.update(sparse)
+    return bool(sparse)
+
+
+def scale(gradients: Gradients, factor: Tensor | float) -> None:
+    for group in _alike(gradients.values()):
+        local = [_local(gradient) for gradient in group]
+        foreach.multiply_(local, factor.to(local[0].device) if isinstance(factor, Tensor) else factor)
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
+
+
+def norm(gradients: Gradients) -> Tensor:
+    """The 2-norm of all the values, in at least single precision."""
+    parts = []
+    for group in _alike(gradients.values()):
+        first = group[0]
+        each = foreach.norms(group, dtype=torch.float32) if first.dtype in _NARROW else foreach.norms(group)
+        part: Any = torch.linalg.vector_norm(torch.stack(each))
+        parts.append(part if type(part) is Tensor or not hasattr(part, "full_tensor") else part.full_tensor())
+    return joint_norm(parts) if parts else torch.zeros(())
+
+
+def wide_norm(gradients: Gradients) -> Tensor:
+    """`norm` for finite values whose squares overflow."""
+    shrink = 2.0**-80
+    return norm({key: (gradient * shrink) for key, gradient in gradients.items()}) / shrink
+
+
+def joint_norm(norms: Sequence[Tensor]) -> Tensor:
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(gather(norms))
+
+
+def gather(scalars: Sequence[Tensor]) -> Tensor:
+    """One vector, on an accelerator if any of them is."""
+    devices = {scalar.device for scalar in scalars}
+    if len(devices) > 1:
+        device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    return torch.stack(tuple(scalars))

@@ -1,0 +1,109 @@
+"""Reads an autograd graph: its nodes, the parameters at its leaves, and which nodes lead to which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from safetrain._internals.nodes import Custom, Leaf, Node
+
+# A weight is still that weight after these.
+_TRANSPARENT = frozenset(
+    f"{name}Backward0"
+    for name in (
+        "T",
+        "Transpose",
+        "Permute",
+        "View",
+        "UnsafeView",
+        "Expand",
+        "Unsqueeze",
+        "Squeeze",
+        "ToCopy",
+    )
+) | {"BroadcastBackward"}
+
+# The operand that is the weight, even if a parametrization such as spectral norm computed it.
+_WEIGHT_SLOT = {"ConvolutionBackward0": 1, "AddmmBackward0": 2, "MmBackward0": 1}
+
+
+class Graph:
+    """Everything that some tensors were computed from."""
+
+    __slots__ = ("_parents", "custom", "edges", "leaves", "roots")
+
+    def __init__(self, outputs: Iterable[Tensor], aliases: Mapping[int, int] | None = None) -> None:
+        """`aliases` maps the id of a leaf to that of the parameter that it stands in for."""
+        self.roots: list[Node] = [output.grad_fn or get_gradient_edge(output).node for output in outputs]
+        # This loop runs for every node of every step.
+        edges: dict[Node, tuple[tuple[Node, int], ...]] = {None: ()}
+        leaves: dict[int, Node] = {}
+        todo = [tuple((root, 0) for root in self.roots)]
+        for pairs in todo:
+            for node, _ in pairs:
+                if node not in edges:
+                    if type(node) is Leaf:
+                        edges[node] = ()
+                        leaves[id(node.variable)] = node
+                    else:
+                        edges[node] = below = node.next_functions
+                        todo.append(below)
+        del edges[None]
+        self.edges = edges
+        """Each node's operands, which are None where they need no gradient."""
+        self.leaves = {aliases.get(key, key): node for key, node in leaves.items()} if aliases else leaves
+        """The node that accumulates each parameter's gradient, by the parameter's id."""
+        self.custom: list[Node] = []
+        """The nodes of Python Functions, compiled code among them."""
+        if any(issubclass(kind, Custom) for kind in set(map(type, edges))):
+            self.custom = [node for node in edges if isinstance(node, Custom)]
+        self._parents: dict[Node, list[Node]] | None = None
+
+    @property
+    def parents(self) -> dict[Node, list[Node]]:
+        """The nodes that use each node's result."""
+        if self._parents is None:
+            parents: dict[Node, list[Node]] = {node: [] for node in self.edges}
+            for node, pairs in self.edges.items():
+                for child, _ in pairs:
+                    if child is not None:
+                        parents[child].append(node)
+            self._parents = parents
+        return self._parents
+
+    def leaves_of(self, parameters: Collection[int]) -> list[Node]:
+        return [node for key, node in self.leaves.items() if key in parameters]
+
+    def above(self, starts: Iterable[Node], through: Callable[[Node], bool] | None = None) -> set[Node]:
+        """`starts` and all that was computed from them: what a backward pass runs in order to reach them."""
+        parents = self.parents
+        todo = list(starts)
+        found = set(todo)
+        for node in todo:
+            for parent in parents[node]:
+                if parent not in found and (through is None or through(parent)):
+                    found.add(parent)
+                    todo.append(parent)
+        return found
+
+    def users(self, parameters: Collection[int]) -> set[Node]:
+        """The nodes that take one of these parameters as an operand, as it is or reshaped or cast."""
+        weights = self.above(self.leaves_of(parameters), is_transparent)
+        return {user for weight in weights for user in self.parents[weight]} - weights
+
+    def layers(self, parameters: Collection[int]) -> set[Node]:
+        """`users`, and the convolutions and products whose weight was computed from these parameters alone."""
+        mine = self.above(self.leaves_of(parameters))
+        mixed = self.above(node for key, node in self.leaves.items() if key not in parameters)
+        found = self.users(parameters)
+        for node in mine:
+            slot = _WEIGHT_SLOT.get(type(node).__name__)
+            if slot is not None and (weight := self.edges[node][slot][0]) in mine and weight not in mixed:
+                found.add(node)
+        return found
+
+
+def is_transparent(node: Node) -> bool:
+    return type(node).__name__ in _TRANSPARENT

@@ -1,0 +1,62 @@
+"""What gan_step remembers about an optimizer from call to call. It goes when the optimizer does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from safetrain._errors import SafeTrainWarning
+from safetrain._internals import nodes
+from safetrain._where import warn
+
+
+@dataclass(slots=True, eq=False)
+class Ledger:
+    name: str
+    """The update that last listed the optimizer."""
+
+    window: dict[int, Tensor] = field(default_factory=dict)
+    """The unscaled sum of `count` accumulated gradients, by parameter id."""
+    count: int = 0
+
+    skips: int = 0
+    """Non-finite phases since the last step."""
+
+    moved: Collection[int] = ()
+    """The ids of the parameters that the last step moved."""
+    moved_at: int = 0
+    moved_by: object = None
+    """Node ages only compare within a thread, so this names the one that stepped."""
+
+    examined: bool = False
+    """Whether the warnings have seen a loss of this optimizer."""
+    passed_through: bool = False
+    """Whether another optimizer's loss reaches its parameters through this one's, as through a discriminator."""
+    shapes: set[int] = field(default_factory=set)
+    said: set[Hashable] = field(default_factory=set)
+
+    def stamp(self, moved: Collection[int]) -> None:
+        self.moved, self.moved_at, self.moved_by = moved, nodes.now(), this_thread()
+
+    def drop_window(self) -> None:
+        self.window, self.count = {}, 0
+
+    def warn_once(self, category: type[SafeTrainWarning], cause: Hashable, message: str) -> None:
+        if (category, cause) not in self.said:
+            warn(category, message)
+            self.said.add((category, cause))  # not reached under a strict filter, which must raise every time
+
+
+LEDGERS: WeakKeyDictionary[Optimizer, Ledger] = WeakKeyDictionary()
+
+this_thread = threading.current_thread
+
+
+def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
+    """An optimizer's parameters by id. Tensors hash slowly."""
+    return {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}

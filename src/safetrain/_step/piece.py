@@ -1,0 +1,43 @@
+"""All that the step knows of the memory guard."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from torch import Tensor
+
+    from safetrain._step.ranks import Team
+    from safetrain._step.report import StepReport
+    from safetrain._step.tally import Tally
+
+
+class Piece(Protocol):
+    """One run of a guarded function, on all or part of a batch."""
+
+    share: float
+    """The weight of this piece's losses in the batch's."""
+
+    last: bool
+    """Whether the phase is to be applied once this piece is added."""
+
+    tally: Tally
+    """What the batch's earlier pieces gave for the current phase."""
+
+    def begin(self, team: Team | None) -> StepReport | None:
+        """A phase starts. If an earlier run applied it to this batch, say what it did."""
+
+    def weigh(self, losses: Iterable[Tensor]) -> None:
+        """These losses are about to be differentiated."""
+
+    def commit(self) -> None:
+        """Until `end`, a failure can't be undone."""
+
+    def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
+        """The phase is over, and stepped the parameters in `moved`."""
+
+
+current: ContextVar[Piece | None] = ContextVar("safetrain.piece", default=None)

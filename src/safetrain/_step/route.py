@@ -1,0 +1,202 @@
+"""One loss's way to its own parameters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from safetrain._errors import FreedGraphError, LossError, LostGradientError, ModeError, SafeTrainError
+from safetrain._internals import nodes
+from safetrain._internals.nodes import Node
+from safetrain._step.graph import Graph
+from safetrain._step.ledger import LEDGERS, parameters_of
+from safetrain._step.stale import check_fresh, check_fresh_inside, stale_error
+from safetrain._step.updates import Update
+
+_INSIDE = "safetrain.inside"  # in a reentrant checkpoint's metadata: the ids of the leaves that it hides
+
+
+def check_loss(name: str, loss: object) -> Tensor:
+    if not isinstance(loss, Tensor):
+        raise LossError(
+            f"{name!r}: the loss is a {type(loss).__name__}, not a tensor. Pass it without .item(), or pass None "
+            "to leave this update out."
+        )
+    if loss.numel() != 1:
+        raise LossError(f"{name!r}: the loss has shape {tuple(loss.shape)}, not a scalar's. Add .mean().")
+    if not loss.requires_grad:
+        raise LossError(
+            f"{name!r}: the loss has no graph. It was detached, rebuilt with torch.tensor(), or computed under "
+            "no_grad or from frozen parameters alone. Pass None to leave this update out."
+        )
+    if loss.is_complex():
+        raise LossError(
+            f"{name!r}: the loss is complex, so there is nothing to minimise. Use .abs() or .real."
+        )
+    return loss
+
+
+class Route:
+    """A loss, its graph, and the part of that graph that leads to the update's parameters."""
+
+    __slots__ = ("_needed", "graph", "hidden", "loss", "reached", "update")
+
+    def __init__(self, update: Update, loss: Tensor, aliases: Mapping[int, int] | None) -> None:
+        self.update = update
+        self.loss = loss
+        self.graph = graph = Graph((loss,), aliases)
+        own = update.parameters
+        self.reached = {
+            key: node for key, node in graph.leaves.items() if key in own and own[key].requires_grad
+        }
+        self.hidden = [node for node in graph.custom if nodes.hides_a_graph(node)]
+        """Reentrant checkpoints, whose parameters only show once they run."""
+        self._needed: set[Node] | None = None
+
+    def suspects(self) -> list[Node]:
+        """The reentrant checkpoints that may hold some of the update's parameters."""
+        own = self.update.parameters.keys()
+        return [node for node in self.hidden if not own.isdisjoint(node.metadata.get(_INSIDE, own))]
+
+    def needed(self) -> set[Node]:
+        """The nodes that the backward pass runs. Once it has run, those that it had to."""
+        if self._needed is None or self.hidden:
+            self._needed = self.graph.above([*self.reached.values(), *self.suspects()])
+        return self._needed
+
+    def check(self) -> None:
+        if not self.reached and not self.suspects():
+            raise self._unreachable()
+        check_fresh(self.update.name, self.graph, self.needed)
+
+    def _unreachable(self) -> LossError:
+        update = self.update
+        others = [
+            repr(ledger.name)
+            for optimizer, ledger in LEDGERS.items()
+            if not self.graph.leaves.keys().isdisjoint(parameters_of(optimizer))
+        ]
+        if not any(parameter.requires_grad for parameter in update.parameters.values()):
+            cause = "They are all frozen: call requires_grad_(True) on the network before its forward pass."
+        else:
+            cause = (
+                (f"It does reach those of {' and '.join(others)}. " if others else "")
+                + "Remove a detach() or no_grad between the network and the loss, or check that the optimizer "
+                "was built from this network's current parameters."
+            )
+        return LossError(f"{update.name!r}: the loss reaches none of its optimizers' parameters. {cause}")
+
+    def backward(self, seed: Tensor | None, *, retain: bool) -> dict[int, Tensor]:
+        """The gradient of each parameter that gets one, by id. `.grad` is None before and after."""
+        update = self.update
+        inputs: list[Any] = [node.variable for node in self.reached.values()]
+
+        def run() -> None:
+            torch.autograd.backward(self.loss, seed, retain_graph=retain, inputs=inputs)
+
+        try:
+            if self.hidden:
+                inputs += [GradientEdge(node, 0) for node in self.suspects()]
+                with self._contained():
+                    update.engines[0].backward(self.loss, run)
+            else:
+                update.engines[0].backward(self.loss, run)
+        except RuntimeError as error:
+            if (ours := _translate(update.name, error)) is None:
+                raise
+            raise ours from error
+
+        gradients = {}
+        for key, parameter in update.parameters.items():
+            if (gradient := parameter.grad) is not None:
+                gradients[key] = gradient
+                parameter.grad = None
+        if len(gradients) != len(self.reached) or self.hidden:
+            self._check_delivery(gradients)
+        return gradients
+
+    def _check_delivery(self, gradients: Mapping[int, Tensor]) -> None:
+        if not gradients and not self.reached:
+            raise self._unreachable()
+        # Some may rightly get none: a penalty on D's gradient is joined to biases that it doesn't depend on.
+        missing = [self.update.parameters[key] for key in self.reached if key not in gradients]
+        lost = [parameter for parameter in missing if not gradients or nodes.steps_in_backward(parameter)]
+        if lost:
+            raise LostGradientError(
+                f"{self.update.name!r}: the loss depends on {len(lost)} of its parameters that the backward pass "
+                f"left without a gradient; the first has shape {tuple(lost[0].shape)}. A hook took it, or a "
+                "custom autograd Function returned None for it. Remove hooks that step or clear gradients in "
+                "backward, and use checkpoint(..., use_reentrant=False) in place of a hand-written checkpoint."
+            )
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A reentrant checkpoint's inner backward gives gradients to all its parameters. Undo the foreign ones."""
+        before: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+        def set_aside(parameters: Mapping[int, Tensor]) -> None:
+            for key, parameter in parameters.items():
+                if key not in self.update.parameters and key not in before:
+                    before[key] = parameter, parameter.grad
+                    parameter.grad = None
+
+        def watched(function: Callable[..., Any], outermost: Node) -> Callable[..., Any]:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                result = function(*args, **kwargs)
+                outputs = result if isinstance(result, tuple | list) else (result,)
+                inner = Graph(out for out in outputs if isinstance(out, Tensor) and out.requires_grad)
+                leaves = {key: node.variable for key, node in inner.leaves.items()}
+                for operand in args:
+                    if not isinstance(operand, nn.Parameter):
+                        leaves.pop(id(operand), None)
+                check_fresh_inside(self.update.name, outermost, leaves)
+                set_aside({key: leaf for key, leaf in leaves.items() if isinstance(leaf, nn.Parameter)})
+                inside.setdefault(outermost, set()).update(leaves)
+                for nested in inner.custom:
+                    if hasattr(nested, "run_function"):
+                        nested.run_function = watched(nested.run_function, outermost)
+                return result
+
+            return run
+
+        inside: dict[Node, set[int]] = {}
+        originals = {node: node.run_function for node in self.hidden if hasattr(node, "run_function")}
+        try:
+            for optimizer in list(LEDGERS):
+                set_aside(parameters_of(optimizer))
+            for node, function in originals.items():
+                node.run_function = watched(function, node)
+            with nodes.reentrant_allowed():
+                yield
+            for node, keys in inside.items():
+                node.metadata[_INSIDE] = keys
+        finally:
+            for node, function in originals.items():
+                node.run_function = function
+            for parameter, gradient in before.values():
+                parameter.grad = gradient
+
+
+def _translate(name: str, error: RuntimeError) -> SafeTrainError | None:
+    """Our error for one of torch's that says little about its cause."""
+    message = "" if isinstance(error, SafeTrainError) else str(error)
+    if nodes.FREED in message:
+        return FreedGraphError(
+            f"{name!r}: an earlier backward pass freed a part of the graph that this loss needs. Give all the "
+            "losses that share a forward pass to one gan_step call, as tensors; or run that part again for this "
+            "loss; or detach() what is carried over from an earlier step."
+        )
+    if "modified by an inplace operation" in message:
+        return stale_error(name, None)
+    if "can only be called in training mode" in message:
+        return ModeError(
+            f"{name!r}: an RNN ran in eval mode with gradients on, and cuDNN can't differentiate that, whatever "
+            "the mode is now. Run the forward pass inside `with safetrain.mode_guard(model):`, which keeps eval "
+            "mode's numbers and makes it differentiable."
+        )
+    return None

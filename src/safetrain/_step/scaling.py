@@ -1,0 +1,70 @@
+"""Drives a GradScaler through its public methods alone.
+
+Gradients are unscaled as they arrive, so none that is held depends on the scale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from safetrain._errors import UsageError
+from safetrain._step.engines import Engine
+
+# A gradient that overflows at a scale this small isn't overflowing because of the scale.
+FLOOR = 2.0**-10
+
+# For each scaler that has an update due: whether a gradient overflowed, and for how many calls it has waited.
+_POSTPONED: WeakKeyDictionary[Any, tuple[bool, int]] = WeakKeyDictionary()
+
+
+class Scaling:
+    """A scaler, for the length of one call."""
+
+    def __init__(self, scaler: Any) -> None:
+        self._scaler = scaler
+        self._scale: Tensor | None = None
+        self._overflowed: bool | None = None
+
+    def scale(self, device: torch.device) -> Tensor:
+        if self._scale is None:
+            self._scale = self._scaler.scale(torch.ones((), dtype=torch.float32, device=device))
+        return self._scale.to(device)
+
+    def record(self, *, overflowed: bool) -> None:
+        """A phase attempted a step."""
+        self._overflowed = overflowed or bool(self._overflowed)
+
+    def update(self, engines: Sequence[Engine], accumulate: int) -> None:
+        """Update the scale if a step was attempted, once no window is open.
+
+        Windows that are out of step may never all be closed, so it waits `accumulate` calls at most.
+        """
+        if self._scale is None or (self._overflowed is None and self._scaler not in _POSTPONED):
+            return
+        overflowed, waited = _POSTPONED.pop(self._scaler, (False, 0))
+        overflowed = overflowed or bool(self._overflowed)
+        if waited < accumulate and any(engine.ledger.count for engine in engines):
+            _POSTPONED[self._scaler] = overflowed, waited + 1
+            return
+        # The scaler only learns of an overflow by finding it in an optimizer, so it is shown a stand-in.
+        verdict = torch.full_like(self._scale, torch.inf if overflowed else 0.0)
+        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [SimpleNamespace(grad=verdict)]}]))
+        self._scaler.update()
+
+
+def scaling_for(given: Any, engines: Sequence[Engine]) -> Scaling | None:
+    """The scaler that was passed, or that the optimizers' framework holds."""
+    if given is not None and not isinstance(given, torch.amp.GradScaler):
+        raise UsageError(f"scaler must be a torch.amp.GradScaler, not a {type(given).__name__}.")
+    for engine in engines:
+        if (own := engine.scaler) is not None and own is not given:
+            if given is not None:
+                raise UsageError("These optimizers come with their framework's scaler. Leave scaler= out.")
+            given = own
+    return Scaling(given) if given is not None and given.is_enabled() else None

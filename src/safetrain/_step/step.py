@@ -1,0 +1,194 @@
+"""gan_step: runs a call's phases in order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from safetrain._diagnose.notes import annotate
+from safetrain._errors import SafeTrainError, SafeTrainWarning, UnsupportedError
+from safetrain._internals.foreach import uncompiled
+from safetrain._step import gradients, piece, ranks
+from safetrain._step.advice import advise, discard_gradients
+from safetrain._step.apply import Phase
+from safetrain._step.engines import Engine
+from safetrain._step.report import StepReport, extend
+from safetrain._step.retention import Retention
+from safetrain._step.route import Route, check_loss
+from safetrain._step.scaling import scaling_for
+from safetrain._step.tally import Tally
+from safetrain._step.updates import Given, NonFinite, Options, Update, read_options, read_updates
+
+if TYPE_CHECKING:
+    from torch.amp.grad_scaler import GradScaler
+
+
+@uncompiled
+def gan_step(
+    updates: Mapping[str, Given] | None = None,
+    /,
+    *,
+    accumulate: int = 1,
+    clip_norm: float | Mapping[str, float | None] | None = None,
+    scaler: GradScaler | None = None,
+    nonfinite: NonFinite = "skip",
+    **named: Given,
+) -> StepReport:
+    """Give each loss's gradient to its own optimizers, and step them. Replaces zero_grad, backward and step.
+
+        gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g))
+
+    An update is `name=(loss, optimizer)` or `name=(loss, [optimizers])`, by keyword or in one mapping. Tensor
+    losses are all differentiated before any optimizer steps. Each callable loss then runs in turn, and sees the
+    weights as stepped so far. A loss of None leaves its update out.
+
+    Args:
+        accumulate: Step an optimizer on the mean of this many losses.
+        clip_norm: The largest 2-norm of an update's gradient: one number, or a mapping by name.
+        scaler: The GradScaler for float16. Pass unscaled losses, and call none of its methods.
+        nonfinite: On a NaN or infinity, "skip" the phase with a warning, "raise", or "ignore" it unchecked.
+
+    Raises:
+        SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.
+    """
+    phases, engines = read_updates(updates, named)
+    names = [update.name for phase in phases for update in phase]
+    call = _Call(engines, read_options(names, accumulate, clip_norm, nonfinite), scaler)
+    try:
+        for index, phase in enumerate(phases):
+            call.run(phase, phases[index + 1 :])
+    except BaseException as error:
+        call.fail(error)
+        raise
+    finally:
+        call.close()
+    return call.report
+
+
+class _Call:
+    """What the phases of one call share."""
+
+    def __init__(self, engines: list[Engine], options: Options, scaler: object) -> None:
+        self.engines = engines
+        self.options = options
+        self.scaling = scaling_for(scaler, engines)
+        self.piece = piece.current.get()
+        self.retention = Retention()
+        self.report = StepReport()
+        self.distributed = ranks.in_a_group()
+        self.team = ranks.team_for(_parameters(engines)) if self.distributed else None
+
+    def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
+        part = self.piece
+        applied = None if part is None else part.begin(self.team)
+        routes = self._routes(updates)
+        later: set[int] = set()
+        if rest:
+            later.update(*(update.parameters for phase in rest for update in phase))
+            later.difference_update(*(route.update.parameters for route in routes))
+        if part is not None and applied is not None:
+            self.retention.pass_over(routes, later)
+            extend(self.report, applied)
+            part.end(applied)
+            return
+
+        for route in routes:
+            route.check()
+        discard_gradients(self.engines)
+        if routes:
+            advise(routes)
+        if part is not None:
+            part.weigh(route.loss for route in routes)
+        with _without_autocast(routes):
+            tally = Tally() if part is None else part.tally
+            losses = self._differentiate(routes, later, tally)
+            del routes
+            phase = Phase(updates, tally, self.options)
+            try:
+                if part is None or part.last:
+                    phase.conclude(self.scaling, self.team, part)
+                else:
+                    phase.measure()
+                    phase.report.losses = losses
+            finally:
+                extend(self.report, phase.report)
+        if part is not None:
+            part.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
+
+    def _routes(self, updates: list[Update]) -> list[Route]:
+        losses = [(update, update.loss() if callable(update.loss) else update.loss) for update in updates]
+        aliases = ranks.sharded_aliases() if self.distributed else None
+        return [Route(u, check_loss(u.name, loss), aliases) for u, loss in losses if loss is not None]
+
+    def _differentiate(self, routes: list[Route], later: set[int], tally: Tally) -> dict[str, Tensor]:
+        """Add the routes' gradients to the tally, and return their losses as they were given."""
+        share = 1.0 if self.piece is None else self.piece.share
+        if self.team is not None:
+            self.team.disarm()
+            if (
+                self.team.shards
+            ):  # its backward pass communicates, so a rank that won't join it must say so now
+                self.team.check_reduces()
+                self.team.agree("backward of " + ", ".join(repr(route.update.name) for route in routes))
+        # A copy, since a loss can be a view of something large.
+        losses = {route.update.name: route.loss.detach().reshape(()).clone() for route in routes}
+        seeds = {route: self._seed(route.loss, share) for route in routes}
+        for route, found in self.retention.differentiate(routes, seeds, later):
+            update = route.update
+            if self.scaling is not None:
+                _unscale(update.name, found, self.scaling.scale(route.loss.device))
+            tally.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
+        return losses
+
+    def _seed(self, loss: Tensor, share: float) -> Tensor | None:
+        if self.scaling is not None:
+            return (self.scaling.scale(loss.device) * share).to(loss.dtype).reshape(loss.shape)
+        return None if share == 1 else torch.full_like(loss, share)
+
+    def fail(self, error: BaseException) -> None:
+        for parameter in _parameters(self.engines).values():
+            parameter.grad = None
+        if not isinstance(error, Exception):
+            return
+        annotate(error)
+        with contextlib.suppress(AttributeError):
+            error.report = self.report  # type: ignore[attr-defined]
+        if self.report.stepped:
+            error.add_note(
+                f"Before this, gan_step had stepped {' and '.join(map(repr, self.report.stepped))}."
+            )
+        # oom_guard may yet recover, and tells the others if it can't. FSDP's peers may be in any collective.
+        ours = isinstance(error, SafeTrainError | SafeTrainWarning)
+        if self.team is not None and self.piece is None and (ours or not self.team.shards):
+            self.team.give_up(error)
+
+    def close(self) -> None:
+        self.retention.release()
+        if self.scaling is not None:
+            self.scaling.update(self.engines, self.options.accumulate)
+
+
+def _parameters(engines: list[Engine]) -> dict[int, Tensor]:
+    return {key: parameter for engine in engines for key, parameter in engine.parameters.items()}
+
+
+def _without_autocast(routes: list[Route]) -> contextlib.AbstractContextManager[Any]:
+    """A backward pass or an optimizer that runs inside an autocast region would lose precision."""
+    kind = routes[0].loss.device.type if routes else "cpu"
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _unscale(name: str, found: gradients.Gradients, scale: Tensor) -> None:
+    if any(gradient.dtype == torch.float16 for gradient in found.values()):
+        raise UnsupportedError(
+            f"{name!r}: unscaling float16 gradients would lose what the scaler saved. Keep the parameters in "
+            "float32, and run the forward pass under torch.autocast."
+        )
+    gradients.coalesce(found)
+    gradients.scale(found, scale.reciprocal())

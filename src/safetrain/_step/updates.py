@@ -1,0 +1,116 @@
+"""Reads gan_step's arguments into phases, and refuses a call of the wrong shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from safetrain._errors import UsageError
+from safetrain._step.engines import Engine, engine_for
+
+Loss: TypeAlias = Tensor | Callable[[], Tensor | None] | None
+Given: TypeAlias = tuple[Loss, Optimizer | Sequence[Optimizer]]
+NonFinite: TypeAlias = Literal["skip", "raise", "ignore"]
+
+_SHAPE = "Write gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g)); an update may list several optimizers."
+
+
+@dataclass(slots=True, eq=False)
+class Update:
+    name: str
+    loss: Any
+    engines: list[Engine]
+    parameters: dict[int, Tensor]
+
+
+@dataclass(slots=True)
+class Options:
+    accumulate: int
+    limits: Mapping[str, float]
+    nonfinite: NonFinite
+
+
+def read_updates(updates: Any, named: dict[str, Any]) -> tuple[list[list[Update]], list[Engine]]:
+    """The call's phases, and each of its optimizers once."""
+    if updates is not None:
+        if not isinstance(updates, Mapping):
+            raise UsageError(f"gan_step takes updates by name, not a {type(updates).__name__}. {_SHAPE}")
+        if twice := [name for name in named if name in updates]:
+            raise UsageError(f"{twice[0]!r} is given both in the mapping and by keyword. Give it once.")
+        named = {**updates, **named}
+    elif not named:
+        raise UsageError(f"gan_step was given no update. {_SHAPE}")
+
+    engines: dict[int, Engine] = {}
+    first: list[Update] = []
+    later: list[list[Update]] = []
+    for name, given in named.items():
+        update = _read_update(name, given, engines)
+        if callable(update.loss):
+            later.append([update])
+        elif later and update.loss is not None:
+            raise UsageError(
+                f"{name!r} is a tensor, written after the callable {later[-1][0].name!r}. Tensor losses are all "
+                f"applied first, so put it first, or compute it after the others step: {name}=(lambda: ..., opt)."
+            )
+        else:
+            first.append(update)
+    return [first, *later] if first else later, list(engines.values())
+
+
+def _read_update(name: object, given: object, known: dict[int, Engine]) -> Update:
+    if not isinstance(name, str):
+        raise UsageError(f"An update's name must be a string, not {name!r}. {_SHAPE}")
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise UsageError(
+            f"{name!r} is {_describe(given)}, but is neither an update, which is a (loss, optimizer) pair, nor one "
+            f"of the options accumulate, clip_norm, scaler and nonfinite. {_SHAPE}"
+        )
+    loss, listed = given
+    if isinstance(loss, Optimizer | nn.Module):
+        raise UsageError(f"{name!r} has {_describe(loss)} where its loss belongs. {_SHAPE}")
+    engines: list[Engine] = []
+    for optimizer in listed if isinstance(listed, tuple | list) else (listed,):
+        engine = engine_for(name, optimizer, known)
+        if engine is None:
+            raise UsageError(f"{name!r} has {_describe(optimizer)} where its optimizer belongs. {_SHAPE}")
+        if engine not in engines:
+            engines.append(engine)
+    if not engines:
+        raise UsageError(f"{name!r} lists no optimizer. {_SHAPE}")
+    if len(engines) == 1:
+        return Update(name, loss, engines, engines[0].parameters)
+    return Update(name, loss, engines, {key: p for engine in engines for key, p in engine.parameters.items()})
+
+
+def _describe(value: object) -> str:
+    size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    return "None" if value is None else f"a {type(value).__name__}{size}"
+
+
+def read_options(names: Sequence[str], accumulate: Any, clip_norm: Any, nonfinite: Any) -> Options:
+    if type(accumulate) is not int or accumulate < 1:
+        raise UsageError(f"accumulate must be a whole number of losses, 1 or more, not {accumulate!r}.")
+    if nonfinite not in ("skip", "raise", "ignore"):
+        raise UsageError(f"nonfinite must be 'skip', 'raise' or 'ignore', not {nonfinite!r}.")
+    if clip_norm is None:
+        return Options(accumulate, {}, nonfinite)
+    limits = clip_norm if isinstance(clip_norm, Mapping) else dict.fromkeys(names, clip_norm)
+    for name, limit in limits.items():
+        if name not in names:
+            raise UsageError(
+                f"clip_norm names {name!r}, but the updates are {', '.join(map(repr, names))}. For an update "
+                "that only some calls make, pass a loss of None on the others."
+            )
+        if limit is not None and (
+            isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0
+        ):
+            raise UsageError(
+                f"clip_norm must be a positive number, or a mapping of them by name, not {limit!r}."
+            )
+    return Options(accumulate, {name: float(v) for name, v in limits.items() if v is not None}, nonfinite)
