@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import UsageError
 from safetrain._guards.scope import Patch, Report, Scope, fail
-from safetrain._internals.guard_hooks import function_modes
-from safetrain._where import user_line
+from safetrain._where import user_frames
 
 
 class CallWatch(TorchFunctionMode):
@@ -23,29 +26,46 @@ class CallWatch(TorchFunctionMode):
         self.report = report
 
 
+@dataclass
+class _Thread(threading.local):
+    watches: list[CallWatch] = field(default_factory=list)
+
+
+_THREAD = _Thread()
+
+
+@contextmanager
+def watching(watch: CallWatch) -> Iterator[None]:
+    """Enter `watch` on this thread and on those that DataParallel starts from it."""
+    _THREAD.watches.append(watch)
+    try:
+        with _INTO_THREADS, watch:
+            yield
+    finally:
+        _THREAD.watches.pop()
+
+
+def innermost_report(kind: type[CallWatch]) -> Report:
+    """Where findings go from compiled code, which has no watch at hand."""
+    return next((watch.report for watch in reversed(_THREAD.watches) if isinstance(watch, kind)), fail)
+
+
 def _run_watched(watches: Sequence[CallWatch], replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for watch in watches:
-            if watch not in function_modes():  # A lone replica runs on the caller's thread.
-                stack.enter_context(watch)
+            if watch not in _THREAD.watches:  # A lone replica runs on the caller's thread.
+                stack.enter_context(watching(watch))
         return replica(*args, **kwargs)
 
 
 def _parallel_apply(self: nn.Module, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any) -> Any:
-    watches = [mode for mode in function_modes() if isinstance(mode, CallWatch)]
+    watches = list(_THREAD.watches)
     watched = [partial(_run_watched, watches, replica) for replica in replicas] if watches else replicas
     return _INTO_THREADS.original(self, watched, inputs, kwargs)
 
 
 # A function mode covers one thread, and DataParallel starts one for each replica.
 _INTO_THREADS: Patch = Patch(nn.DataParallel, "parallel_apply", _parallel_apply)
-
-
-@contextmanager
-def watching(watch: CallWatch) -> Iterator[None]:
-    """Enter `watch` on this thread and on those that DataParallel starts from it."""
-    with _INTO_THREADS, watch:
-        yield
 
 
 class CallGuard(Scope):
@@ -87,5 +107,10 @@ def call_name(func: Callable[..., Any]) -> str:
     return str(getattr(func, "__name__", "")).partition(".")[0]
 
 
+# Where the code that torch.compile generates says it comes from. It has no module name to tell it by.
+_GENERATED = ("<eval_with_key>", os.path.dirname(torch.__file__) + os.sep)
+
+
 def at_user_line() -> str:
-    return "at {}:{}".format(*user_line())
+    frame = next((f for f in user_frames() if not f.f_code.co_filename.startswith(_GENERATED)), None)
+    return "at an unknown line" if frame is None else f"at {frame.f_code.co_filename}:{frame.f_lineno}"

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from safetrain._guards.calls import CallGuard, CallWatch, at_user_line
-from safetrain._guards.device_rules import call_operands, device_fault, devices_of
+from safetrain._guards.device_rules import call_operands, device_fault, devices_of, never_mixes
 from safetrain._guards.operands import listing
+from safetrain._guards.scope import eager
+from safetrain._internals.guard_hooks import never_compile_alone
 
 
 class DeviceWatch(CallWatch):
+    @never_compile_alone
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -21,9 +24,16 @@ class DeviceWatch(CallWatch):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        # The compiler checks devices itself as it traces, and names the line.
-        if torch.compiler.is_compiling() or len(devices_of(kwargs.values(), devices_of(args, []))) < 2:
-            return func(*args, **kwargs)
+        compiling = torch.compiler.is_compiling()
+        # In compiled code, only a certain fault is worth a graph break. The compiler finds the others itself.
+        dims = 1 if compiling else 0
+        mixed = len(devices_of(kwargs.values(), devices_of(args, [], dims), dims)) > 1
+        if mixed and (not compiling or never_mixes(func)):
+            return self._judge(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    @eager
+    def _judge(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (finding := device_fault(func, args, kwargs)) is not None:
             self.report(finding)
         try:

@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from safetrain._errors import DeviceError
 from safetrain._guards.calls import at_user_line, call_name
 from safetrain._guards.operands import Operand, goes_anywhere, home_device, listing, tensors_in
+from safetrain._internals.guard_hooks import never_compile_alone
 
 # Calls that are meant to take tensors from several devices.
 _CROSSING = re.compile(
@@ -26,19 +28,36 @@ _JOINING = frozenset(
 )
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
 _RECURRENT = frozenset({"gru", "lstm", "rnn_tanh", "rnn_relu"})
+_ARITHMETIC = re.compile(r"(__[ri]?)?(add|sub|mul|div|truediv|floordiv|pow|eq|ne|lt|le|gt|ge)_{0,2}")
+_SIZED = frozenset(
+    {"view", "reshape", "expand", "repeat", "narrow", "select", "split", "topk", "roll", "pad"}
+)
 _IN_PLACE = re.compile(r"\w*[^_]_|__i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__")
 
 
-def devices_of(values: Iterable[object], found: list[Any]) -> list[Any]:
+@never_compile_alone
+def devices_of(
+    values: Iterable[object], found: list[torch.device], least_dims: int = 0
+) -> list[torch.device]:
     """Add the distinct devices among nested arguments to `found`. Quick, and torch.compile can trace it."""
     for value in values:
         if isinstance(value, Tensor):
             device = value.device
-            if device not in found:
+            if device not in found and (not least_dims or value.dim() >= least_dims):
                 found.append(device)
         elif isinstance(value, (list, tuple)):
-            devices_of(value, found)
+            devices_of(value, found, least_dims)
     return found
+
+
+@torch.compiler.assume_constant_result
+def never_mixes(func: Callable[..., Any]) -> bool:
+    """Whether this call needs all its tensors, bar the 0-dim ones, on one device."""
+    return not _may_cross(func) and call_name(func) not in _INDEXING | _RECURRENT | _SIZED
+
+
+def _may_cross(func: Callable[..., Any]) -> bool:
+    return _CROSSING.fullmatch(call_name(func)) is not None or not _is_torchs(func)
 
 
 def call_operands(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Operand]:
@@ -56,18 +75,19 @@ def device_fault(
 ) -> DeviceError | None:
     """The finding for a call that mixes devices and may not. Where only torch can tell, there is none."""
     name = call_name(func)
-    if _CROSSING.fullmatch(name) or not _is_torchs(func):
+    if _may_cross(func):
         return None
     operands = call_operands(func, args, kwargs)
     bound = _bound_together(name, [tensor for _, tensor in operands], args, kwargs)
     if len({tensor.device for tensor in bound}) < 2:
         return None
     layer, own = _running_layer()
-    # Inputs follow the weights, and indices follow what they index, unless that is what was left behind.
-    anchors = [tensor for tensor in bound if id(tensor) in own or (name in _INDEXING and tensor is bound[0])]
-    home = home_device(anchors if any(tensor.device.type != "cpu" for tensor in anchors) else bound)
-    if anchors and home.type == "cpu":
-        home = home_device(tensor for tensor in bound if tensor.device.type != "cpu")
+    # Inputs follow a layer's weights, unless those are what was left on the CPU.
+    moved = [tensor for tensor in bound if tensor.device.type != "cpu"]
+    weights = [tensor for tensor in bound if id(tensor) in own]
+    home = home_device(
+        [tensor for tensor in weights if tensor.device.type != "cpu"] or (moved if weights else bound)
+    )
     operands = [(own.get(id(tensor), label), tensor) for label, tensor in operands]
     strays = {id(tensor) for tensor in bound if tensor.device != home}
     odd = [row for row, (_, tensor) in enumerate(operands) if id(tensor) in strays]
@@ -78,7 +98,7 @@ def device_fault(
             f'Move the layer with .to("{home}"). safetrain.check_devices(model) lists all that stayed behind.'
         )
     return DeviceError(
-        f"{name}{layer} got tensors on different devices, {at_user_line()}:\n"
+        f"{'indexing' if name in _INDEXING else name}{layer} got tensors on different devices, {at_user_line()}:\n"
         f"{listing(operands, odd, f'not on {home}')}\n{advice}"
     )
 
@@ -116,26 +136,11 @@ def _bound_together(
     ]
 
 
-_ARITHMETIC = re.compile(r"(__[ri]?)?(add|sub|mul|div|truediv|floordiv|pow|eq|ne|lt|le|gt|ge)_{0,2}")
-
-
 def _may_be_number(name: str, tensor: Tensor, leads: bool) -> bool:
     """Whether torch might read this tensor as a Python number, as in `x.view(n)` or `x.masked_fill(m, v)`."""
     if leads or _ARITHMETIC.fullmatch(name):
         return False
-    counts = name in {
-        "view",
-        "reshape",
-        "expand",
-        "repeat",
-        "narrow",
-        "select",
-        "split",
-        "topk",
-        "roll",
-        "pad",
-    }
-    return tensor.dim() == 0 or (counts and tensor.numel() == 1)
+    return tensor.dim() == 0 or (name in _SIZED and tensor.numel() == 1)
 
 
 def _running_layer() -> tuple[str, dict[int, str]]:

@@ -171,8 +171,7 @@ def _traceable(hook: Callable[..., None], leaves_graph: bool) -> Callable[..., N
         ):
             hook(module, *args)
 
-    internals.never_compile_alone(traceable)
-    return traceable
+    return internals.never_compile_alone(traceable)
 
 
 _LEAVING_GRAPH = _traceable(_before, True), _traceable(_after, True)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import ModeError
-from safetrain._internals.guard_hooks import DropoutBase, NormBase, spectral_norm_of
+from safetrain._internals.guard_hooks import DropoutBase, NormBase, never_compile_alone, spectral_norm_of
 
 
 def depends_on_mode(module: nn.Module) -> bool:
@@ -56,6 +56,7 @@ class DifferentiableRNN(TorchFunctionMode):
     Only the kernel's arguments change. Subclasses, hooks and other threads still see the module in eval mode.
     """
 
+    @never_compile_alone
     def __torch_function__(
         self,
         func: Callable[..., Any],

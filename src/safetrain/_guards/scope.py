@@ -6,14 +6,13 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 
 from safetrain._errors import SafeTrainError, UsageError
-from safetrain._internals.guard_hooks import context_decorator
+from safetrain._internals.guard_hooks import F, context_decorator
 
-F = TypeVar("F", bound=Callable[..., Any])
 Report = Callable[[SafeTrainError], None]
 
 # Reentrant, because a finalizer that takes it can run in the middle of anything.

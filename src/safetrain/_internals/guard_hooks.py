@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,11 @@ from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._contextlib import context_decorator
 
-__all__ = ["DropoutBase", "NormBase", "OptimizedModule", "context_decorator", "function_modes"]
+__all__ = ["DropoutBase", "NormBase", "OptimizedModule", "context_decorator"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # torch numbers its hooks upwards from 0. A fixed key spares compiled code a recompile at every entry.
 _KEY = -0x5AFE
@@ -48,9 +49,13 @@ def remove_hooks(module: nn.Module) -> None:
         vars(table).pop("__reduce_ex__", None)
 
 
-def never_compile_alone(function: Callable[..., Any]) -> None:
-    """torch.compile may trace through this function, but won't compile it as a frame of its own."""
+def never_compile_alone(function: F) -> F:
+    """torch.compile may trace through this function, but won't compile it as a frame of its own.
+
+    After a graph break it would. For a `__torch_function__`, it then reuses one call's code for another call.
+    """
     skip_code(function.__code__)
+    return function
 
 
 def identity(module: nn.Module) -> int:
