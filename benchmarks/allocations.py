@@ -1,4 +1,4 @@
-"""Counts tensor memory and runs out of it on demand, on any device, so that no GPU is needed to test recovery."""
+"""Counts tensor memory and runs out of it on demand, so that testing recovery needs no GPU."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""oom_guard and the mechanisms under it."""

@@ -1,0 +1,72 @@
+"""Reads the calls that a `TorchFunctionMode` sees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+Function = Callable[..., Any]
+
+BACKWARD_PASSES: frozenset[Function] = frozenset(
+    {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+)
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_ASSIGNMENTS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())})
+_EXPOSE_THE_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"})
+_KEEP_THE_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
+
+
+def name_of(func: Function) -> str:
+    return getattr(func, "__name__", "")
+
+
+def leaves(value: object) -> Iterator[object]:
+    """Everything in nested tuples, lists and dicts."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(*values: object) -> list[Tensor]:
+    """The distinct tensors among the leaves, in order."""
+    return list({id(leaf): leaf for leaf in leaves(values) if isinstance(leaf, Tensor)}.values())
+
+
+def substitute(value: Any, by_id: Mapping[int, object]) -> Any:
+    """A copy of nested tuples, lists and dicts with some leaves replaced."""
+    if isinstance(value, dict):
+        return {key: substitute(item, by_id) for key, item in value.items()}
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        items = [substitute(item, by_id) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return by_id.get(id(value), value)
+
+
+def written_by(func: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
+    """The tensors that the call changes in place, or lets others change. It goes by torch's naming rules."""
+    name = name_of(func)
+    in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_THE_VALUES
+    sets_data = name == "__set__" and name_of(getattr(func, "__self__", func)) == "data"
+    if in_place or sets_data or name in _ASSIGNMENTS or name in _EXPOSE_THE_MEMORY or kwargs.get("inplace"):
+        return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
+    return tensors_in(kwargs["out"]) if "out" in kwargs else []
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is an ordinary array with a storage and a version, whose size is `nbytes`."""
+    if is_lazy(tensor):
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_inference():
+        return False
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:  # as under vmap
+        return False
+    return not hasattr(tensor, "device_mesh")  # any operation on a DTensor may involve other ranks

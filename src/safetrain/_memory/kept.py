@@ -1,0 +1,67 @@
+"""Holds a tensor for a later backward pass.
+
+Saved-tensor hooks turn off autograd's own check for changes in place, so every holder here makes that check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from torch import Tensor, nn
+
+from safetrain._errors import FreedGraphError, StaleGraphError
+from safetrain._internals.activations import version
+from safetrain._packed import Packed
+
+
+class Kept(Packed):
+    """A tensor that stays where it is."""
+
+    __slots__ = ("_tensor", "_version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        # A node that held its own output, and through it itself, would never be freed.
+        self._tensor: Tensor | None = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+        self._version = version(tensor)
+
+    def unpack(self) -> Tensor:
+        if self._tensor is None:
+            raise freed()
+        if version(self._tensor) != self._version:
+            raise changed(self._tensor)
+        return self._tensor
+
+    def isolate(self) -> None:
+        """Take a copy, since the original is about to change. An earlier change stays an error."""
+        if self._tensor is not None and version(self._tensor) == self._version:
+            self._tensor = self._tensor.detach().clone()
+            self._version = version(self._tensor)
+
+    def release(self) -> None:
+        self._tensor = None
+
+    @property
+    def released(self) -> bool:
+        return self._tensor is None
+
+
+Keep = Callable[[Tensor], Kept]
+
+# How tensors are being kept. Only the innermost hooks run, so recomputing finds offloading's here.
+KEEP: ContextVar[Keep] = ContextVar("keep", default=Kept)
+
+
+def freed() -> FreedGraphError:
+    return FreedGraphError(
+        "Trying to backward through the graph a second time: gan_step has freed this part of it. "
+        "Give both losses to one gan_step call, or run the forward pass again."
+    )
+
+
+def changed(tensor: Tensor) -> StaleGraphError:
+    return StaleGraphError(
+        f"A {tensor.dtype} tensor of shape {list(tensor.shape)} that this backward pass needs has been modified "
+        "by an inplace operation since the forward pass. If it is a weight, step its optimizer after the "
+        "backward pass; otherwise change a copy: `x = x.clone()`."
+    )

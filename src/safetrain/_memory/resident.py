@@ -1,0 +1,167 @@
+"""Raises out-of-memory on a CPU, where the kernel would kill the process instead.
+
+An allocation can't be refused, so each large torch call and each node of a backward pass is preceded by a
+forecast of what it will take, and a look at the process's resident memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, Node
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from safetrain._internals.activations import gradient_bytes, viewed
+from safetrain._memory import host
+from safetrain._memory.calls import (
+    BACKWARD_PASSES,
+    Function,
+    is_dense,
+    leaves,
+    name_of,
+    tensors_in,
+    written_by,
+)
+from safetrain._memory.forecast import EXPANDING, bytes_needed
+
+_BETWEEN_LOOKS = 2**20  # bytes allocated
+_ALLOCATE_NOTHING = frozenset(
+    {"__get__", "__set__", "__len__", "size", "dim", "numel", "detach", "view", "item"}
+)
+
+_WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+def make_room(size: int) -> None:
+    """Announce an allocation that a watch can't see, because torch turns modes off during backward."""
+    if (watch := _WATCH.get()) is not None:
+        watch.expect(size)
+
+
+class Watch(TorchFunctionMode):
+    """Keeps resident memory under `ceiling(resident)`, which it asks for again before it gives up."""
+
+    def __init__(self, ceiling: Callable[[int], int]) -> None:
+        super().__init__()
+        self._ask = ceiling
+        self._start = self._peak = host.resident()
+        self._ceiling = ceiling(self._start)
+        self._unseen = 0  # bytes allocated since the last look
+        self._largest = 0  # of the results so far
+        self._stepping = False
+        self._resting = False
+
+    @property
+    def growth(self) -> int:
+        """How far resident memory rose, or was forecast to."""
+        return max(self._peak, host.resident()) - self._start
+
+    @contextmanager
+    def watching(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        weights = _bytes_of([parameter for module in modules for parameter in module.parameters()])
+        with ExitStack() as stack:
+            stack.callback(_WATCH.reset, _WATCH.set(self))
+            stack.enter_context(register_optimizer_step_pre_hook(partial(self._before_step, weights)))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            stack.enter_context(self)
+            yield
+
+    def expect(self, size: int) -> None:
+        """Raise unless `size` more bytes fit."""
+        self._unseen += size
+        if self._unseen < _BETWEEN_LOOKS or self._stepping:
+            return
+        self._unseen = 0
+        resident = host.resident()
+        self._peak = max(self._peak, resident + size)
+        if resident + size <= self._ceiling:
+            return
+        host.trim()
+        resident = host.resident()
+        self._ceiling = self._ask(resident)
+        if resident + size > self._ceiling:
+            raise torch.OutOfMemoryError(
+                f"CPU out of memory. The next operation needs about {host.format_size(size)}, and the process "
+                f"holds {host.format_size(resident)} of the {host.format_size(self._ceiling)} that it may."
+            )
+
+    def _before_step(self, weights: int, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._stepping = True
+        if host.resident() + 3 * weights > self._ceiling:
+            host.trim()  # a step can't be stopped halfway, and Adam's first one builds its state
+
+    def _after_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            # Other optimizers may be about to step, so nothing is refused until the next pass.
+            self._stepping, self._resting = False, True
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self._stepping or name_of(func) in _ALLOCATE_NOTHING:
+            return func(*args, **kwargs)
+        if func in BACKWARD_PASSES:
+            self._resting = False
+            with self._checking_nodes(args[0]):
+                return func(*args, **kwargs)
+        return self._forward(func, args, kwargs)
+
+    def _forward(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if written_by(
+            func, args, kwargs
+        ):  # stopping a loop of these, such as an EMA, would leave it half done
+            return func(*args, **kwargs)
+        given = tensors_in(args, kwargs)
+        if name_of(func) in EXPANDING:
+            self._resting = False
+            needed = bytes_needed(func, args, kwargs, _bytes_of(given))
+        else:
+            # A result is seldom larger than its operands. But an operand may be a whole data set.
+            sizes = [_bytes_of([tensor]) for tensor in given]
+            needed = min(sum(sizes) if "cat" in name_of(func) else max(sizes, default=0), 2 * self._largest)
+        if not self._resting:
+            self.expect(needed)
+        result = func(*args, **kwargs)
+        made = [t for t in tensors_in(result) if viewed(t) is t and not any(t is other for other in given)]
+        size = _bytes_of(made)
+        self._largest = max(self._largest, size)
+        self._unseen += max(0, size - needed)
+        self._resting = self._resting and all(tensor.grad_fn is None for tensor in made)
+        return result
+
+    @contextmanager
+    def _checking_nodes(self, outputs: object) -> Iterator[None]:
+        pending = [outputs.node] if isinstance(outputs, GradientEdge) else []
+        pending += [leaf.grad_fn if isinstance(leaf, Tensor) else leaf for leaf in leaves(outputs)]  # type: ignore[misc]
+        seen: set[Node] = set()
+        with ExitStack() as hooks:
+            while pending:
+                node = pending.pop()
+                if not isinstance(node, Node) or node in seen:
+                    continue
+                seen.add(node)
+                edges = [(target, index) for target, index in node.next_functions if target is not None]
+                pending += [target for target, _ in edges]
+                needed = sum(gradient_bytes(*edge) for edge in edges)
+                if "Convolution" in node.name():  # oneDNN works on copies in its own layout
+                    needed = 2 * needed + gradient_bytes(node, 0)
+                if needed:
+                    hooks.enter_context(node.register_prehook(partial(self._before_node, needed)))
+            yield
+
+    def _before_node(self, needed: int, _: object) -> None:
+        self.expect(needed)
+
+
+def _bytes_of(tensors: Sequence[Tensor]) -> int:
+    return sum(t.nbytes for t in tensors if is_dense(t) and t.is_cpu)
