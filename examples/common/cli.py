@@ -59,7 +59,11 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=at_least(0), default=0, help="decides the first weights and every batch")
     add("--device", default="auto", help="cpu, cuda, cuda:1, mps...; auto takes a GPU if there is one")
     add("--workers", type=at_least(0), default=0, help="processes that prepare batches")
+    add_memory_flags(parser)
 
+
+def add_memory_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `memory.limit` and `memory.rungs` read."""
     add = parser.add_argument_group("memory").add_argument
     add("--memory-limit", metavar="SIZE", help="cap on the device's memory, such as 11GiB")
     add(

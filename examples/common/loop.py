@@ -65,7 +65,7 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
     """
     path = options.out / CHECKPOINT
     _check_writable(options.out)
-    done = 0 if options.restart else saving.resume(path, job.recipe, job.state)
+    done = saving.resume(path, job.recipe, job.state) if resumes(options) else 0
     if done and done >= options.steps:
         world.say(f"{path} is already at step {done}. Raise --steps to go on, or pass --restart.")
         return done
@@ -97,6 +97,11 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
     if stop is _Stop.SIGNAL:
         raise KeyboardInterrupt
     return done
+
+
+def resumes(options: Namespace) -> bool:
+    """Whether `train` will go on from a checkpoint."""
+    return not options.restart and (options.out / CHECKPOINT).exists()
 
 
 def _check_writable(folder: Path) -> None:

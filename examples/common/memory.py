@@ -1,4 +1,4 @@
-"""Turns the memory flags into `oom_guard`'s limit."""
+"""Turns the memory flags into `oom_guard`'s arguments."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ def limit(options: Namespace, device: torch.device) -> str | int | None:
     else:
         return None  # oom_guard can cap no other device.
     return used + options.memory_allowance * MIB
+
+
+def rungs(options: Namespace) -> tuple[str, ...]:
+    """The whole ladder, for a step that splits exactly: naming "split" tells the guard not to warn of it."""
+    return ("recompute", "split", "offload", *(("resolution",) if options.min_resolution else ()))
 
 
 def _warm_up(device: torch.device) -> None:

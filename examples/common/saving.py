@@ -63,9 +63,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Stateful]) -> int:
-    """Load the checkpoint, if there is one, and return the number of steps taken."""
-    if not path.exists():
-        return 0
+    """Load the checkpoint, and return the number of steps taken."""
     try:
         saved = read(path)
     except InputError as error:

@@ -73,14 +73,26 @@ class EdgeGenerator(nn.Module):
 
 
 class InpaintGenerator(nn.Module):
-    """Paints the whole image, from the colours outside the holes and the edges everywhere."""
+    """Paints the whole image, from the colours outside the holes and the edges everywhere.
 
-    def __init__(self, width: int = 64, blocks: int = 8) -> None:
+    Instance norm discards an image's overall colour and contrast, and the paper's network takes thousands of
+    steps to learn to recover them. `standardise`, which isn't in the paper, carries them around it instead.
+    """
+
+    def __init__(self, width: int = 64, blocks: int = 8, *, standardise: bool = False) -> None:
         super().__init__()
-        self.layers = _translator(4, 3, width, blocks, _unchanged)
+        self.standardise = standardise
+        self.layers = _translator(5 if standardise else 4, 3, width, blocks, _unchanged)
 
     def forward(self, image: Tensor, edges: Tensor, mask: Tensor) -> Tensor:
-        return (self.layers(torch.cat([image * (1 - mask) + mask, edges], 1)).tanh() + 1) / 2
+        known = 1 - mask
+        if not self.standardise:
+            return (self.layers(torch.cat([image * known + mask, edges], 1)).tanh() + 1) / 2
+        count = known.sum((2, 3), keepdim=True).clamp(min=1)
+        colour = (image * known).sum((2, 3), keepdim=True) / count
+        centred = (image - colour) * known
+        contrast = (centred.square().sum((1, 2, 3), keepdim=True) / (3 * count) + 1e-4).sqrt()
+        return colour + contrast * self.layers(torch.cat([centred / contrast, edges, mask], 1))
 
 
 class Verdict(NamedTuple):

@@ -1,0 +1,116 @@
+"""Puts data, networks, the guard and the loop together."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import safetrain
+from examples.common import loop, memory, saving, vgg, world
+from examples.common.errors import InputError
+from examples.edgeconnect import data, model
+from examples.edgeconnect.evaluation import Evaluator
+from examples.edgeconnect.networks import MULTIPLE_OF
+from examples.edgeconnect.options import RECIPE, parse
+
+PICTURE = "held-out.png"
+FIGURES = "held-out.json"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(argv)
+    with world.join(options.device) as here:
+        train(options, here)
+
+
+def train(options: Namespace, here: world.World) -> None:
+    places = here.share(options.batch_size)
+    photos = data.find_photos(
+        options.data, data.Reader(round(options.size * options.zoom), quiet=not here.leads)
+    )
+    sampler = data.Sampler(photos, options.size, options.zoom, options.sigma, options.seed, places)
+    here.say(
+        f"EdgeConnect, {options.mode} mode, on {here.device}{f' with {here.size} ranks' * (here.size > 1)}. "
+        f"Images: {len(photos.training)} to train on, {len(photos.held_out)} held out."
+    )
+
+    torch.manual_seed(options.seed)
+    mode = model.MODES[options.mode]
+    networks = model.build_networks(mode, options.width, options.blocks, standardise=options.standardise)
+    loaded = {name for run in options.init or () for name in load_networks(run, networks)}
+    if options.mode == "edge-inpaint" and "edge_G" not in loaded and not loop.resumes(options):
+        here.say(
+            "The edge generator is untrained and stays so. Train it with --mode edge, and pass that run as --init."
+        )
+    perceiver = vgg.Activations(vgg.load(options.vgg)) if options.vgg else None
+    trainer = model.Trainer(mode, networks, here, lr=options.lr, beta1=options.beta1, vgg=perceiver)
+
+    limit = memory.limit(options, here.device)
+    if isinstance(limit, int):
+        here.say(
+            f"Memory is capped at {limit // memory.MIB} MiB, {options.memory_allowance} MiB above its use now."
+        )
+    guarded = safetrain.oom_guard(
+        *trainer.modules(),
+        rungs=memory.rungs(options),
+        memory_limit=limit,
+        min_resolution=options.min_resolution,
+        multiple_of=MULTIPLE_OF,
+    )(trainer.step)
+    evaluator = Evaluator(networks, sampler, here.device, limit)
+
+    def step(batch: data.Batch) -> Mapping[str, Tensor]:
+        return guarded(batch.to(here.device)).losses
+
+    recipe = {name: getattr(options, name) for name in RECIPE}
+    optimizers = {f"{name}_optimizer": optimizer for name, optimizer in trainer.optimizers.items()}
+    job = loop.Job(
+        recipe=recipe | {"data": photos.fingerprint(), "vgg": bool(options.vgg)},
+        state={**networks, **optimizers, "guard": guarded},
+        batch=sampler.training_batch,
+        step=step,
+        preview=lambda: evaluator.draw(options.out / PICTURE),
+    )
+    done = loop.train(job, options, here)
+    if here.leads:
+        evaluator.draw(options.out / PICTURE)
+        report(evaluator.figures(), done, photos, options.out)
+
+
+def load_networks(run: Path, networks: Mapping[str, nn.Module]) -> list[str]:
+    """Load those of the networks that an earlier run has, and return their names."""
+    path = run / loop.CHECKPOINT if run.is_dir() else run
+    saved = saving.read(path)
+    names = [name for name in networks if name in saved["state"]]
+    if not names:
+        raise InputError(f"{path} holds none of the networks that this mode uses: {', '.join(networks)}.")
+    for name in names:
+        try:
+            networks[name].load_state_dict(saved["state"][name])
+        except RuntimeError:
+            recipe = saved["recipe"]
+            raise InputError(
+                f"{name} in {path} has another shape. Pass --width {recipe['width']} --blocks {recipe['blocks']} "
+                f"--{'' if recipe['standardise'] else 'no-'}standardise."
+            ) from None
+    return names
+
+
+def report(figures: Mapping[str, float], step: int, photos: data.Photos, out: Path) -> None:
+    with saving.atomic(out / FIGURES) as file:
+        file.write(json.dumps({"step": step, **figures}, indent=2).encode() + b"\n")
+    source = (
+        "held-out photographs" if photos.held_out else "the training photograph (none is left to hold out)"
+    )
+    print(f"\nInside the holes, on {source}, after {step} steps:")
+    if "error" in figures:
+        print(f"  mean absolute error        {figures['error']:.4f}")
+        print(f"  filled with mean colour    {figures['baseline']:.4f}")
+    if "precision" in figures:
+        print(f"  edge precision, recall     {figures['precision']:.2f}, {figures['recall']:.2f}")
+    print(f"Masked input, edges, result and truth: {out / PICTURE}")

@@ -1,0 +1,181 @@
+"""Takes over the training step of an edge-connect checkout.
+
+Its loop moves a batch with `cuda`, gets losses from each model's `process`, computes metrics, and calls each
+model's `backward`. A step can be retried only if it is one function. So the whole step runs as soon as the batch
+is moved, with the checkout's own `process` for the losses and `gan_step` for the updates. The loop's calls are
+then answered from what that step computed, after a check that they ask for the same thing.
+"""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import safetrain
+from examples.common import memory
+from examples.common.wrapping import Patches
+from examples.edgeconnect.model import composite
+from examples.edgeconnect.networks import MULTIPLE_OF
+
+EDGE, INPAINT, EDGE_INPAINT, JOINT = 1, 2, 3, 4  # The config's MODEL.
+
+Call = dict[str, Any]
+"""A call's `inputs` and `outputs`. For `process`, also `gen_loss`, `dis_loss` and `logs`."""
+
+
+def take_over(program: Any, options: Namespace, patches: Patches) -> None:
+    """Patch the checkout's `EdgeConnect` object and its two models."""
+    steps = _Steps(program, options)
+    patches.wrap(program, "cuda", steps.cuda)
+    for name in ("sample", "eval", "test"):
+        patches.wrap(program, name, steps.without_training)
+    for name, model in steps.models.items():
+        for method in ("forward", "process", "backward"):
+            patches.wrap(model, method, steps.router(name, method))
+
+
+class _Steps:
+    def __init__(self, program: Any, options: Namespace) -> None:
+        self.models = {"edge": program.edge_model, "inpaint": program.inpaint_model}
+        self._mode = program.config.MODEL
+        self._training = True  # False within sample, eval and test
+        self._running = False  # True within a guard, where calls reach the checkout's own methods
+        self._calls: dict[str, Call] = {}
+        self._holes = torch.ones(())
+
+        models = list(self.models.values())
+        limit = memory.limit(options, program.config.DEVICE)
+        # The published networks split exactly. If a fork added BatchNorm, the guard's warning is due.
+        coupled = any(isinstance(part, nn.BatchNorm2d) for model in models for part in model.modules())
+        self._guarded_step = safetrain.oom_guard(
+            *models,
+            rungs=None if coupled else memory.rungs(options),
+            memory_limit=limit,
+            min_resolution=options.min_resolution,
+            multiple_of=MULTIPLE_OF,
+        )(self._step)
+        self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self._call)
+
+    def without_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with Patches() as patches, torch.no_grad():
+            patches.set(self, "_training", False)
+            return original(*args, **kwargs)
+
+    def cuda(self, original: Callable[..., Any], *items: Tensor) -> tuple[Tensor, ...]:
+        batch = tuple(original(*items))
+        if not self._training:
+            return batch
+        self._calls = {}
+        with self._run(masks=batch[-1]):
+            # The loop gets the batch as it was trained on, which is a crop if the resolution was lowered.
+            batch, self._calls = self._guarded_step(*batch)
+        return batch
+
+    def router(self, name: str, method: str) -> Callable[..., Any]:
+        """What the checkout's calls to a model's method do instead."""
+
+        def route(original: Callable[..., Any], *args: Tensor) -> Any:
+            if self._running:
+                return original(*args)
+            if method == "backward":
+                return self._check_losses(name, args)
+            if self._training:
+                call = self._recall(name, method, args)
+            else:
+                with self._run(masks=args[-1]):
+                    call = self._guarded_call(name, method, *args)
+            if method == "forward":
+                return call["outputs"]
+            self.models[name].iteration += 1
+            logs = [(label, float(value)) for label, value in call["logs"].items()]
+            return call["outputs"], call["gen_loss"], call["dis_loss"], logs
+
+        return route
+
+    @contextmanager
+    def _run(self, masks: Tensor) -> Iterator[None]:
+        self._holes = masks.mean()
+        with Patches() as patches:
+            patches.set(self, "_running", True)
+            for model in self.models.values():
+                # `process` counts iterations, and may run several times for one batch.
+                patches.set(model, "iteration", model.iteration)
+            yield
+
+    def _step(
+        self, images: Tensor, grey: Tensor, edges: Tensor, masks: Tensor
+    ) -> tuple[tuple[Tensor, ...], dict[str, Call]]:
+        calls: dict[str, Call] = {}
+        if self._mode in (EDGE, JOINT):
+            calls["edge"] = self._call("edge", "process", grey, edges, masks)
+        elif self._mode == EDGE_INPAINT:
+            with torch.no_grad():
+                calls["edge"] = self._call("edge", "forward", grey, edges, masks)
+        if self._mode != EDGE:
+            drawn = composite(calls["edge"]["outputs"], edges, masks) if calls else edges
+            calls["inpaint"] = self._call("inpaint", "process", images, drawn, masks)
+
+        updates = {}
+        generators: list[torch.optim.Optimizer] = []
+        for name, call in calls.items():
+            if "gen_loss" in call:
+                # In joint mode the inpainting loss trains the edge generator too.
+                generators = [self.models[name].gen_optimizer, *generators]
+                updates[f"{name}_D"] = (call["dis_loss"], [self.models[name].dis_optimizer])
+                updates[f"{name}_G"] = (call["gen_loss"], generators)
+        safetrain.gan_step(updates)
+        return (images, grey, edges, masks), calls
+
+    def _call(self, name: str, method: str, *inputs: Tensor) -> Call:
+        model = self.models[name]
+        if method == "forward":
+            return {"inputs": inputs, "outputs": model.forward(*inputs)}
+
+        # Its L1 loss is divided by the mean of the masks. A piece must use the whole batch's, or splitting
+        # would change the gradient.
+        def mean(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            of_masks = len(args) == 1 and not kwargs and args[0] is inputs[-1]
+            return self._holes if of_masks else original(*args, **kwargs)
+
+        with Patches() as patches:
+            patches.wrap(torch, "mean", mean)
+            outputs, gen_loss, dis_loss, logs = model.process(*inputs)
+        logs = {label: torch.tensor(value, dtype=torch.float64) for label, value in logs}
+        return {
+            "inputs": inputs,
+            "outputs": outputs,
+            "gen_loss": gen_loss,
+            "dis_loss": dis_loss,
+            "logs": logs,
+        }
+
+    def _recall(self, name: str, method: str, inputs: tuple[Tensor, ...]) -> Call:
+        call = self._calls.get(name)
+        if call is None or ("gen_loss" in call) != (method == "process") or not _same(inputs, call["inputs"]):
+            raise _edited(f"calls {name}_model.{method} in another way")
+        return call
+
+    def _check_losses(self, name: str, losses: tuple[Tensor, ...]) -> None:
+        call = self._calls.get(name, {})
+        trained = [id(call.get("gen_loss")), id(call.get("dis_loss"))]
+        if list(map(id, losses)) != trained or any(loss._version for loss in losses):
+            raise _edited(f"changes the losses before {name}_model.backward")
+
+
+def _same(these: tuple[Tensor, ...], those: tuple[Tensor, ...]) -> bool:
+    return len(these) == len(those) and all(
+        a.shape == b.shape and torch.allclose(a, b, atol=1e-6, equal_nan=True)
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+def _edited(how: str) -> safetrain.UnsupportedError:
+    return safetrain.UnsupportedError(
+        f"This checkout's training loop isn't the published one: it {how}, which the wrapper would ignore. "
+        "Nothing from this step was saved. Call gan_step in your copy, as examples/edgeconnect/README.md shows."
+    )
