@@ -86,7 +86,9 @@ def run(main: Callable[[], object]) -> None:
     try:
         main()
     except (InputError, safetrain.UsageError, torch.OutOfMemoryError) as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
+        # A DataLoader puts its worker's traceback before the message.
+        message = str(error).rpartition(f".{type(error).__name__}: ")[2].rstrip()
+        print(f"error: {printable(message)}", file=sys.stderr)
         sys.exit(1 if isinstance(error, torch.OutOfMemoryError) else 2)
     except KeyboardInterrupt:
         sys.exit(130)
