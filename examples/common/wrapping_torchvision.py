@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from examples.common import vgg
 from examples.common.errors import InputError
 from examples.common.wrapping import Patches, importable
 
@@ -84,16 +85,6 @@ def _cached_vgg19() -> nn.Sequential:
     if not path.is_file():
         raise InputError(
             f"The checkout needs VGG-19's weights, but torchvision doesn't import and there is no {path}. "
-            "Install the torchvision that matches your torch, or name the weights with --vgg."
+            f"Install the torchvision that matches your torch, or pass --vgg {vgg.HUB_NAME}."
         )
-    layers: list[nn.Module] = []
-    channels = 3
-    for width, depth in ((64, 2), (128, 2), (256, 4), (512, 4), (512, 4)):
-        for _ in range(depth):
-            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(inplace=True)]
-            channels = width
-        layers.append(nn.MaxPool2d(2))
-    features = nn.Sequential(*layers)
-    weights = torch.load(path, map_location="cpu", weights_only=True)
-    features.load_state_dict({name: weights[f"features.{name}"] for name in features.state_dict()})
-    return features
+    return vgg.load(path)
