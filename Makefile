@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint demo
+.PHONY: test lint demo demo-vid2vid
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -19,3 +19,6 @@ lint: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.edgeconnect --preset demo
+
+demo-vid2vid: $(VENV)/.installed
+	$(BIN)/python -m examples.vid2vid --preset demo

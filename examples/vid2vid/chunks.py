@@ -1,0 +1,29 @@
+"""Runs the chunks of one sequence at one size, which the history carried between them needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import safetrain
+
+
+def run_chunks(guard: Any, starts: Iterable[int], train: Callable[[int, bool], None]) -> None:
+    """Call `train(start, fresh)` for each chunk, within `guard.hold()`. `fresh` says to drop the history.
+
+    If a chunk fits only at a lower resolution, the rest of the sequence goes on at that size with a fresh
+    history. So no chunk is trained twice, and none is lost.
+    """
+    remaining = list(starts)
+    while remaining:
+        try:
+            with guard.hold():
+                fresh = True
+                while remaining:
+                    size = guard.plan.resolution
+                    train(remaining[0], fresh)
+                    remaining.pop(0)
+                    fresh = False
+        except safetrain.OutOfMemoryError:
+            if guard.plan.resolution == size:
+                raise

@@ -1,0 +1,190 @@
+"""The user's clips: video files or folders of frames, with label maps or edge maps beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+from PIL import Image
+
+import safetrain
+from examples.common import images
+from examples.common.errors import InputError
+
+Pixels = NDArray[Any]
+
+VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
+# So many maps are read at the start, spread over all clips. The rest are checked when they are first used.
+CHECKED_AT_START = 500
+
+
+@dataclass(frozen=True)
+class Maps:
+    """A folder of label maps with `classes` classes or, if `classes` is 0, of edge maps."""
+
+    folder: Path
+    classes: int = 0
+    ignore: int | None = None
+
+    @property
+    def noun(self) -> str:
+        return "label maps" if self.classes else "edge maps"
+
+    def read(self, path: Path, height: int, width: int) -> Pixels:
+        """One map, at its frame's size."""
+        pixels: Pixels
+        if self.classes:
+            pixels = class_numbers(np.array(images.open_image(path)), path, self.classes, self.ignore)
+            method = Image.Resampling.NEAREST
+        else:
+            pixels, method = images.read_rgb(path).max(2), Image.Resampling.BOX
+        if abs(pixels.shape[1] / pixels.shape[0] * height / width - 1) > 0.05:
+            raise InputError(
+                f"{path} is {pixels.shape[1]}x{pixels.shape[0]}, which isn't the shape of its frame "
+                f"({width}x{height} once scaled). Maps must cover the same picture as their frames."
+            )
+        return np.array(Image.fromarray(pixels).resize((width, height), method))
+
+
+def class_numbers(pixels: Pixels, path: Path, classes: int, ignore: int | None = None) -> NDArray[np.int32]:
+    """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal."""
+    labels = np.atleast_3d(pixels)
+    if labels.shape[2] >= 3 and (labels[..., :3] != labels[..., :1]).any():
+        raise InputError(
+            f"{path} is an RGB image, but a label map holds one class number for each pixel. "
+            "Give the maps of numbers (in Cityscapes, *_labelIds.png), saved as grey or palette PNGs."
+        )
+    numbers = labels[..., 0]
+    try:
+        safetrain.check_labels(numbers, classes, ignore=ignore)
+    except safetrain.RangeError as error:
+        raise InputError(f"{path} doesn't fit {classes} classes. {error}") from None
+    return numbers.astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Consecutive frames. Those of a video are held in memory, and files are read when needed."""
+
+    path: Path
+    frames: Sequence[Path] | Sequence[Pixels]
+    size: int
+    maps: Maps | None = None
+    map_files: Sequence[Path] = ()
+
+    def part(self, start: int, stop: int) -> Clip:
+        return replace(self, frames=self.frames[start:stop], map_files=self.map_files[start:stop])
+
+    def read(self) -> tuple[Pixels, Pixels | None]:
+        """The frames as (time, height, width, 3) with a shorter side of `size`, and their maps."""
+        frames = [images.read_rgb(x, short_side=self.size) if isinstance(x, Path) else x for x in self.frames]
+        for name, frame in zip(self.frames, frames, strict=True):
+            if frame.shape != frames[0].shape:
+                raise InputError(f"{name} and {self.frames[0]} differ in shape, but are frames of one clip.")
+        if self.maps is None:
+            return np.stack(frames), None
+        height, width = frames[0].shape[:2]
+        return np.stack(frames), np.stack([self.maps.read(path, height, width) for path in self.map_files])
+
+    def shoot(self, rng: np.random.Generator, length: int) -> tuple[Pixels, Pixels | None]:
+        """A random run of `length` frames, seen through a random square window."""
+        start = int(rng.integers(len(self.frames) - length + 1))
+        frames, maps = self.part(start, start + length).read()
+        top, left = (int(rng.integers(side - self.size + 1)) for side in frames.shape[1:3])
+        window = np.s_[:, top : top + self.size, left : left + self.size]
+        return frames[window], None if maps is None else maps[window]
+
+
+def load_clips(data: Path, maps: Maps | None, size: int, length: int) -> tuple[list[Clip], list[Clip]]:
+    """The clips to train on, and those held out: the last tenth of the clips, or of a single clip."""
+    clips = [Clip(path, frames, size) for path, frames in _find_clips(data, size)]
+    if maps is not None:
+        clips = [_with_maps(clip, data, maps) for clip in clips]
+    needed = length if len(clips) > 1 else 2 * length
+    for clip in clips:
+        if len(clip.frames) < needed:
+            why = "one sequence" if len(clips) > 1 else "a sequence to train on and one to hold out"
+            raise InputError(
+                f"{clip.path} is too short: it has {len(clip.frames)} frames, and {needed} are needed for "
+                f"{why}. Give a longer clip, or lower --frames."
+            )
+    _read_some(clips)
+    if len(clips) > 1:
+        held = max(1, len(clips) // 10)
+        return clips[:-held], clips[-held:]
+    total = len(clips[0].frames)
+    cut = total - max(length, total // 10)
+    return [clips[0].part(0, cut)], [clips[0].part(cut, total)]
+
+
+def _find_clips(data: Path, size: int) -> list[tuple[Path, Sequence[Path] | Sequence[Pixels]]]:
+    if data.is_file():
+        return [(data, _read_video(data, size))]
+    videos = [
+        path
+        for path in data.rglob("*")
+        if path.suffix.lower() in VIDEO_SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(data).parts)
+    ]
+    # Images beside videos are thumbnails, or frames that were extracted from them.
+    if videos:
+        return [(path, _read_video(path, size)) for path in sorted(videos, key=images.natural_order)]
+    folders: dict[Path, list[Path]] = {}
+    for path in images.list_images(data, recursive=True):
+        folders.setdefault(path.parent, []).append(path)
+    return list(folders.items())
+
+
+def _with_maps(clip: Clip, data: Path, maps: Maps) -> Clip:
+    place = clip.path.relative_to(data)
+    folder = maps.folder / (place.with_suffix("") if place.name and clip.path.is_file() else place)
+    files = images.list_images(folder)
+    if len(files) != len(clip.frames):
+        raise InputError(
+            f"{clip.path} has {len(clip.frames)} frames, but {folder} has {len(files)} {maps.noun}"
+            f"{_unmatched(clip, files)}. Each frame needs one."
+        )
+    return replace(clip, maps=maps, map_files=files)
+
+
+def _unmatched(clip: Clip, files: Sequence[Path]) -> str:
+    """Names a file without a partner, if frames and maps are named alike."""
+    frames = [frame for frame in clip.frames if isinstance(frame, Path)]
+    shared = {path.stem for path in frames} & {path.stem for path in files}
+    alone = next((path for path in [*frames, *files] if path.stem not in shared), None)
+    return f": {alone} has no partner" if shared and alone else ""
+
+
+def _read_some(clips: Sequence[Clip]) -> None:
+    """Meet bad files now, and not an hour into the run."""
+    pairs = [(clip, start) for clip in clips for start in range(len(clip.frames) - 1)]
+    for clip, start in pairs[:: 1 + len(pairs) // CHECKED_AT_START]:
+        clip.part(start, start + 2).read()
+
+
+def _read_video(path: Path, size: int) -> list[Pixels]:
+    # An absolute path, so that FFmpeg takes no name for a protocol or a pattern.
+    video = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
+    frames: list[Pixels] = []
+    room = psutil.virtual_memory().available // 2
+    try:
+        while (frame := video.read()[1]) is not None:
+            scale = size / min(frame.shape[:2])
+            shape = frames[0].shape[1::-1] if frames else [round(side * scale) for side in frame.shape[1::-1]]
+            frames.append(cv2.resize(frame, shape, interpolation=cv2.INTER_AREA)[..., ::-1])
+            if len(frames) * frames[0].nbytes > room:
+                raise InputError(
+                    f"{path} doesn't fit in memory after {len(frames)} frames. Extract its frames into a "
+                    "folder, which is read as needed: ffmpeg -i VIDEO FOLDER/%06d.png"
+                )
+    finally:
+        video.release()
+    if not frames:
+        raise InputError(f"Can't read {path}: it isn't a video that OpenCV can decode.")
+    return frames
