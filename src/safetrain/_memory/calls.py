@@ -60,10 +60,8 @@ def written_by(func: Function, args: Sequence[object], kwargs: Mapping[str, obje
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the tensor is an ordinary array with a storage and a version, whose size is `nbytes`."""
-    if is_lazy(tensor):
-        return False
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_inference():
+    """Whether the tensor is an ordinary array with a storage, whose size is `nbytes`."""
+    if is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     try:
         tensor.untyped_storage()

@@ -46,9 +46,11 @@ class _Offloaded(Kept):
     def __init__(self, tensor: Tensor, copy: Tensor) -> None:
         self._tensor, self._version = copy, version(tensor)
         self._device, self._shape, self._strides = tensor.device, tensor.shape, tensor.stride()
-        # This shares the tensor's count of changes and none of its memory.
-        self._witness: Tensor | None = tensor.detach()
-        self._witness.data = tensor.new_empty(0)
+        # The witness shares the tensor's count of changes and none of its memory. A subclass may wrap memory
+        # that can't be shed like this. It goes without: the copy gives the right gradient whatever happens.
+        self._witness = tensor.detach() if type(tensor) is Tensor else None
+        if self._witness is not None:
+            self._witness.data = tensor.new_empty(0)
 
     def unpack(self) -> Tensor:
         if self._tensor is None:

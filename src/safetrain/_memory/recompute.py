@@ -9,11 +9,10 @@ checkpoint. A call that might not repeat itself exactly stays off the tape, and 
 from __future__ import annotations
 
 import numbers
-import sys
 import types
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ from safetrain._memory.calls import (
 )
 from safetrain._memory.kept import KEEP, Kept
 from safetrain._memory.settings import Settings
-from safetrain._memory.tape import Call, Input, Saved, Tape, Value
+from safetrain._memory.tape import Call, Input, Saved, Tape, Value, may_be_statistics
 
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _TORCH_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional"})
@@ -64,7 +63,7 @@ def recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Forward passes of these modules keep few activations. Backward may come at any later time."""
     recorder = _Recorder(modules)
     # A compiled graph is one call that saves everything, so compiled code runs eagerly here.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    eager = torch.compiler.set_stance("force_eager")
     try:
         with eager, saved_tensors_hooks(recorder.pack, Saved.unpack), recorder:
             yield
@@ -104,8 +103,6 @@ class _Recorder(TorchFunctionMode):
         self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
         if func in BACKWARD_PASSES:
             self._tape.known.clear()  # weights may be stepped next
             return func(*args, **kwargs)
@@ -126,7 +123,7 @@ class _Recorder(TorchFunctionMode):
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, nn.Parameter) and id(leaf) not in self._parameters:
                 return []  # someone else's, or gathered by FSDP for a moment
-            if not (is_dense(leaf) if isinstance(leaf, Tensor) else _is_constant(leaf)):
+            if not _is_replayable(leaf):
                 return []
         return tensors if any(tensor.requires_grad for tensor in tensors) else []
 
@@ -154,7 +151,7 @@ class _Recorder(TorchFunctionMode):
         unchanged = {id(t): t for t in tensors if version(t) == inputs[id(t)].value.version}
         outputs = tensors_in(result)
         new = [tensor for tensor in outputs if tensor.grad_fn is not None and id(tensor) not in unchanged]
-        foreseen = all(key in unchanged or key in changing for key in inputs)
+        foreseen = all(id(t) in unchanged or id(t) in changing or may_be_statistics(t) for t in tensors)
         if not (new and foreseen and all(map(is_dense, new))):
             for saved, tensor in saving:
                 saved.keep(self._keep(tensor))
@@ -187,8 +184,7 @@ class _Recorder(TorchFunctionMode):
         if value is None:
             value = Value(tensor, None)
             value.original = None
-            if tensor.dim() <= 1 and not tensor.requires_grad:
-                # Running statistics change without notice, so the replay needs them as they are now.
+            if may_be_statistics(tensor):
                 value.kept = Kept(tensor.clone())
             else:
                 value.kept = self._keep(tensor)
@@ -223,10 +219,12 @@ class _Recorder(TorchFunctionMode):
                         value.kept.isolate()
 
 
-def _is_constant(value: object) -> bool:
+def _is_replayable(value: object) -> bool:
     """Whether an argument will still mean the same at the replay. A generator or an array may not."""
+    if isinstance(value, Tensor):
+        return is_dense(value) and not value.is_inference()
     if isinstance(value, slice):
-        return all(map(_is_constant, (value.start, value.stop, value.step)))
+        return all(isinstance(bound, _CONSTANTS) for bound in (value.start, value.stop, value.step))
     return isinstance(value, _CONSTANTS)
 
 

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 
 from safetrain._internals.activations import gradient_bytes, viewed
+from safetrain._internals.guard_hooks import never_compile_alone
 from safetrain._memory import host
 from safetrain._memory.calls import (
     BACKWARD_PASSES,
@@ -35,6 +36,7 @@ _BETWEEN_LOOKS = 2**20  # bytes allocated
 _ALLOCATE_NOTHING = frozenset(
     {"__get__", "__set__", "__len__", "size", "dim", "numel", "detach", "view", "item"}
 )
+_JOINS = frozenset({"cat", "concat", "concatenate", "stack"})
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
@@ -92,24 +94,31 @@ class Watch(TorchFunctionMode):
                 f"holds {host.format_size(resident)} of the {host.format_size(self._ceiling)} that it may."
             )
 
+    @torch.compiler.disable
     def _before_step(self, weights: int, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return
         self._stepping = True
         if host.resident() + 3 * weights > self._ceiling:
             host.trim()  # a step can't be stopped halfway, and Adam's first one builds its state
 
+    @torch.compiler.disable
     def _after_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            # Other optimizers may be about to step, so nothing is refused until the next pass.
-            self._stepping, self._resting = False, True
+        # Other optimizers may be about to step, so nothing is refused until the next pass.
+        self._stepping, self._resting = False, True
 
+    @never_compile_alone
     def __torch_function__(
         self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._stepping or name_of(func) in _ALLOCATE_NOTHING:
-            return func(*args, **kwargs)
+        if (
+            torch.compiler.is_compiling()
+            or self._stepping
+            or getattr(func, "__name__", "") in _ALLOCATE_NOTHING
+        ):
+            return func(*args, **(kwargs or {}))
+        return self._watched(func, args, kwargs or {})
+
+    @torch.compiler.disable
+    def _watched(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func in BACKWARD_PASSES:
             self._resting = False
             with self._checking_nodes(args[0]):
@@ -127,8 +136,9 @@ class Watch(TorchFunctionMode):
             needed = bytes_needed(func, args, kwargs, _bytes_of(given))
         else:
             # A result is seldom larger than its operands. But an operand may be a whole data set.
-            sizes = [_bytes_of([tensor]) for tensor in given]
-            needed = min(sum(sizes) if "cat" in name_of(func) else max(sizes, default=0), 2 * self._largest)
+            operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            sizes = [min(_bytes_of([tensor]), 2 * self._largest) for tensor in operands]
+            needed = sum(sizes) if name_of(func) in _JOINS else max(sizes, default=0)
         if not self._resting:
             self.expect(needed)
         result = func(*args, **kwargs)

@@ -129,8 +129,12 @@ def _operand(stand_in: Input, earlier: Mapping[Value, Tensor]) -> Tensor:
     operand = tensor.detach().requires_grad_(stand_in.requires_grad)
     if stand_in.written:
         return operand.new_empty_strided(operand.shape, operand.stride()).copy_(operand)
-    # Running statistics are written without notice. They are never more than vectors.
-    return operand.clone() if operand.dim() <= 1 and not operand.requires_grad else operand
+    return operand.clone() if may_be_statistics(operand) else operand
+
+
+def may_be_statistics(tensor: Tensor) -> bool:
+    """Normalisation layers write to their running statistics without notice, so the tape works on copies."""
+    return tensor.dim() <= 1 and not tensor.requires_grad
 
 
 class Tape:

@@ -1,0 +1,299 @@
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import safetrain
+from benchmarks.allocations import Allocations
+from safetrain._memory import host, limits
+from safetrain._memory.limits import Limit, describe_memory, free_memory, parse_size
+from safetrain._memory.recompute import recomputing
+
+CPU = torch.device("cpu")
+MIB, GIB = 2**20, 2**30
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        ("11GiB", 11 * GIB),
+        (" 1.5 gib ", 3 * GIB // 2),
+        ("500MB", 500 * 10**6),
+        ("8G", 8 * GIB),
+        ("512Mi", 512 * MIB),
+        ("4096", 4096),
+        ("4096 B", 4096),
+        (4096, 4096),
+        (8e9, 8 * 10**9),
+    ],
+)
+def test_sizes(value, size):
+    assert parse_size(value) == size
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "",
+        "GiB",
+        "-1GiB",
+        "0GB",
+        "1,5GB",
+        "11 gigs",
+        "80%",
+        "11",
+        11,
+        0.8,
+        -5,
+        True,
+        None,
+        float("nan"),
+        1e999,
+    ],
+)
+def test_nonsense_sizes(value):
+    with pytest.raises(safetrain.UsageError, match="11GiB"):
+        parse_size(value)
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Stands tensor memory in for resident memory, on a host of `memory.total` bytes."""
+    with Allocations() as memory:
+        memory.total = 64 * GIB
+        monkeypatch.setattr(host, "resident", lambda: memory.live)
+        monkeypatch.setattr(limits, "host_room", lambda: memory.total - memory.live)
+        yield memory
+
+
+def network(depth=6):
+    return nn.Sequential(*(part for _ in range(depth) for part in (nn.Conv2d(4, 4, 1), nn.Tanh())))
+
+
+def images(mebibytes=1):
+    return torch.ones(mebibytes, 4, 256, 256)
+
+
+def test_a_forward_pass_is_stopped_before_the_limit(memory):
+    model, x = network(20), images()
+    with (
+        pytest.raises(torch.OutOfMemoryError, match=r"of the 10\.0 MiB"),
+        Limit(10 * MIB).enforced(CPU, [model]),
+    ):
+        model(x)
+    assert memory.peak <= 10 * MIB
+    with Limit(30 * MIB).enforced(CPU, [model]):
+        model(x).mean().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "expand",
+    [
+        nn.Conv2d(4, 128, 1),
+        nn.ConvTranspose2d(4, 4, 8, 8),
+        nn.Upsample(scale_factor=8),
+        nn.Linear(256, 8192),
+        lambda x: x.flatten(0, 2) @ x.flatten(0, 2).repeat(16, 1).T,
+        lambda x: torch.randn(64, *x.shape),
+        lambda x: torch.cat([x + 1] * 32),
+    ],
+)
+def test_one_huge_result_is_foreseen(memory, expand, mode):
+    with pytest.raises(torch.OutOfMemoryError), Limit(20 * MIB).enforced(CPU, []), mode():
+        expand(images())
+    assert memory.peak <= 20 * MIB
+
+
+def test_indexing_a_large_data_set_is_no_alarm(memory):
+    data = images(16)
+    with Limit(20 * MIB).enforced(CPU, []):
+        assert data[torch.tensor([3])].sum() == 4 * 256 * 256
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute):
+    model = network()
+    with recomputing([model] if recompute else []):
+        loss = model(images()).mean()
+    limit, memory.peak = memory.live + 2 * MIB, 0
+    with pytest.raises(torch.OutOfMemoryError), Limit(limit).enforced(CPU, [model]):
+        loss.backward(retain_graph=True)
+    assert memory.peak <= limit
+    loss.backward()  # nothing is left on the graph
+
+
+def test_steps_and_what_lies_between_them_are_never_stopped(memory):
+    layers = [nn.Linear(1024, 1024) for _ in range(2)]
+    x = torch.ones(512, 1024)
+    sum(layer(x).sum() for layer in layers).backward()
+    with Limit(memory.live).enforced(CPU, layers):
+        for layer in layers:
+            torch.optim.Adam(layer.parameters()).step()
+            with torch.no_grad():
+                layer.weight.copy_(0.5 * layer.weight + 0.5 * layer.weight)
+        with pytest.raises(torch.OutOfMemoryError):
+            layers[0](x)
+
+
+def test_autograd_still_notices_changes_in_place():
+    with Limit(None).enforced(CPU, []), pytest.raises(RuntimeError, match="inplace operation"):
+        torch.ones(3, requires_grad=True).exp().add_(1).sum().backward()
+
+
+def test_the_watch_changes_no_number():
+    def run(limit):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Dropout(), nn.LazyLinear(2))
+        with limit:
+            model(torch.randn(1, 4, 128, 128)).square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()], model.state_dict(), torch.get_rng_state()
+
+    torch.testing.assert_close(run(Limit(None).enforced(CPU, [])), run(torch.enable_grad()), rtol=0, atol=0)
+
+
+def test_the_default_is_what_the_host_has_left(memory):
+    model, x, limit = network(20), images(), Limit(None)
+    memory.total = 16 * MIB
+    for _ in range(3):
+        with pytest.raises(torch.OutOfMemoryError), limit.enforced(CPU, [model]):
+            model(x)
+    assert memory.peak < memory.total
+
+
+def is_watching(limit, batch_bytes=0):
+    with limit.enforced(CPU, [], batch_bytes):
+        return torch.overrides.has_torch_function((images(),))
+
+
+def test_far_from_the_default_it_watches_only_new_sizes_and_now_and_then(memory):
+    limit = Limit(None)
+    assert [is_watching(limit, size) for size in (5, 5, 4, 6, 6)] == [True, False, False, True, False]
+    assert sum(is_watching(limit) for _ in range(250)) == 1
+
+
+def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):
+    limit = Limit(None)
+    assert [is_watching(limit), is_watching(limit)] == [True, False]
+    memory.total = 100 * MIB
+    later = limits.time.monotonic() + 1
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: later))
+    assert is_watching(limit)
+
+
+@pytest.mark.parametrize("size", [None, 1000 * GIB])
+def test_a_model_is_compiled_once_and_whole(size):
+    graphs, runs = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *args: runs.append(1) or graph(*args)
+
+    torch.compiler.reset()
+    model, limit = torch.compile(network(2), backend=backend, fullgraph=True), Limit(size)
+    for _ in range(4):
+        with limit.enforced(CPU, [model]):
+            model(images()).mean().backward()
+    assert (len(graphs), len(runs)) == (1, 4)
+
+
+def test_compiled_code_with_graph_breaks_is_undisturbed():
+    def function(x):
+        x = model(x)
+        torch._dynamo.graph_break()
+        values, kind = x.tolist(), (x.device, x.dtype)
+        x.sum().backward()
+        optimizer.step()
+        return values, kind, model.weight.clone()
+
+    results = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with Limit(1000 * GIB).enforced(CPU, [model]):
+            results.append(
+                repr(torch.compile(function, backend="eager", disable=not compiled)(torch.ones(2)))
+            )
+    assert results[0] == results[1]
+
+
+class FakeCuda:
+    """The allocator's interface, on a card of 16 GiB."""
+
+    def __init__(self):
+        self.fractions, self.reserved = {0: 1.0, 1: 1.0}, 6 * GIB
+
+    def install(self, monkeypatch):
+        for name, function in {
+            "current_device": lambda: 0,
+            "get_per_process_memory_fraction": self.fractions.get,
+            "set_per_process_memory_fraction": lambda fraction, index: self.fractions.update(
+                {index: fraction}
+            ),
+            "get_device_properties": lambda index: SimpleNamespace(total_memory=16 * GIB),
+            "mem_get_info": lambda index: (7 * GIB, 16 * GIB),
+            "memory_allocated": lambda index: 2 * GIB,
+            "memory_reserved": lambda index: self.reserved,
+            "empty_cache": lambda: setattr(self, "reserved", 2 * GIB),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, function)
+        return self
+
+
+def test_the_cuda_cap_is_set_and_restored(monkeypatch):
+    cuda = FakeCuda().install(monkeypatch)
+    with pytest.raises(KeyError), Limit(4 * GIB).enforced(torch.device("cuda:1"), []):
+        assert (cuda.fractions, cuda.reserved) == ({0: 1.0, 1: 0.25}, 2 * GIB)
+        raise KeyError
+    assert cuda.fractions == {0: 1.0, 1: 1.0}
+    cuda.fractions[0] = 0.5
+    for limit in (Limit(None), Limit(12 * GIB), Limit(99 * GIB)):
+        with limit.enforced(torch.device("cuda"), []):
+            assert cuda.fractions[0] == 0.5
+
+
+def test_a_device_that_cannot_be_capped_says_so():
+    with (
+        pytest.raises(safetrain.UnsupportedError, match="memory_limit"),
+        Limit(GIB).enforced(torch.device("meta"), []),
+    ):
+        pass
+
+
+def test_describing_and_freeing(monkeypatch):
+    cuda = FakeCuda().install(monkeypatch)
+    assert describe_memory(torch.device("cuda:0")) == (
+        "Of 16.0 GiB on cuda:0, tensors hold 2.0 GiB, torch's cache 4.0 GiB, "
+        "and the driver and other processes 3.0 GiB."
+    )
+    free_memory(torch.device("cuda:0"))
+    assert cuda.reserved == 2 * GIB
+    assert describe_memory(CPU).startswith("The process holds ")
+
+
+@pytest.mark.parametrize("aged", [False, True])
+def test_freeing_collects_cycles(aged):
+    free_memory(CPU)
+    cycle = [torch.ones(3)]
+    cycle.append(cycle)
+    tensor = weakref.ref(cycle[0])
+    if aged:
+        gc.collect(1)
+    del cycle
+    free_memory(CPU)
+    assert tensor() is None
+
+
+@pytest.mark.gpu
+def test_a_real_cuda_cap():
+    device = torch.device("cuda")
+    free_memory(device)
+    limit = Limit(torch.cuda.memory_reserved() + 64 * MIB)
+    with pytest.raises(torch.OutOfMemoryError), limit.enforced(device, []):
+        torch.empty(256 * MIB, dtype=torch.uint8, device=device)
+    torch.empty(256 * MIB, dtype=torch.uint8, device=device)
+    assert "tensors hold" in describe_memory(device)
