@@ -129,10 +129,11 @@ def _bound_together(
             return []
         written.append(tensors[0])
     # On any device, one integer may stand for a size or a position, and one float for a scalar argument.
-    return written + [
+    return [
         tensor
         for tensor in tensors
-        if not goes_anywhere(tensor) and not _may_be_number(name, tensor, tensor is tensors[0])
+        if any(tensor is target for target in written)
+        or not (goes_anywhere(tensor) or _may_be_number(name, tensor, tensor is tensors[0]))
     ]
 
 

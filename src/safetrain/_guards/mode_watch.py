@@ -78,8 +78,12 @@ class _Mark:
     where: str
     may_be_discarded: bool
     report: Report
+    judged: int | None = None  # The last backward pass that ran one of this mark's nodes.
 
     def __call__(self, gradients: object) -> None:
+        if self.judged == internals.backward_id():
+            return
+        self.judged = internals.backward_id()
         trained = next((p for p in self.parameters if p.requires_grad and internals.will_accumulate(p)), None)
         if trained is None:
             return
@@ -98,7 +102,7 @@ class _Mark:
 class _Thread(threading.local):
     running: list[nn.Module] = field(default_factory=list)
     passes_through: bool = False  # Whether the outermost running call is an eval-mode network fed by a graph.
-    unplaced: list[_Mark] = field(default_factory=list)  # Marks of layers whose own output had no graph.
+    unplaced: list[_Mark] = field(default_factory=list)  # Marks that wait for an output to go on.
 
 
 class ModeWatch:
@@ -128,7 +132,7 @@ class ModeWatch:
                 if not excused and (effect := eval_effect(module)) is not None:
                     self.suspect(place or self._running_place(module), effect)
                 if thread.unplaced:
-                    self._mark(output)
+                    thread.unplaced = [m for m in thread.unplaced if not self._place(m, module, output)]
         finally:
             if thread.running and thread.running[-1] is module:
                 thread.running.pop()
@@ -136,7 +140,7 @@ class ModeWatch:
                 thread.unplaced.clear()
 
     def suspect(self, layer: Place, effect: str) -> None:
-        """Note that `layer` ran in eval mode. The mark goes on the next output that has a graph."""
+        """Note that `layer` ran in eval mode. `after` puts the mark in the graph."""
         if (found := layer.trained_part()) is not None:
             patient = self._at_step or self._thread.passes_through
             self._thread.unplaced.append(_Mark(layer, effect, *found, at_user_line(), patient, self._report))
@@ -146,12 +150,22 @@ class ModeWatch:
         self._thread.running.clear()
         self._thread.unplaced.clear()
 
-    def _mark(self, output: object) -> None:
-        if nodes := nodes_of(output):
-            for mark in self._thread.unplaced:
-                for node in nodes:
-                    node.register_prehook(mark)
-            self._thread.unplaced.clear()
+    def _place(self, mark: _Mark, module: nn.Module, output: object) -> bool:
+        """Put a mark on this module's output if it belongs there. Returns whether the mark is done with.
+
+        The best place is the part's own output: a layer without parameters may have no node, or one that a
+        backward pass for the part alone never runs.
+        """
+        part = internals.identity(mark.part.module)
+        closes = internals.identity(module) == part
+        if not closes and any(internals.identity(outer) == part for outer in self._thread.running):
+            return False
+        if eval_effect(mark.layer.module) is None and not closes:
+            return True  # The modes have changed, so this is another forward pass.
+        # The part wasn't called as a module: mark what follows, up to the first layer that learns.
+        for node in (nodes := nodes_of(output)):
+            node.register_prehook(mark)
+        return closes or (bool(nodes) and any(p.requires_grad for p in module.parameters()))
 
     def _running_place(self, module: nn.Module) -> Place:
         for outer in self._thread.running:

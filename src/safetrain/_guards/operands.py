@@ -45,7 +45,7 @@ def tensors_in(value: object, name: str = "") -> list[Operand]:
 
 def goes_anywhere(tensor: Tensor) -> bool:
     """torch takes a 0-dim CPU tensor as a plain number, beside tensors on any device."""
-    return tensor.device.type == "cpu" and tensor.dim() == 0
+    return tensor.device.type == "cpu" and not torch.nn.parameter.is_lazy(tensor) and tensor.dim() == 0
 
 
 def most_common(values: Iterable[T]) -> T:
