@@ -90,9 +90,5 @@ class SplitWarning(SafeTrainWarning):
     """Splitting the batch, or running the step again, may change what is learned."""
 
 
-class ResolutionWarning(SafeTrainWarning):
-    """The step trains at a lower resolution to fit in memory."""
-
-
 class RecoveryWarning(SafeTrainWarning):
     """Running out of memory can't be survived in this set-up."""

@@ -15,11 +15,15 @@ _LIBRARIES = frozenset(
 )
 
 
+def is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
 def user_frames() -> Iterator[FrameType]:
     """The running frames outside safetrain and the libraries under it, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        if not is_library(frame):
             yield frame
         frame = frame.f_back
 

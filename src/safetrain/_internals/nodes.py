@@ -18,7 +18,7 @@ from safetrain._packed import Packed
 
 Node: TypeAlias = Any  # torch.autograd.graph.Node declares few of the attributes that nodes have
 
-Leaf: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 Custom = BackwardCFunction
 
 # Each thread numbers the nodes that it makes, counting up.
@@ -30,18 +30,18 @@ _RELEASED = "safetrain.released"
 
 
 @functools.cache
-def _slots(kind: type) -> tuple[str, ...]:
+def _slots(kind: Any) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 def holds_state(node: Node) -> bool:
     """Whether a backward pass that doesn't retain the graph can make this node unusable."""
-    kind = type(node)
+    kind: Any = type(node)
     return bool(_slots(kind)) or kind.__name__ in ("CopySlices", "CppFunction")
 
 
 def _saved(node: Node) -> list[Any]:
-    kind = Custom if isinstance(node, Custom) else type(node)  # every compile makes a new class
+    kind: Any = Custom if isinstance(node, Custom) else type(node)  # every compile makes a new class
     found: list[Any] = []
     for slot in _slots(kind):
         try:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 _census: tuple[object, list[weakref.ref[Any]]] = (None, [])
 
 
-def _family(kind: type) -> list[type]:
+def _family(kind: Any) -> list[type]:
     return [kind, *(member for child in kind.__subclasses__() for member in _family(child))]
 
 

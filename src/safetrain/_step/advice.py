@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import KeysView, Sequence
+from collections.abc import KeysView, Mapping, Sequence
 
 from safetrain._errors import (
     ChainedGeneratorWarning,
@@ -125,7 +125,7 @@ def _chained_generators(routes: Sequence[Route]) -> bool:
     return settled
 
 
-def _flows(graph: Graph, owners: dict[Ledger, KeysView[int]]) -> set[tuple[Ledger, Ledger]]:
+def _flows(graph: Graph, owners: Mapping[Ledger, KeysView[int]]) -> set[tuple[Ledger, Ledger]]:
     """The pairs of optimizers in which the first one's output is an input of the second one's layers."""
     present = {ledger: keys for ledger, keys in owners.items() if not keys.isdisjoint(graph.leaves)}
     if len(present) < 2:

@@ -38,7 +38,7 @@ class Ledger:
     passed_through: bool = False
     """Whether another optimizer's loss reaches its parameters through this one's, as through a discriminator."""
     shapes: set[int] = field(default_factory=set)
-    said: set[Hashable] = field(default_factory=set)
+    said: set[tuple[type, Hashable]] = field(default_factory=set)
 
     def stamp(self, moved: Collection[int]) -> None:
         self.moved, self.moved_at, self.moved_by = moved, nodes.now(), this_thread()

@@ -15,9 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from safetrain._errors import LostGradientError, RankError, UnsupportedError
+from safetrain._errors import LostGradientError, RankError, SafeTrainError, SafeTrainWarning, UnsupportedError
 from safetrain._internals import foreach, parallel
 from safetrain._step.gradients import Gradients
+
+# Raised between collectives, where a rank can still reach the others, even under FSDP.
+OURS = (SafeTrainError, SafeTrainWarning)
 
 BUCKET_BYTES = 32 * 2**20
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from safetrain._diagnose.notes import annotate
-from safetrain._errors import SafeTrainError, SafeTrainWarning, UnsupportedError
+from safetrain._errors import UnsupportedError
 from safetrain._internals.foreach import uncompiled
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.advice import advise, discard_gradients
@@ -162,7 +162,7 @@ class _Call:
                 f"Before this, gan_step had stepped {' and '.join(map(repr, self.report.stepped))}."
             )
         # oom_guard may yet recover, and tells the others if it can't. FSDP's peers may be in any collective.
-        ours = isinstance(error, SafeTrainError | SafeTrainWarning)
+        ours = isinstance(error, ranks.OURS)
         if self.team is not None and self.piece is None and (ours or not self.team.shards):
             self.team.give_up(error)
 

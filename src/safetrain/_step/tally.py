@@ -23,7 +23,8 @@ class Tally:
         if len(update.engines) == 1:
             self._add(update.engines[0].ledger, found)
             return
-        shares, taken = [], set()
+        shares = []
+        taken: set[int] = set()
         for engine in update.engines:
             own = {key: found[key] for key in engine.parameters if key in found}
             shares.append({key: value.clone() if key in taken else value for key, value in own.items()})

@@ -1,0 +1,167 @@
+"""A guarded call's arguments: how many samples they hold, and how to take some of them or make them smaller."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from safetrain._errors import UsageError
+from safetrain._memory import resolution, trees
+from safetrain._memory.options import Options, Size
+
+
+def length(value: Any, dim: int) -> int | None:
+    """The size of a tensor or array along the batch's dimension."""
+    shape = value.shape
+    return shape[dim] if -len(shape) <= dim < len(shape) else None
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__array_interface__") and getattr(value, "ndim", 0) > 0
+
+
+def is_list_of_samples(value: object, count: int, dim: int) -> bool:
+    """Whether this has one item a sample, like file names. `[images, labels]` hasn't, even in a batch of two."""
+    names = isinstance(value, tuple) and all(isinstance(item, str) for item in value)
+    if not (isinstance(value, list) or names) or len(value) != count:  # type: ignore[arg-type]
+        return False
+    inside = [tensor for tensor in trees.tensors(value) if tensor.dim()]
+    return any(length(tensor, dim) != count for tensor in inside) if inside else not trees.tensors(value)
+
+
+class Batch:
+    def __init__(
+        self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+    ) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._signature, self._options = signature, options
+
+    @cached_property
+    def _dims(self) -> list[tuple[str, int | None]]:
+        """The name and the batch dimension of each argument, the positional ones first."""
+        parameters = self._signature.parameters.values()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+        names = (names + [rest] * len(self.args))[: len(self.args)]
+        return [(name, self._options.dim_of(name)) for name in (*names, *self.kwargs)]
+
+    def _named(self) -> Iterator[tuple[str, int | None, Any]]:
+        for (name, dim), value in zip(self._dims, (*self.args, *self.kwargs.values()), strict=True):
+            yield name, dim, value
+
+    def _with(self, values: list[Any]) -> Batch:
+        args, keywords = tuple(values[: len(self.args)]), values[len(self.args) :]
+        return Batch(self._signature, args, dict(zip(self.kwargs, keywords, strict=True)), self._options)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of samples. 1 if the arguments hold no batch."""
+        found = [
+            entry
+            for name, dim, value in self._named()
+            if dim is not None
+            for entry in _lengths(name, value, dim)
+        ]
+        count = next(
+            (size for _, size, _ in sorted(found, key=lambda entry: entry[2]) if size is not None), 1
+        )
+        odd = [
+            entry
+            for name, dim, value in self._named()
+            if dim is not None
+            for entry in _lengths(name, value, dim, count)
+            if entry[2] <= _IN_A_LIST and entry[1] != count
+        ]
+        if odd:
+            sizes = ", ".join(
+                f"{path} has {size or 'none'}" for path, size, rank in found[:8] if rank <= _IN_A_LIST
+            )
+            name = odd[0][0].partition("[")[0]
+            raise UsageError(
+                f"oom_guard needs to split this batch, but can't tell how many samples it holds: {sizes}. Say where "
+                f"each argument has its samples, with None for one to pass whole: batch_dim={{{name!r}: None}}."
+            )
+        return count
+
+    def take(self, start: int, stop: int) -> Batch:
+        return self._with(
+            [
+                value if dim is None else _take(value, dim, self.size, start, stop)
+                for _, dim, value in self._named()
+            ]
+        )
+
+    def _images(self) -> list[Tensor]:
+        # An argument that isn't split may still line up with the images, as a fixed mask does.
+        return [t for t in trees.tensors((self.args, self.kwargs)) if not isinstance(t, nn.Parameter)]
+
+    def spatial_size(self) -> Size | None:
+        return resolution.spatial_size(self._images())
+
+    def shrunk(self, size: Size, window: tuple[float, float], *, held: bool) -> Batch:
+        """At this size. In a `hold`, what the caller carries from earlier calls is that small already."""
+        how, full = self._options.shrink, self.spatial_size()
+        if full is None or (size := (min(size[0], full[0]), min(size[1], full[1]))) == full:
+            return self
+        if callable(how):
+            bound = self._signature.bind(*self.args, **self.kwargs)
+            args = how(bound.args, size)
+            if not isinstance(args, tuple | list) or len(args) != len(bound.args):
+                raise UsageError(
+                    f"oom_guard: shrink must return a tuple of the {len(bound.args)} arguments it got."
+                )
+            return Batch(self._signature, tuple(args), bound.kwargs, self._options)
+        images = [image for image in self._images() if not (held and _is_carried(image, size))]
+        smaller = dict(zip(map(id, images), resolution.shrink(images, size, how, window), strict=True))
+        return self._with(
+            [trees.map_tensors(lambda t: smaller.get(id(t), t), value) for *_, value in self._named()]
+        )
+
+
+def _is_carried(tensor: Tensor, size: Size) -> bool:
+    """Whether it has this size, or is a level of a pyramid that starts there."""
+    height, width = tensor.shape[-2:] if tensor.dim() >= 3 else (0, 0)
+    return height > 0 and size[0] % height == 0 and height * size[1] == width * size[0]
+
+
+# How much a length says about the batch's, the surest first.
+_TENSOR, _IN_A_LIST, _ARRAY, _LIST = range(4)
+
+
+def _lengths(
+    path: str, value: Any, dim: int, count: int | None = None, rank: int = _TENSOR
+) -> Iterator[tuple[str, int | None, int]]:
+    """Where a batch could be, how long it is there, and how sure that is. Lists of `count` samples are left out."""
+    if isinstance(value, Tensor):
+        if value.dim() and not isinstance(value, nn.Parameter):
+            yield path, length(value, dim), rank
+    elif is_array(value):
+        yield path, length(value, dim), _ARRAY
+    elif count is None or not is_list_of_samples(value, count, dim):
+        if isinstance(value, list):
+            rank = _IN_A_LIST
+            yield path, len(value) or None, _LIST
+        for key, item in (trees.children(value) or {}).items():
+            yield from _lengths(f"{path}[{key!r}]", item, dim, count, rank)
+
+
+def _take(value: Any, dim: int, count: int, start: int, stop: int) -> Any:
+    if isinstance(value, Tensor):
+        if not value.dim() or isinstance(value, nn.Parameter):
+            return value
+        if value.is_sparse:
+            return value.narrow_copy(dim, start, stop - start)
+        piece = value.narrow(dim, start, stop - start)
+        return piece.contiguous() if value.is_contiguous() else piece  # models call `.view` on their input
+    if is_array(value):
+        return value.take(range(start, stop), dim) if length(value, dim) == count else value
+    if is_list_of_samples(value, count, dim):
+        return value[start:stop]
+    items = trees.children(value)
+    if not items:
+        return value
+    return trees.replace(value, {key: _take(item, dim, count, start, stop) for key, item in items.items()})

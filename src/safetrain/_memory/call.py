@@ -1,0 +1,305 @@
+"""One call of a guarded function: attempts, until one fits or no rung is left."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from safetrain._diagnose.notes import annotate
+from safetrain._errors import SplitWarning
+from safetrain._memory import resolution
+from safetrain._memory.arguments import Arguments
+from safetrain._memory.batch import Batch
+from safetrain._memory.failure import OutOfMemoryError, Shortage, holders
+from safetrain._memory.ladder import Plan, halved, piece_sizes, spans
+from safetrain._memory.limits import free_memory
+from safetrain._memory.merge import Merger
+from safetrain._memory.offload import can_offload, offloading
+from safetrain._memory.options import Size
+from safetrain._memory.recompute import can_recompute, recomputing
+from safetrain._memory.snapshot import Scope
+from safetrain._memory.work import Job, Span, StepsItself, Work
+from safetrain._shortage import is_out_of_memory
+from safetrain._step.report import StepReport, extend
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from safetrain._memory.history import History
+
+log = logging.getLogger("safetrain")
+
+_MORE = {
+    "recompute": "add 'recompute' to rungs",
+    "split": "add 'split' to rungs",
+    "resolution": "allow smaller images with min_resolution=",
+}
+
+
+class Call:
+    def __init__(
+        self, history: History, function: Callable[..., Any], modules: tuple[nn.Module, ...], batch: Batch
+    ) -> None:
+        self.history, self.options, self.name = history, history.options, history.name
+        self.function, self.modules, self.given = function, modules, batch
+        self.arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
+        self.scope = Scope(modules, self.options.state, self.arguments.tensors)
+        self.work = Work(self.scope)
+        self.tried: list[Plan] = []
+        self._shrunk: tuple[Size, Batch, Arguments] | None = None
+        self._runs = 0
+
+    def run(self) -> Any:
+        history = self.history
+        history.begin()
+        try:
+            with history.together.enter(self.scope):
+                results = self._attempts()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        finally:
+            history.writes_to_arguments |= self.arguments.written()
+        history.together.finish(self.work)
+        history.succeed()
+        return results[0][0] if len(results) == 1 else Merger(self.options, self._unsure).merge(results)
+
+    def _attempts(self) -> list[tuple[Any, int]]:
+        history = self.history
+        todo = deque([self.work])
+        results: list[tuple[Any, int]] = []
+        while todo:
+            self.work = work = todo[0]
+            plan, pieces, shortage = history.plan, None, None
+            try:
+                pieces = self._pieces(plan)
+                if pieces and history.steps_itself:
+                    todo.popleft()
+                    todo.extendleft(work.part(span) for span in reversed(pieces))
+                    continue
+                outputs = self._attempt(plan, pieces)
+            except StepsItself:
+                history.steps_itself = True
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                shortage = Shortage.of(error)
+            else:
+                history.steps_itself |= bool(work.own_steps)
+                sizes = [stop - start for start, stop in pieces or [work.span or (0, 1)]]
+                results += zip(outputs, sizes, strict=True)
+                todo.popleft()
+                continue
+            # Out here, the exception no longer keeps the attempt's tensors alive.
+            if shortage is None:
+                work.undo()
+                continue
+            self._recover(plan, pieces, shortage)
+            if work.own_steps:
+                self._drop()
+                todo.popleft()
+        return results
+
+    def _pieces(self, plan: Plan) -> list[Span] | None:
+        """How the current work is split under this plan. None if it isn't."""
+        if plan.micro_batch is None or self.history.together.obstacle is not None:
+            return None
+        start, stop = self._span()
+        sizes = piece_sizes(stop - start, plan.micro_batch, self.options)
+        if len(sizes) == 1:
+            return None
+        self._announce_split(stop - start, sizes)
+        return spans(start, sizes)
+
+    def _span(self) -> Span:
+        if self.work.span is None and self._runs:
+            self.arguments.restore()  # a failed attempt may have taken things out of the batch
+        return self.work.span or (0, self.given.size)
+
+    def _announce_split(self, count: int, sizes: list[int]) -> None:
+        split = f"{self.name} runs its {count} samples in {len(sizes)} pieces to fit in memory"
+        if self.history.steps_itself:
+            self.history.together.note_own_backward()
+            if self.history.together.obstacle is not None:
+                raise OutOfMemoryError(f"{self.name} can't be split: {self.history.together.obstacle}.")
+            self.history.warn_once(
+                SplitWarning,
+                "own steps",
+                f"{split}, and since it calls optimizer.step() itself, each piece is a real step on a smaller batch. "
+                "To keep one step for each batch, use safetrain.gan_step.",
+            )
+        elif not self.options.split_was_listed:
+            self.history.warn_once(
+                SplitWarning,
+                "split",
+                f"{split}. The result is the same unless samples are coupled, by BatchNorm, minibatch statistics or "
+                "a loss normalised over the batch. To accept this quietly, list 'split' in oom_guard's rungs; to "
+                "forbid it, list the other rungs.",
+            )
+
+    def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
+        batch, arguments = self._at(plan.resolution)
+        weight = sum(tensor.nbytes for tensor in self.arguments.tensors if tensor.layout is torch.strided)
+
+        def run(span: Span | None) -> Any:
+            if self._runs:
+                arguments.restore()
+            self._runs += 1
+            part = batch if span is None else batch.take(*span)
+            with contextlib.ExitStack() as stack:
+                if plan.offload and self.scope.accelerators:
+                    stack.enter_context(offloading(self.scope.device))
+                if plan.recompute:
+                    stack.enter_context(recomputing(self.modules))
+                return self.function(*part.args, **part.kwargs)
+
+        job = Job(run, self.options.reduction == "mean", self._on_rebuilt, self.history.followed)
+        with self.history.limit.enforced(self.scope.device, self.modules, weight):
+            return self.work.attempt(job, pieces)
+
+    def _at(self, size: Size | None) -> tuple[Batch, Arguments]:
+        """The batch at this resolution. Every attempt at one size sees the same window."""
+        if size is None:
+            return self.given, self.arguments
+        if self._shrunk is None or self._shrunk[0] != size:
+            self._shrunk = None
+            self.arguments.restore()
+            batch = self.given.shrunk(size, self.history.window(), held=self.history.holding)
+            self._shrunk = (
+                size,
+                batch,
+                Arguments((batch.args, batch.kwargs), backed_up=self.history.writes_to_arguments),
+            )
+        return self._shrunk[1:]
+
+    def _recover(self, plan: Plan, pieces: list[Span] | None, shortage: Shortage) -> None:
+        """Undo the attempt and choose the next, or raise."""
+        history, work = self.history, self.work
+        head = f"{self.name} ran out of memory{shortage.line}"
+        if work.committed:
+            raise self._error(
+                f"{head} inside optimizer.step, or on the way to it with the other ranks. That may have changed some "
+                "weights, so it isn't retried: resume from a checkpoint. Adam allocates twice the parameters' size "
+                "in its first step; fused=True or foreach=False needs the least on top of that.",
+                shortage,
+            )
+        if work.own_steps or work.own_backward:
+            history.steps_itself |= bool(work.own_steps)
+            history.together.note_own_backward()
+        if history.together.obstacle is not None:
+            raise self._error(f"{head}, and can't be retried: {history.together.obstacle}.", shortage)
+        free_memory(self.scope.device)
+        work.undo()
+        torch.clear_autocast_cache()
+
+        if history.ladder.on_trial:
+            largest = max(stop - start for start, stop in pieces) if pieces else None
+            history.ladder.retreat(largest or (self._count() if history.ladder.splits_more(plan) else None))
+            log.info(
+                "%s still doesn't fit %s; staying %s.", self.name, plan.describe(), history.plan.describe()
+            )
+            return
+        first = not self.tried
+        self.tried.append(plan)
+        if first and not work.own_steps:
+            log.warning("%s (%s); trying once more.", head, shortage.reason())
+            return
+        if not history.deferred and (lower := self._below(plan)) is not None:
+            log.warning("%s (%s); now %s.", head, shortage.reason(), lower.describe())
+            history.descend(lower)
+            if not history.deferred:
+                return
+        if history.deferred:
+            raise self._error(
+                f"{head} and needs a lower resolution, which can't change inside hold(). It takes effect at the next "
+                "hold(): catch this error outside the `with`, and go on to the next sequence.",
+                shortage,
+            )
+        tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
+        ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
+        ways += ["raise memory_limit"] * (self.options.memory_limit is not None)
+        ways += ["use autocast or a smaller network"]
+        raise self._error(
+            f"{head}, and no rung is left. Tried: {tried}. To go on, {', or '.join(ways)}.", shortage
+        )
+
+    def _count(self) -> int:
+        start, stop = self._span()
+        return stop - start
+
+    def _below(self, plan: Plan) -> Plan | None:
+        options = self.options
+        saves = torch.is_grad_enabled()
+        for rung in options.rungs:
+            if rung == "recompute" and not plan.recompute and saves and can_recompute(self.modules):
+                return replace(plan, recompute=True)
+            if rung == "split" and (half := halved(self._count(), plan.micro_batch, options)) is not None:
+                return replace(plan, micro_batch=half)
+            if rung == "offload" and not plan.offload and saves and can_offload(self.scope.device):
+                return replace(plan, offload=True)
+            if rung == "resolution" and options.min_resolution and (full := self.given.spatial_size()):
+                cap = plan.resolution or full
+                size = min(full[0], cap[0]), min(full[1], cap[1])
+                if smaller := resolution.smaller(size, options.min_resolution, options.multiple_of):
+                    self._at(smaller)  # a batch that can't be shrunk must not leave that in the plan
+                    return replace(plan, resolution=smaller)
+        return None
+
+    def _drop(self) -> None:
+        count = self._count()
+        self.history.dropped += count
+        message = (
+            f"{self.name} ran out of memory after it had called optimizer.step(). Running it again would repeat that "
+            f"step, so the rest of its work on {count} samples is dropped; the guard's .dropped counts them."
+        )
+        log.warning("%s", message)
+        self.history.warn_once(
+            SplitWarning, "dropped", f"{message} With safetrain.gan_step, nothing is dropped."
+        )
+
+    def _error(self, message: str, shortage: Shortage) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{message}\n{holders(self.scope, self.arguments.tensors)}\nThe last attempt ended with: {shortage.message}"
+        )
+
+    def _abandon(self, error: BaseException) -> None:
+        work = self.work
+        try:
+            if not work.committed:
+                work.undo()
+            if isinstance(error, OutOfMemoryError):
+                error.report = StepReport()
+                for report in work.applied:
+                    extend(error.report, report)
+            elif isinstance(error, Exception):
+                annotate(error)
+                if (plan := self.history.plan) != Plan():
+                    hint = " If pieces can't be that small, set min_batch or batch_multiple." * bool(
+                        plan.micro_batch
+                    )
+                    error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
+        finally:
+            self.history.together.give_up(work, error)
+
+    def _on_rebuilt(self) -> None:
+        self.history.warn_once(
+            SplitWarning,
+            "rebuilt",
+            f"To fit in memory, {self.name} was run again for a later phase, whose loss uses a tensor that an earlier "
+            "phase's network made before it stepped. That tensor now comes from the new weights. To keep the result "
+            "exact, give both losses to one gan_step call as tensors, or step the discriminator first.",
+        )
+
+    def _unsure(self, what: str) -> None:
+        self.history.warn_once(
+            SplitWarning,
+            "merge",
+            f"{self.name} returned {what}. It has no batch dimension, so the pieces' values were averaged, or summed "
+            "if they are integers. To have them concatenated, put the samples in the first dimension.",
+        )

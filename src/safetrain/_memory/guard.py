@@ -1,0 +1,158 @@
+"""oom_guard: the decorator, and the wrapper that it returns."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import MethodType
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from safetrain._errors import UsageError
+from safetrain._memory.batch import Batch
+from safetrain._memory.call import Call
+from safetrain._memory.history import History
+from safetrain._memory.ladder import Plan
+from safetrain._memory.options import Options, Rung, Shrink, check_function, read_options
+from safetrain._step import piece
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def oom_guard(
+    *modules: nn.Module,
+    rungs: Sequence[Rung] | None = None,
+    memory_limit: str | int | None = None,
+    state: Sequence[object] = (),
+    batch_dim: int | Mapping[str, int | None] = 0,
+    min_batch: int = 1,
+    batch_multiple: int = 1,
+    reduction: Literal["mean", "sum"] = "mean",
+    min_resolution: int | tuple[int, int] | None = None,
+    multiple_of: int = 1,
+    shrink: Shrink = "crop",
+) -> Callable[[Callable[P, R]], Guarded[P, R]]:
+    """Make a function of a batch survive running out of memory, applying each update exactly once.
+
+        @oom_guard(G, D)
+        def train_step(x, real): ...
+
+    A failed attempt is undone and tried once more, and then with each rung in turn. The function may thus run
+    several times for one batch, so schedulers, EMA and counters belong outside it. Its results are detached.
+
+    Args:
+        modules: The networks that it runs. On a module's method the default is `self`.
+        rungs: Which of "recompute", "split", "offload" and "resolution" to use, in order. Listing "split" accepts
+            that BatchNorm and the like will see smaller batches.
+        memory_limit: A cap such as "11GiB" on the training device, or on a CPU on the process's resident memory.
+        state: Further objects to roll back, with `state_dict` and `load_state_dict`: an image pool, say.
+        batch_dim: Where the samples are, or a mapping by argument name in which None passes an argument whole.
+        min_batch: The smallest piece.
+        batch_multiple: Pieces keep groups of this many samples whole.
+        reduction: Whether the losses are a "mean" or a "sum" over samples.
+        min_resolution: The smallest side, or (height, width). Without it, images are never made smaller.
+        multiple_of: Smaller images have sides that are multiples of this.
+        shrink: "crop", "resize", or a function `(args, (height, width)) -> args`.
+    """
+    options = read_options(
+        modules,
+        rungs=rungs,
+        memory_limit=memory_limit,
+        state=state,
+        batch_dim=batch_dim,
+        min_batch=min_batch,
+        batch_multiple=batch_multiple,
+        reduction=reduction,
+        min_resolution=min_resolution,
+        multiple_of=multiple_of,
+        shrink=shrink,
+    )
+    return lambda function: Guarded(function, options)
+
+
+class Guarded(Generic[P, R]):
+    """A function under `oom_guard`."""
+
+    def __init__(self, function: Callable[P, R], options: Options, *, of_instance: bool = False) -> None:
+        signature = check_function(function, options)
+        functools.update_wrapper(self, function, updated=())
+        self.__signature__ = signature
+        self._function, self._options, self._of_instance = function, options, of_instance
+        self._is_method = next(iter(signature.parameters), None) == "self"
+        self._signature = signature.replace(parameters=list(signature.parameters.values())[of_instance:])
+        self._history = History(getattr(function, "__name__", type(function).__name__), options)
+        # Kept here and not on the instances, which then pickle and copy as before.
+        self._instances: dict[int, Guarded[..., R]] = {}
+
+    @property
+    def plan(self) -> Plan:
+        """How the function is being run: `micro_batch`, `recompute`, `offload` and `resolution`."""
+        return self._history.plan
+
+    @property
+    def dropped(self) -> int:
+        """The samples that weren't finished, because they failed after the function's own `optimizer.step()`."""
+        return self._history.dropped
+
+    def hold(self) -> AbstractContextManager[None]:
+        """Keep the resolution and the crop's window fixed, for history that is carried between calls."""
+        return self._history.hold()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The plan and its history, in plain values that load with `weights_only=True`."""
+        return self._history.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._history.load_state_dict(state)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        # A bound method passes attribute lookups on to its function, so `model.step.plan` works.
+        return self if instance is None else MethodType(self._for(instance), instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined]  # by name, like a function
+
+    def _for(self, instance: object) -> Guarded[..., R]:
+        key = id(instance)
+        if key not in self._instances:
+            try:
+                weakref.finalize(instance, self._instances.pop, key, None).atexit = False
+            except TypeError:
+                kind = type(instance).__name__
+                raise UsageError(
+                    f"oom_guard keeps a plan for each {kind}: add '__weakref__' to its slots."
+                ) from None
+            self._instances[key] = Guarded(self._function, self._options, of_instance=True)
+        return self._instances[key]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        function: Callable[..., R] = self._function
+        # Inside another guard's step, the outer guard owns the phases, and recovers for both.
+        if piece.current.get() is not None and torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        modules, batch = self._options.modules, tuple(args)
+        if self._of_instance:
+            function, modules, batch = (
+                functools.partial(function, args[0]),
+                modules or _networks(args[0]),
+                batch[1:],
+            )
+        elif self._is_method and args:  # called through the class, or through another decorator
+            return self._for(args[0])(*args, **kwargs)
+        elif not modules:
+            modules = _networks(function.__self__ if inspect.ismethod(function) else function)
+        return Call(
+            self._history, function, modules, Batch(self._signature, batch, kwargs, self._options)
+        ).run()
+
+
+def _networks(owner: object) -> tuple[nn.Module, ...]:
+    if isinstance(owner, nn.Module):
+        return (owner,)
+    return tuple(value for value in getattr(owner, "__dict__", {}).values() if isinstance(value, nn.Module))

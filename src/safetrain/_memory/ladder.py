@@ -1,0 +1,183 @@
+"""The plan, and its moves down the ladder and back up."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from safetrain._errors import UsageError
+from safetrain._memory.options import Options, Size, is_count, is_size
+
+FORMAT = 1
+FIRST_PAUSE = 100
+_LONGEST_PAUSE = FIRST_PAUSE * 2**8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a guarded function is being run."""
+
+    micro_batch: int | None = None
+    """The most samples that run at once, or None for the whole batch."""
+    recompute: bool = False
+    offload: bool = False
+    resolution: Size | None = None
+    """The largest (height, width), or None for the batch's own."""
+
+    def describe(self) -> str:
+        parts = {
+            "recomputing activations": self.recompute,
+            f"{self.micro_batch} sample{'s' * (self.micro_batch != 1)} at a time": self.micro_batch,
+            "offloading activations to the host": self.offload,
+            "at {}x{}".format(*(self.resolution or (0, 0))): self.resolution,
+        }
+        return ", ".join(text for text, on in parts.items() if on) or "as written"
+
+
+def piece_sizes(count: int, micro_batch: int | None, options: Options) -> list[int]:
+    """Pieces of nearly equal size, so that none is a lone sample that BatchNorm would choke on."""
+    if micro_batch is None or count <= micro_batch:
+        return [count]
+    group = options.batch_multiple
+    groups, loose = divmod(count, group)
+    wanted = math.ceil(math.ceil(count / group) / max(1, micro_batch // group))
+    pieces = max(1, min(wanted, groups // math.ceil(options.min_batch / group)))
+    each, extra = divmod(groups, pieces)
+    sizes = [(each + (index < extra)) * group for index in range(pieces)]
+    sizes[-1] += loose
+    return sizes
+
+
+def spans(start: int, sizes: list[int]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(sizes, initial=start)))
+
+
+def halved(count: int, micro_batch: int | None, options: Options) -> int | None:
+    """The next micro-batch down, or None if no piece can get smaller."""
+    group, largest = options.batch_multiple, max(piece_sizes(count, micro_batch, options))
+    half = math.ceil(max(largest // group / 2, options.min_batch / group)) * group
+    return half if max(piece_sizes(count, half, options)) < largest else None
+
+
+class Ladder:
+    """The plans that led down to the current one, and when to try the one above."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._trail = [Plan()]
+        self._clean = 0
+        self._pause = FIRST_PAUSE
+        self._climbed = False
+        self._too_large: int | None = None  # a micro-batch that a climb failed at
+        self._trial: Plan | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self._trial or self._trail[-1]
+
+    @property
+    def on_trial(self) -> bool:
+        return self._trial is not None
+
+    def descend(self, plan: Plan) -> None:
+        self._trail.append(plan)
+        self._too_large = None
+        self._wait(longer=self._climbed)
+
+    def _wait(self, *, longer: bool) -> None:
+        self._clean, self._climbed = 0, False
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE) if longer else self._pause
+
+    def begin(self, *, fixed_resolution: bool) -> None:
+        """A call starts. After enough clean ones, it tries a better plan."""
+        self._trial = None
+        if len(self._trail) > 1 and self._clean >= self._pause:
+            trial = self._between() or self._trail[-2]
+            if not fixed_resolution or trial.resolution == self.plan.resolution:
+                self._trial = trial
+
+    def _between(self) -> Plan | None:
+        """Halving overshoots. Once twice the size has failed, what lies between is tried."""
+        plan, group = self._trail[-1], self._options.batch_multiple
+        if self._too_large is None or plan.micro_batch is None:
+            return None
+        middle = (plan.micro_batch + self._too_large) // 2 // group * group
+        return replace(plan, micro_batch=middle) if middle > plan.micro_batch else None
+
+    def splits_more(self, trial: Plan) -> bool:
+        """Whether the plan to fall back on has smaller pieces than `trial`."""
+        return trial.micro_batch != self._trail[-1].micro_batch
+
+    def retreat(self, largest_piece: int | None) -> None:
+        """The trial didn't fit."""
+        self._too_large = largest_piece if self.splits_more(self.plan) else None
+        self._trial = None
+        if self._between() is None:
+            self._too_large = None
+        self._wait(longer=True)
+
+    def succeed(self) -> None:
+        self._clean += 1
+        if self._trial is not None:
+            if self._trial == self._trail[-2]:
+                self._trail.pop()
+                self._too_large = None
+            else:
+                self._trail[-1] = self._trial
+            self._trial, self._clean, self._climbed = None, 0, True
+        elif len(self._trail) == 1 and self._clean >= self._pause:
+            self._pause, self._climbed = FIRST_PAUSE, False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "plans": [asdict(plan) for plan in self._trail],
+            "clean": self._clean,
+            "pause": self._pause,
+            "climbed": self._climbed,
+            "too_large": self._too_large,
+        }
+
+    def load_state_dict(self, state: Any) -> None:
+        """Moves that this guard's rungs don't allow are left out."""
+        version = state.get("format") if isinstance(state, Mapping) else None
+        if is_count(version) and version > FORMAT:  # type: ignore[operator]
+            raise UsageError(
+                f"This oom_guard state has format {version}, from a newer safetrain. Upgrade safetrain."
+            )
+        try:
+            plans = [self._permitted(Plan(**plan)) for plan in state["plans"]]
+            clean, pause, climbed = int(state["clean"]), int(state["pause"]), bool(state["climbed"])
+            too_large = None if state["too_large"] is None else int(state["too_large"])
+        except (KeyError, TypeError, ValueError, IndexError):
+            version = None
+        if version != FORMAT:
+            raise UsageError("This isn't the state of an oom_guard. Pass what its state_dict() returned.")
+        self._trail = list(dict.fromkeys([Plan(), *plans]))
+        self._clean, self._pause, self._climbed, self._too_large = clean, pause, climbed, too_large
+        self._trial = None
+
+    def _permitted(self, plan: Plan) -> Plan:
+        size, floor, rungs = plan.resolution, self._options.min_resolution, self._options.rungs
+        if not (plan.micro_batch is None or is_count(plan.micro_batch)) or not (
+            size is None or is_size(size)
+        ):
+            raise ValueError
+        if size is not None and floor is not None and "resolution" in rungs:
+            step = self._options.multiple_of
+            floors = (floor, floor) if isinstance(floor, int) else floor
+            height, width = (
+                s if s >= low else math.ceil(low / step) * step for s, low in zip(size, floors, strict=True)
+            )
+            size = height, width
+        else:
+            size = None
+        return Plan(
+            plan.micro_batch if "split" in rungs else None,
+            bool(plan.recompute) and "recompute" in rungs,
+            bool(plan.offload) and "offload" in rungs,
+            size,
+        )

@@ -1,0 +1,149 @@
+"""Checks oom_guard's arguments when the guard is made, so that none waits for the first shortage to fail."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import nn
+
+from safetrain._errors import UsageError
+from safetrain._memory.limits import parse_size
+
+Size: TypeAlias = tuple[int, int]
+Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution"]
+Shrink: TypeAlias = Literal["crop", "resize"] | Callable[[tuple[Any, ...], Size], Any]
+
+RUNGS: tuple[Rung, ...] = ("recompute", "split", "offload", "resolution")
+
+
+@dataclass(frozen=True)
+class Options:
+    modules: tuple[nn.Module, ...]
+    rungs: tuple[Rung, ...]
+    split_was_listed: bool
+    memory_limit: int | None
+    state: tuple[Any, ...]
+    batch_dim: int | Mapping[str, int | None]
+    min_batch: int
+    batch_multiple: int
+    reduction: Literal["mean", "sum"]
+    min_resolution: int | Size | None
+    multiple_of: int
+    shrink: Shrink
+
+    def dim_of(self, argument: str) -> int | None:
+        return self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim
+
+
+def _require(good: bool, name: str, value: object, wanted: str) -> None:
+    if not good:
+        raise UsageError(f"oom_guard: {name} must be {wanted}, not {value!r}.")
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and value >= 1
+
+
+def is_size(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(is_count, value))
+
+
+def read_options(
+    modules: tuple[Any, ...],
+    *,
+    rungs: Any,
+    memory_limit: Any,
+    state: Any,
+    batch_dim: Any,
+    min_batch: Any,
+    batch_multiple: Any,
+    reduction: Any,
+    min_resolution: Any,
+    multiple_of: Any,
+    shrink: Any,
+) -> Options:
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise UsageError(
+                f"oom_guard takes the networks that the function runs, not a {type(module).__name__}. Write "
+                "@oom_guard(G, D), or @oom_guard() on a module's method."
+            )
+    for name, value in {
+        "min_batch": min_batch,
+        "batch_multiple": batch_multiple,
+        "multiple_of": multiple_of,
+    }.items():
+        _require(is_count(value), name, value, "a whole number, 1 or more")
+    dims = (
+        [dim for dim in batch_dim.values() if dim is not None]
+        if isinstance(batch_dim, Mapping)
+        else [batch_dim]
+    )
+    _require(
+        all(type(d) is int for d in dims),
+        "batch_dim",
+        batch_dim,
+        "an int, or a mapping of names to ints or None",
+    )
+    _require(reduction in ("mean", "sum"), "reduction", reduction, "'mean' or 'sum'")
+    _require(
+        shrink in ("crop", "resize") or callable(shrink), "shrink", shrink, "'crop', 'resize' or a function"
+    )
+    sized = min_resolution is None or is_count(min_resolution) or is_size(min_resolution)
+    _require(sized, "min_resolution", min_resolution, "a side in pixels, or (height, width)")
+
+    listed = _read_rungs(rungs, has_floor=min_resolution is not None)
+    state = tuple(state) if isinstance(state, tuple | list) else (state,)
+    for thing in state:
+        usable = all(callable(getattr(thing, method, None)) for method in ("state_dict", "load_state_dict"))
+        wanted = "objects with state_dict and load_state_dict"
+        _require(usable or isinstance(thing, torch.Generator), "state", type(thing), wanted)
+    return Options(
+        modules=modules,
+        rungs=listed,
+        split_was_listed=rungs is not None and "split" in listed,
+        memory_limit=None if memory_limit is None else parse_size(memory_limit),
+        state=state,
+        batch_dim=dict(batch_dim) if isinstance(batch_dim, Mapping) else batch_dim,
+        min_batch=min_batch,
+        batch_multiple=batch_multiple,
+        reduction=reduction,
+        min_resolution=tuple(min_resolution) if isinstance(min_resolution, list) else min_resolution,
+        multiple_of=multiple_of,
+        shrink=shrink,
+    )
+
+
+def _read_rungs(rungs: Any, *, has_floor: bool) -> tuple[Rung, ...]:
+    if rungs is None:
+        return RUNGS if has_floor else RUNGS[:-1]
+    listed: Any = (rungs,) if isinstance(rungs, str) else rungs
+    known = isinstance(listed, tuple | list) and all(rung in RUNGS for rung in listed)
+    _require(
+        known and len(set(listed)) == len(listed), "rungs", rungs, f"a list drawn from {RUNGS}, each once"
+    )
+    if "resolution" in listed and not has_floor:
+        raise UsageError("oom_guard: the 'resolution' rung needs a floor. Add min_resolution=256, say.")
+    return tuple(listed)
+
+
+def check_function(function: Any, options: Options) -> inspect.Signature:
+    """The signature of a function that can be guarded with these options."""
+    _require(callable(function), "what it wraps", function, "a function")
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise UsageError(
+            "oom_guard can't run a generator or a coroutine again. Guard a plain function that does one batch."
+        )
+    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    for name in options.batch_dim if isinstance(options.batch_dim, Mapping) and not open_ended else ():
+        if name not in signature.parameters:
+            raise UsageError(
+                f"oom_guard: batch_dim names {name!r}, but the function's arguments are "
+                f"{', '.join(signature.parameters) or 'none'}."
+            )
+    return signature

@@ -1,0 +1,167 @@
+"""What running a step changes besides its weights: buffers, random generators and `state=` objects."""
+
+from __future__ import annotations
+
+import copy
+import random
+import re
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from safetrain._memory import trees
+
+# Power-iteration vectors, as both of torch's spectral norms and the common hand-written ones name them.
+_SPECTRAL = re.compile(r"(^|_)(u|v|sv)\d*$")
+
+
+class Scope:
+    """Everything that a guarded call can see and put back."""
+
+    def __init__(self, modules: Sequence[nn.Module], state: Sequence[Any], batch: Sequence[Tensor]) -> None:
+        self.layers = _layers(modules)
+        self.parameters: dict[int, Tensor] = {
+            id(p): p for layer in self.layers for p in layer._parameters.values() if p is not None
+        }
+        self.state = state
+        places = dict.fromkeys(tensor.device for tensor in (*self.parameters.values(), *batch))
+        self.accelerators = [device for device in places if device.type not in ("cpu", "meta")]
+        self.device = self.accelerators[0] if self.accelerators else torch.device("cpu")
+        self.slots: list[tuple[dict[str, Any], str]] = [
+            (layer._buffers, name) for layer in self.layers for name in layer._buffers
+        ]
+        self.slots += [
+            (layer._parameters, name)
+            for layer in self.layers
+            for name, parameter in layer._parameters.items()
+            if parameter is not None and not parameter.requires_grad and _SPECTRAL.search(name)
+        ]
+
+
+def _layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """As `Module.modules()`, which is several times slower since it builds each name."""
+    found = list(dict.fromkeys(modules))
+    seen = set(map(id, found))
+    for layer in found:
+        for child in layer._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+class Snapshot:
+    __slots__ = ("_buffers", "_random", "_scope", "_state")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        tensors = [holder.get(name) for holder, name in scope.slots]
+        self._buffers = [(t, None if t is None or is_lazy(t) else t.detach().clone()) for t in tensors]
+        self._state = [None if isinstance(s, torch.Generator) else _copy(s.state_dict()) for s in scope.state]
+        self._random = _Random(scope)
+
+    def with_generators_now(self) -> Snapshot:
+        twin = copy.copy(self)
+        twin._random = _Random(self._scope)
+        return twin
+
+    def restore(self, *, spectral_from: Snapshot | None = None, random: bool = True) -> None:
+        """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
+        for index, (holder, name) in enumerate(self._scope.slots):
+            source = spectral_from if spectral_from is not None and _SPECTRAL.search(name) else self
+            tensor, value = source._buffers[index]
+            holder[name] = tensor
+            if tensor is None or value is None:
+                continue
+            if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):
+                with torch.inference_mode(tensor.is_inference()):
+                    _overwrite(tensor.data, value)
+            else:
+                tensor.data = value.clone()
+        for thing, state in zip(self._scope.state, self._state, strict=True):
+            if not isinstance(thing, torch.Generator):
+                thing.load_state_dict(_copy(state))
+        if random:
+            self._random.restore()
+
+
+def _overwrite(tensor: Tensor, value: Tensor) -> None:
+    # An expanded buffer, such as position ids, can't be written to, so it can't have changed either.
+    if tensor.layout is not torch.strided or 0 not in tensor.stride() or tensor.is_contiguous():
+        tensor.copy_(value)
+
+
+def _copy(state: Any) -> Any:
+    """`deepcopy`, which by itself refuses a tensor that has a graph."""
+    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in trees.tensors(state)})
+
+
+class _Random:
+    __slots__ = ("_states",)
+
+    def __init__(self, scope: Scope) -> None:
+        generators = [torch.default_generator, *(s for s in scope.state if isinstance(s, torch.Generator))]
+        self._states: list[tuple[Any, ...]] = [(each.set_state, each.get_state()) for each in generators]
+        self._states.append((random.setstate, random.getstate()))
+        if numpy := sys.modules.get("numpy.random"):
+            self._states.append((numpy.set_state, numpy.get_state(legacy=False)))
+        for device in scope.accelerators:
+            backend = getattr(torch, device.type, None)
+            if backend is not None and hasattr(backend, "get_rng_state"):
+                self._states.append((backend.set_rng_state, backend.get_rng_state(device), device))
+
+    def restore(self) -> None:
+        for setter, *arguments in self._states:
+            setter(*arguments)
+
+
+class Switches:
+    """The flags that a step may flip and flip back, and would leave flipped if it failed in between."""
+
+    __slots__ = ("_scope", "_trainable", "_training")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._training = [layer.training for layer in scope.layers]
+        self._trainable = [parameter.requires_grad for parameter in scope.parameters.values()]
+
+    def restore(self) -> None:
+        for layer, training in zip(self._scope.layers, self._training, strict=True):
+            layer.training = training
+        for parameter, trainable in zip(self._scope.parameters.values(), self._trainable, strict=True):
+            if parameter.requires_grad != trainable:
+                parameter.requires_grad = trainable
+
+
+class HeldGradients:
+    """The `.grad` of a function that calls backward itself. With gan_step there is none to copy."""
+
+    __slots__ = ("_parameters", "_values", "_versions")
+
+    def __init__(self, scope: Scope) -> None:
+        self._parameters = scope.parameters
+        held = {key: p.grad for key, p in scope.parameters.items() if p.is_leaf and p.grad is not None}
+        # Sampling between two training steps mustn't pay for a copy.
+        self._values = {key: grad.clone() for key, grad in held.items()} if torch.is_grad_enabled() else held
+        self._versions = {key: (id(grad), grad._version) for key, grad in held.items()}
+
+    def changed(self) -> bool:
+        """Whether a backward pass has left gradients since this was made or last restored."""
+        return any(
+            p.is_leaf and p.grad is not None and self._versions.get(key) != (id(p.grad), p.grad._version)
+            for key, p in self._parameters.items()
+        )
+
+    def restore(self, *, empty: Collection[int] = ()) -> None:
+        self._versions = {}
+        for key, parameter in self._parameters.items():
+            value = None if key in empty else self._values.get(key)
+            if parameter.is_leaf and parameter.grad is not value:
+                parameter.grad = None  # before the copy, to keep the peak down
+                parameter.grad = None if value is None else value.clone()
+            if value is not None and parameter.grad is not None:
+                self._versions[key] = id(parameter.grad), parameter.grad._version

@@ -1,0 +1,236 @@
+"""Takes some samples through the guarded function's phases, applying each phase exactly once.
+
+The function's code falls into segments: segment s ends where phase s does, and the last ends at the return.
+A split batch needs one round for each phase. In a round every piece runs the function, passes over the phases
+that are applied already, and adds its gradient to the first that isn't.
+
+`entries[s]` is the state (buffers, generators) in which the batch first entered segment s. A run that passes over a
+segment enters it in that state again, so it draws the same noise. What it then does to the buffers is overwritten
+on entering the next, so running statistics count each sample once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from safetrain._errors import UsageError
+from safetrain._memory.merge import detached
+from safetrain._memory.rebuilt import Rebuilt
+from safetrain._memory.snapshot import HeldGradients, Scope, Snapshot, Switches
+from safetrain._step import gradients, piece
+from safetrain._step.ranks import Team
+from safetrain._step.report import StepReport
+from safetrain._step.tally import Tally
+
+Span = tuple[int, int]
+
+
+class StepsItself(BaseException):
+    """A piece was about to call `optimizer.step()`, which sharing a phase with other pieces would repeat."""
+
+
+class _NextRound(BaseException):
+    """The piece has come to a phase that must wait until the other pieces have been through this one."""
+
+
+@dataclass
+class Job:
+    """How to run the function, for one attempt."""
+
+    run: Callable[[Span | None], Any]
+    """Calls it on these samples, or on all of them."""
+    mean: bool
+    on_rebuilt: Callable[[], None]
+    followed: set[int]
+    """The phases before which rebuilt tensors have been looked for. That is slow, and is done once."""
+
+
+@dataclass
+class Work:
+    """Samples that share their updates."""
+
+    scope: Scope
+    span: Span | None = None
+    applied: list[StepReport] = field(default_factory=list)
+    moved: list[Sequence[Tensor]] = field(default_factory=list)
+    entries: list[Snapshot] = field(default_factory=list)
+    team: Team | None = None
+    committed: bool = False
+    """gan_step, or an optimizer that the function steps itself, is changing weights right now."""
+    own_steps: int = 0
+    own_backward: bool = False
+
+    def __post_init__(self) -> None:
+        self.switches = Switches(self.scope)
+
+    def part(self, span: Span) -> Work:
+        """Some of these samples, which from here on step on their own."""
+        return Work(self.scope, span, list(self.applied), list(self.moved))
+
+    def attempt(self, job: Job, spans: Sequence[Span] | None) -> list[Any]:
+        """Each piece's result. Whatever stops it, `undo` must follow."""
+        if not self.entries:
+            self.held = HeldGradients(self.scope)
+            self.entries = [Snapshot(self.scope)] * (len(self.applied) + 1)
+        if spans is None:
+            result = _Run(self, job, self.entries[:], Tally(), 1.0, last=True, alone=True).call(self.span)
+            self.own_backward = self.held.changed()
+            return [result]
+        while True:
+            if (results := self._round(job, spans)) is not None:
+                return results
+
+    def _round(self, job: Job, spans: Sequence[Span]) -> list[Any] | None:
+        """The results, or None if the function has a further phase."""
+        cursors, tally, results = self.entries[:], Tally(), []
+        total = spans[-1][1] - spans[0][0]
+        own: gradients.Gradients = {}
+        for span in spans:
+            share = (span[1] - span[0]) / total if job.mean else 1.0
+            self.switches.restore()
+            # Each piece starts from the gradients that the caller left, since only the function knows whether it
+            # clears them. Under a mean the shares add up to one such start.
+            self.held.restore(empty=() if job.mean or span is spans[0] else self.scope.parameters)
+            with contextlib.suppress(_NextRound):
+                results.append(
+                    _Run(self, job, cursors, tally, share, last=span is spans[-1], alone=False).call(span)
+                )
+            if self.held.changed():
+                self.own_backward = True
+                found = {key: p.grad for key, p in self.scope.parameters.items() if p.grad is not None}
+                gradients.add(own, {key: gradient * share for key, gradient in found.items()})
+                del found
+        if results and (len(results) < len(spans) or (tally.losses and len(self.applied) < len(cursors))):
+            raise UsageError(
+                "The pieces of this batch made different gan_step calls. Make the same calls for any samples, with "
+                "a loss of None where an update doesn't apply."
+            )
+        for key, gradient in own.items() if results else ():
+            self.scope.parameters[key].grad = gradient
+        return results or None
+
+    def undo(self) -> None:
+        """Back to the end of the last phase that was applied."""
+        self.switches.restore()
+        if self.entries:
+            # The function's own step has used up the gradients that it started with.
+            self.held.restore(empty=self.scope.parameters if self.own_steps else ())
+            self.entries[-1].restore(random=not self.own_steps)
+
+
+class _Run:
+    """One run of the function. gan_step sees it as a `Piece`."""
+
+    def __init__(
+        self,
+        work: Work,
+        job: Job,
+        cursors: list[Snapshot],
+        tally: Tally,
+        share: float,
+        *,
+        last: bool,
+        alone: bool,
+    ) -> None:
+        self.share, self.last, self.tally = share, last, tally
+        self._work, self._job, self._alone = work, job, alone
+        self._cursors = cursors  # the state in which this piece is to enter each segment
+        self._live = len(cursors) - 1  # the first phase that isn't applied
+        self._phase = 0
+        self._depth = 0  # of the function's own optimizer steps, which can nest
+        self._rebuilt: Rebuilt | None = None
+        self._exit: Snapshot | None = None
+
+    def call(self, span: Span | None) -> Any:
+        work, job = self._work, self._job
+        if self._live and self._live not in job.followed:
+            self._rebuilt = Rebuilt(work.moved)
+        if self._live or not self._alone:
+            self._enter(0)
+        with self._current(), self._rebuilt.following() if self._rebuilt else contextlib.nullcontext():
+            result = job.run(span)
+        if self._phase < self._live:
+            raise UsageError(
+                "Run again on the same batch, this function made fewer gan_step calls. Keep counters and whatever "
+                "else decides on them outside the guarded function, and pass them in."
+            )
+        if not self.last:
+            self._cursors[self._live] = Snapshot(work.scope)
+        return detached(result)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        token = piece.current.set(self)
+        try:
+            with (
+                register_optimizer_step_pre_hook(self._stepping),
+                register_optimizer_step_post_hook(self._stepped),
+            ):
+                yield
+        finally:
+            piece.current.reset(token)
+
+    def _enter(self, segment: int) -> None:
+        scope = self._work.scope
+        self._cursors[segment].restore(spectral_from=self._work.entries[segment])
+        if self._rebuilt is not None:
+            self._rebuilt.reach(
+                segment, (t for holder, name in scope.slots if (t := holder.get(name)) is not None)
+            )
+
+    def begin(self, team: Team | None) -> StepReport | None:
+        self._work.team = team or self._work.team
+        if self._phase < self._live:
+            return self._work.applied[self._phase]
+        if self._phase > self._live:
+            if not self._alone:
+                raise _NextRound
+            self.tally = Tally()
+        return None
+
+    def weigh(self, losses: Iterable[Tensor]) -> None:
+        if self._rebuilt is not None:
+            if any(map(self._rebuilt.affects, losses)):
+                self._job.on_rebuilt()
+            self._job.followed.add(self._live)
+
+    def commit(self) -> None:
+        # The next segment's entry is taken now, while running out of memory can still be undone.
+        self._exit = self._exit or Snapshot(self._work.scope)
+        self._work.committed = True
+
+    def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
+        work, phase = self._work, self._phase
+        self._phase += 1
+        if not self.last:
+            self._cursors[phase] = Snapshot(work.scope)
+        if phase < self._live:
+            self._enter(phase + 1)
+        elif self.last:
+            if nonfinite:
+                self._exit = work.entries[phase]
+                self._exit.restore(random=False)
+            work.entries.append(self._exit.with_generators_now() if self._exit else Snapshot(work.scope))
+            self._exit = None
+            work.applied.append(report)
+            work.moved.append(moved)
+            work.committed = False
+
+    def _stepping(self, *_: object) -> None:
+        if piece.current.get() is self and (self._depth or not self._work.committed):
+            if not self._alone:
+                raise StepsItself
+            self._depth += 1
+            self._work.own_steps += 1
+            self._work.committed = True
+
+    def _stepped(self, *_: object) -> None:
+        if piece.current.get() is self and self._depth:
+            self._depth -= 1
+            self._work.committed = self._depth > 0
