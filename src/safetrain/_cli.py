@@ -126,6 +126,7 @@ def _doctor(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     from safetrain._diagnose.check.program import Program, report_stream
+    from safetrain._diagnose.check.report import Report
     from safetrain._diagnose.check.run import check
 
     if options.module is None:
@@ -133,6 +134,8 @@ def _check(options: argparse.Namespace) -> int:
     else:
         program = Program.module(options.module + options.script)
     with report_stream(alone=options.json) as out:
-        report = check(program, steps=options.steps, sync=options.sync)
-        _show(options, f"\n{report}", dataclasses.asdict(report), out)
-    return report.status
+
+        def publish(report: Report) -> None:
+            _show(options, f"\n{report}", dataclasses.asdict(report), out)
+
+        return check(program, publish, steps=options.steps, sync=options.sync)

@@ -19,6 +19,7 @@ from safetrain._diagnose.doctor.binaries import Unreadable, read_binary
 from safetrain._diagnose.doctor.targets import Code, arch_list, best, dotted, parse_capabilities
 from safetrain._diagnose.text import count, paragraph
 from safetrain._internals.builds import architectures
+from safetrain._memory.host import format_size, host_room
 
 Verdict = Literal["ok", "note", "fault", "unreadable"]
 _STATUS = {"ok": 0, "note": 0, "fault": 1, "unreadable": 2}
@@ -188,9 +189,8 @@ def _copies(gpus: int) -> Iterator[Result]:
 
 
 def _host_memory() -> Iterator[Result]:
-    memory = psutil.virtual_memory()
-    free = memory.available
-    message = f"{free / _GIB:.1f} GiB free for this process, of {memory.total / _GIB:.1f} GiB"
+    free = host_room()
+    message = f"{format_size(free)} free for this process, of {format_size(psutil.virtual_memory().total)}"
     if free < _GIB:
         yield Result(
             "memory", "host memory", "fault", message, "Close other programs, or raise the job's limit."
@@ -200,7 +200,9 @@ def _host_memory() -> Iterator[Result]:
     with suppress(OSError):
         shared = shutil.disk_usage("/dev/shm").free
         if shared < _GIB // 2:
-            message = f"{shared >> 20} MiB free, and DataLoader workers die with a bus error when it is full"
+            message = (
+                f"{format_size(shared)} free, and DataLoader workers die with a bus error when it is full"
+            )
             yield Result("memory", "/dev/shm", "note", message, "Start the container with `--shm-size=8g`.")
         else:
-            yield Result("memory", "/dev/shm", "ok", f"{shared / _GIB:.1f} GiB free for DataLoader workers")
+            yield Result("memory", "/dev/shm", "ok", f"{format_size(shared)} free for DataLoader workers")

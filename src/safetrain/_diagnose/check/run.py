@@ -1,0 +1,122 @@
+"""Runs a program under watch, and says how it ended. torch is imported only when the program imports it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from safetrain._diagnose.check.program import Program, after_import
+from safetrain._diagnose.check.report import Crash, Report
+from safetrain._diagnose.explain import explain, headline
+from safetrain._diagnose.notes import is_annotated
+from safetrain._errors import SafeTrainError
+
+if TYPE_CHECKING:
+    from safetrain._diagnose.check.watch import Watch
+
+_STOPS_IGNORED = 20
+_GRACE_SECONDS = 5.0
+
+
+class Stop(BaseException):
+    """Ends the script. Like KeyboardInterrupt, it passes `except Exception`, and `finally` blocks run."""
+
+
+class _Run:
+    def __init__(self, steps: int, publish: Callable[[Report], None]) -> None:
+        self._steps, self._publish = steps, publish
+        self._watch: Watch | None = None
+        self._stopped: Report | None = None
+        self._stops = 0
+        self._process = os.getpid()
+
+    def start_watching(self, stack: ExitStack) -> None:
+        from safetrain._diagnose.check.watch import Watch
+
+        self._watch = Watch(self._steps, self._stop)
+        stack.enter_context(self._watch.installed())
+
+    def _stop(self, ending: str, complete: bool) -> None:
+        if os.getpid() != self._process:
+            return
+        # Judged here, while the script's variables still exist.
+        self._stopped = self._stopped or self._report(ending, complete)
+        self._stops += 1
+        if self._stops > _STOPS_IGNORED:  # A bare `except:` in the loop catches every one.
+            self.publish(self._stopped)
+            os._exit(self._stopped.status)
+        raise Stop
+
+    def conclude(self, error: BaseException | None) -> Report:
+        if self._stopped is not None:
+            return self._stopped
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            return self._report("The script ran to its end.", complete=True)
+        if isinstance(error, KeyboardInterrupt):
+            return self._report("The script was interrupted.", complete=False)
+        if isinstance(error, SystemExit):
+            return self._report(f"The script exited with {error.code!r}.", complete=False)
+        _print_traceback(error)
+        if self._watch is not None:
+            self._watch.crashed(error)
+        explanation = explain(error)
+        crash = Crash(headline(error), None if is_annotated(error) else explanation)
+        known = explanation is not None or isinstance(error, SafeTrainError)
+        return self._report(f"The script raised {type(error).__name__}.", False, crash, known)
+
+    def _report(self, ending: str, complete: bool, crash: Crash | None = None, known: bool = False) -> Report:
+        steps, findings, notes = self._watch.verdict(complete) if self._watch else ({}, [], [])
+        if complete and not steps:
+            ending += " No torch optimizer stepped, so this doesn't show that its training is right."
+        status = 1 if findings or known else 0 if complete and steps else 2
+        return Report(status, ending, steps, findings, notes, crash)
+
+    def publish(self, report: Report) -> None:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+            with suppress(AttributeError, OSError, ValueError):  # The script may have replaced or closed it.
+                stream.flush()  # type: ignore[union-attr]
+        self._publish(report)
+
+
+def check(program: Program, publish: Callable[[Report], None], *, steps: int, sync: bool = False) -> int:
+    """Run `program` for its first steps, hand the report to `publish`, and return the exit status."""
+    if sync:
+        os.environ.update(CUDA_LAUNCH_BLOCKING="1", HIP_LAUNCH_BLOCKING="1")
+    run, threads = _Run(steps, publish), set(threading.enumerate())
+    with ExitStack() as stack:
+        try:
+            with after_import("torch", lambda: run.start_watching(stack)):
+                program.run()
+        except BaseException as error:
+            report, cut_short = run.conclude(error), True
+        else:
+            report, cut_short = run.conclude(None), False
+    run.publish(report)
+    if cut_short and any(not thread.daemon for thread in set(threading.enumerate()) - threads):
+        # Python would wait for ever for a thread that feeds a loop which no longer runs.
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [report.status])
+        timer.daemon = True
+        timer.start()
+    return report.status
+
+
+def _print_traceback(error: BaseException) -> None:
+    """As Python would print it, without the frames that the watching adds."""
+    ours = (os.path.dirname(__file__), os.path.join("_internals", "watching.py"), "<frozen runpy>")
+    relays = ("handle_torch_function", "__torch_function__")
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link is not None:
+        kept = [
+            f for f in link.stack if f.name not in relays and not any(part in f.filename for part in ours)
+        ]
+        # A failure of the watching itself must not pass for the script's.
+        own = [f for f in link.stack[-1:] if ours[0] in f.filename and not f.filename.endswith("program.py")]
+        link.stack[:] = kept + own
+        link = link.__cause__ or link.__context__
+    print("".join(summary.format()), end="", file=sys.__stderr__)
