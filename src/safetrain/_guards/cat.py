@@ -12,6 +12,7 @@ from safetrain._errors import DeviceError, SafeTrainError, ShapeError, UsageErro
 from safetrain._guards.operands import Operand, home_device, listing, most_common
 from safetrain._guards.scope import kind_of
 
+_PLAIN = (list, tuple, dict)
 _USAGE = 'Call it as cat([image, labels], dim=1) or cat({"image": image, "labels": labels}, dim=1).'
 
 
@@ -26,25 +27,26 @@ def cat(
     A mismatch raises `DeviceError` or `ShapeError` with a list of the operands, which a dict's keys name.
     With `device`, the operands are first moved there, differentiably.
     """
-    if not isinstance(tensors, (list, tuple, dict)):
+    if not isinstance(tensors, _PLAIN):
         if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
             raise UsageError(
                 f"cat takes several tensors in one argument, but got {kind_of(tensors)}. {_USAGE}"
             )
         tensors = dict(tensors) if isinstance(tensors, Mapping) else list(tensors)
-    parts = []
+    parts, first = [], None
     for part in tensors.values() if isinstance(tensors, dict) else tensors:
         if isinstance(part, Tensor):
-            parts.append(part if device is None else part.to(device))
+            if device is not None:
+                part = part.to(device)
+            elif first is None:
+                first = part.device
+            elif part.device != first:
+                raise _device_fault(_operands(tensors))
+            parts.append(part)
         elif part is not None:
-            name = next(name for name, value in _named(tensors) if value is part)
-            raise UsageError(f"cat takes tensors and None, but {name} is {kind_of(part)}. {_USAGE}")
+            raise _not_a_tensor(tensors, part)
     if not parts:
         raise UsageError(f"cat got no tensors{', only None' if tensors else ''}. {_USAGE}")
-    first = parts[0].device
-    for part in parts:
-        if part.device != first:
-            raise _device_fault(_operands(tensors))
     try:
         return torch.cat(parts, dim)
     except (RuntimeError, IndexError):
@@ -63,6 +65,11 @@ def _named(tensors: Iterable[object]) -> list[tuple[str, object]]:
 
 def _operands(tensors: Iterable[object]) -> list[Operand]:
     return [(name, value) for name, value in _named(tensors) if isinstance(value, Tensor)]
+
+
+def _not_a_tensor(tensors: Iterable[object], part: object) -> UsageError:
+    name = next(name for name, value in _named(tensors) if value is part)
+    return UsageError(f"cat takes tensors and None, but {name} is {kind_of(part)}. {_USAGE}")
 
 
 def _device_fault(operands: Sequence[Operand]) -> DeviceError:

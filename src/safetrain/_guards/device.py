@@ -24,6 +24,8 @@ class DeviceWatch(CallWatch):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):  # x.shape, x.relu() and so on
+            return func(*args)
         compiling = torch.compiler.is_compiling()
         # In compiled code, only a certain fault is worth a graph break. The compiler finds the others itself.
         dims = 1 if compiling else 0

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from safetrain._errors import DeviceError
 from safetrain._guards.calls import at_user_line, call_name
 from safetrain._guards.operands import Operand, goes_anywhere, home_device, listing, tensors_in
+from safetrain._guards.scope import constant
 from safetrain._internals.guard_hooks import never_compile_alone
 
 # Calls that are meant to take tensors from several devices.
@@ -20,7 +21,8 @@ _CROSSING = re.compile(
     r"to|copy_?|type_as|tensor|as_tensor|asarray|module_load|set_|__set__|__deepcopy__|new|new_\w+|\w+_like"
     r"|(view|expand|reshape|resize)_as_?|is_same_size|is_set_to|result_type|sparse_\w+_tensor"  # metadata only
     r"|backward|grad|broadcast_tensors|atleast_\dd"  # each tensor is taken alone
-    r"|ctc_loss|tensor_split"  # lengths and positions may stay on the CPU
+    r"|pad_sequence|(slice|select|diagonal|as_strided)_scatter|__setstate__"  # these copy across
+    r"|ctc_loss|tensor_split|tensordot"  # lengths and positions may stay on the CPU
     r"|_(?!_)\w+"  # torch's own private calls, such as _foreach_add_ and _pack_padded_sequence
 )
 _JOINING = frozenset(
@@ -50,7 +52,7 @@ def devices_of(
     return found
 
 
-@torch.compiler.assume_constant_result
+@constant
 def never_mixes(func: Callable[..., Any]) -> bool:
     """Whether this call needs all its tensors, bar the 0-dim ones, on one device."""
     return not _may_cross(func) and call_name(func) not in _INDEXING | _RECURRENT | _SIZED

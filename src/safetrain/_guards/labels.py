@@ -78,8 +78,8 @@ def offenders(
         values = values.float()
     fractions = whole and values.is_floating_point()
     if not fractions:  # One pass and one wait settle the usual case.
-        least, most = torch.stack(torch.aminmax(values)).tolist()
-        if low <= least and most <= high:
+        least, most = torch.aminmax(values)
+        if (least >= low) & (most <= high):
             return None
     good = (values >= low) & (values <= high)
     if fractions:
@@ -118,7 +118,9 @@ def _number(value: float, source: Tensor) -> str:
     if value != value:
         return "NaN"
     texts = (f"{value:.{digits}g}" for digits in range(4, 18))
-    return next(text for text in texts if torch.tensor(float(text), dtype=source.dtype).item() == value)
+    return next(
+        text for text in texts if torch.tensor(float(text), dtype=source.dtype, device="cpu").item() == value
+    )
 
 
 def label_advice(values: Tensor, bad: Tensor, num_classes: int, ignore_keyword: str = "") -> str:

@@ -93,7 +93,7 @@ def _judge(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             pending = _PENDING.get(id(parameter))
-            if pending is not None and pending.parameter() is parameter:
+            if pending is not None and id(pending.parameter()) == id(parameter):
                 pending.drop()
                 if parameter.grad is not None and parameter.grad.any() & pending.never_zeroed:
                     reports.append(pending.report)

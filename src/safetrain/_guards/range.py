@@ -31,7 +31,8 @@ _in_range.register_vmap(lambda info, dims, *args: (_in_range(*args), dims[0]))
 
 def _replace(value: Any, old: Tensor, new: Tensor) -> Any:
     if isinstance(value, (list, tuple)):
-        return type(value)([_replace(item, old, new) for item in value])
+        items = [_replace(item, old, new) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     return new if isinstance(value, Tensor) and value is old else value
 
 

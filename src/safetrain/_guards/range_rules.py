@@ -16,6 +16,7 @@ from torch.nn import functional
 from safetrain._errors import RangeError
 from safetrain._guards.calls import at_user_line
 from safetrain._guards.labels import account, label_advice, offenders
+from safetrain._guards.scope import constant
 from safetrain._internals.guard_hooks import outside_transforms, readable
 
 _UNBOUNDED = 2**63 - 1
@@ -90,7 +91,7 @@ def _flat(call: Call) -> list[Limit]:
     return [Limit(index, "index", -source.numel(), source.numel() - 1)]
 
 
-@torch.compiler.assume_constant_result
+@constant
 def _take_along_dim_wraps(index: int) -> bool:
     """Versions of torch differ on which indices wrap around here, so ask the kernel."""
     try:

@@ -29,6 +29,11 @@ def eager(function: F) -> F:
     return torch.compiler.disable(function)
 
 
+def constant(function: F) -> F:
+    """Have torch.compile run a function once, as it traces, and keep the result."""
+    return torch.compiler.assume_constant_result(function)
+
+
 class Scope:
     """A context manager and decorator that can be reused, nested in itself, shared by threads and pickled."""
 

@@ -105,7 +105,7 @@ def will_accumulate(parameter: Tensor) -> bool:
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # torch.autograd.grad refuses the question, and accumulates nothing.
         return False
 
