@@ -114,16 +114,17 @@ def test_indexing_a_large_data_set_is_no_alarm(memory):
         assert data[torch.tensor([3])].sum() == 4 * 256 * 256
 
 
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.backward])
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute):
+def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute, backward):
     model = network()
-    with recomputing([model] if recompute else []):
+    with Limit(GIB).enforced(CPU, [model]), recomputing([model] if recompute else []):
         loss = model(images()).mean()
     limit, memory.peak = memory.live + 2 * MIB, 0
     with pytest.raises(torch.OutOfMemoryError), Limit(limit).enforced(CPU, [model]):
-        loss.backward(retain_graph=True)
+        backward(loss, retain_graph=True)
     assert memory.peak <= limit
-    loss.backward()  # nothing is left on the graph
+    loss.backward()  # outside the block, nothing is refused
 
 
 def test_steps_and_what_lies_between_them_are_never_stopped(memory):

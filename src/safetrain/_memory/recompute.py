@@ -104,7 +104,7 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in BACKWARD_PASSES:
-            self._tape.known.clear()  # weights may be stepped next
+            self._tape.known.clear()
             return func(*args, **kwargs)
         written = written_by(func, args, kwargs)
         if torch.is_grad_enabled() and (tensors := self._recordable(func, args, kwargs)):

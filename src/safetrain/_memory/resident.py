@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, Node
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -37,6 +36,7 @@ _ALLOCATE_NOTHING = frozenset(
     {"__get__", "__set__", "__len__", "size", "dim", "numel", "detach", "view", "item"}
 )
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack"})
+_CHECKED = "safetrain.resident"
 
 _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
@@ -120,12 +120,8 @@ class Watch(TorchFunctionMode):
     @torch.compiler.disable
     def _watched(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func in BACKWARD_PASSES:
-            self._resting = False
-            with self._checking_nodes(args[0]):
-                return func(*args, **kwargs)
-        return self._forward(func, args, kwargs)
-
-    def _forward(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            _check_nodes_behind(tensors_in(args[0]))
+            return func(*args, **kwargs)
         if written_by(
             func, args, kwargs
         ):  # stopping a loop of these, such as an EMA, would leave it half done
@@ -147,30 +143,31 @@ class Watch(TorchFunctionMode):
         self._largest = max(self._largest, size)
         self._unseen += max(0, size - needed)
         self._resting = self._resting and all(tensor.grad_fn is None for tensor in made)
+        _check_nodes_behind(made)
         return result
 
-    @contextmanager
-    def _checking_nodes(self, outputs: object) -> Iterator[None]:
-        pending = [outputs.node] if isinstance(outputs, GradientEdge) else []
-        pending += [leaf.grad_fn if isinstance(leaf, Tensor) else leaf for leaf in leaves(outputs)]  # type: ignore[misc]
-        seen: set[Node] = set()
-        with ExitStack() as hooks:
-            while pending:
-                node = pending.pop()
-                if not isinstance(node, Node) or node in seen:
-                    continue
-                seen.add(node)
-                edges = [(target, index) for target, index in node.next_functions if target is not None]
-                pending += [target for target, _ in edges]
-                needed = sum(gradient_bytes(*edge) for edge in edges)
-                if "Convolution" in node.name():  # oneDNN works on copies in its own layout
-                    needed = 2 * needed + gradient_bytes(node, 0)
-                if needed:
-                    hooks.enter_context(node.register_prehook(partial(self._before_node, needed)))
-            yield
 
-    def _before_node(self, needed: int, _: object) -> None:
-        self.expect(needed)
+def _check_nodes_behind(tensors: Sequence[Tensor]) -> None:
+    """Have each node of the graph ask for room before it runs.
+
+    This is done as the graph grows, because older torch doesn't show `torch.autograd.backward` to a mode.
+    """
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    while pending:
+        node = pending.pop()
+        edges = [(target, index) for target, index in node.next_functions if target is not None]
+        if not edges or _CHECKED in node.metadata:
+            continue
+        node.metadata[_CHECKED] = True
+        pending += [target for target, _ in edges]
+        needed = sum(gradient_bytes(*edge) for edge in edges)
+        if "Convolution" in node.name():  # oneDNN works on copies in its own layout
+            needed = 2 * needed + gradient_bytes(node, 0)
+        node.register_prehook(partial(_before_node, needed))
+
+
+def _before_node(needed: int, _: object) -> None:
+    make_room(needed)
 
 
 def _bytes_of(tensors: Sequence[Tensor]) -> int:

@@ -226,6 +226,7 @@ class Saved(Packed):
     def unpack(self) -> Tensor:
         if self._content is None:
             raise freed()
+        self._tape.known.clear()  # a backward pass is running, so later calls start afresh
         if isinstance(self._content, Kept):
             return self._content.unpack()
         return self._tape.unpack(self._content, self._asker)

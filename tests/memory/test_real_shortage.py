@@ -1,0 +1,75 @@
+"""oom_guard against real allocators. The subprocess compares its weights with an unguarded run's."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import safetrain
+from safetrain._memory.limits import free_memory
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and counters")
+
+
+def run(kind, **environment):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.memory.real_shortage", kind],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout), result.stderr
+
+
+@on_linux
+def test_the_cpu_allocator_fails():
+    facts, log = run("allocator", MALLOC_MMAP_THRESHOLD_="65536")
+    assert facts["recompute"] and facts["micro_batch"] < 16
+    assert "ran out of memory" in log
+
+
+@on_linux
+def test_resident_memory_stays_near_the_limit():
+    facts, _ = run("resident")
+    assert facts["recompute"]
+    assert facts["peak"] < 1.15 * facts["limit"] < facts["unguarded peak"]
+
+
+def test_the_cpu_allocator_never_has_room():
+    step = safetrain.oom_guard(nn.Linear(2, 2), rungs=["split"])(
+        lambda x: torch.empty(2**60, dtype=torch.uint8)
+    )
+    with pytest.raises(safetrain.OutOfMemoryError, match=r"(?s)no rung is left.*(allocate|enough) memory"):
+        step(torch.ones(2, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rung", ["recompute", "split", "offload"])
+def test_a_cuda_cap(rung):
+    def game():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(part for _ in range(48) for part in (nn.Linear(64, 64), nn.GELU()))).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return model, lambda x: safetrain.gan_step(G=((model(x) - x).square().mean(), optimizer))
+
+    x = torch.randn(16, 4096, 64, device="cuda")  # 16 MiB, and 1.5 GiB of activations
+    expected, plain = game()
+    plain(x)
+    model, step = game()
+    free_memory(x.device)
+    limit = torch.cuda.memory_reserved() + 700 * 2**20
+    step = safetrain.oom_guard(model, rungs=[rung], memory_limit=limit)(step)
+    torch.cuda.reset_peak_memory_stats()
+    step(x)
+    assert getattr(step.plan, "micro_batch" if rung == "split" else rung)
+    assert torch.cuda.max_memory_reserved() <= limit
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
