@@ -149,6 +149,7 @@ class _Run:
 
     def call(self, span: Span | None) -> Any:
         work, job = self._work, self._job
+        self.span = span
         if self._live and self._live not in job.followed:
             self._rebuilt = Rebuilt(work.moved)
         if self._live or not self._alone:

@@ -40,7 +40,7 @@ def advise(routes: Sequence[Route]) -> None:
     """Look for the other warnings, unless these updates have had graphs of these shapes before."""
     shape = hash(
         tuple(
-            (route.update.name, *route.update.parameters, *route.graph.leaves, *map(type, route.graph.edges))
+            (route.update.name, *route.update.parameters, *route.graph.leaves, route.graph.shape)
             for route in routes
         )
     )

@@ -73,8 +73,12 @@ def _admit(name: str, optimizer: Optimizer) -> None:
         )
 
 
+def runs_backward_itself(strategy: Any) -> bool:
+    return any(word in strategy.__class__.__name__ for word in _UNSERVED_STRATEGIES)
+
+
 def _served(name: str, strategy: Any) -> None:
-    if any(word in strategy.__class__.__name__ for word in _UNSERVED_STRATEGIES):
+    if runs_backward_itself(strategy):
         raise UnsupportedError(
             f"{name!r}: {strategy.__class__.__name__} runs backward itself, so gan_step can't route its "
             "gradients. Use strategy='ddp', or FSDP2 through ModelParallelStrategy."

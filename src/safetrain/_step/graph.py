@@ -32,7 +32,7 @@ _WEIGHT_SLOT = {"ConvolutionBackward0": 1, "AddmmBackward0": 2, "MmBackward0": 1
 class Graph:
     """Everything that some tensors were computed from."""
 
-    __slots__ = ("_parents", "custom", "edges", "leaves", "roots")
+    __slots__ = ("_parents", "custom", "edges", "leaves", "roots", "shape")
 
     def __init__(self, outputs: Iterable[Tensor], aliases: Mapping[int, int] | None = None) -> None:
         """`aliases` maps the id of a leaf to that of the parameter that it stands in for."""
@@ -55,9 +55,11 @@ class Graph:
         """Each node's operands, which are None where they need no gradient."""
         self.leaves = {aliases.get(key, key): node for key, node in leaves.items()} if aliases else leaves
         """The node that accumulates each parameter's gradient, by the parameter's id."""
+        self.shape = tuple([type(node) for pairs in todo for node, _ in pairs])  # a list is built faster
+        """The kind of node at the end of every edge."""
         self.custom: list[Node] = []
         """The nodes of Python Functions, compiled code among them."""
-        if any(issubclass(kind, Custom) for kind in set(map(type, edges))):
+        if any(issubclass(kind, Custom) for kind in set(self.shape)):
             self.custom = [node for node in edges if isinstance(node, Custom)]
         self._parents: dict[Node, list[Node]] | None = None
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from safetrain._errors import FreedGraphError, LossError, LostGradientError, ModeError, SafeTrainError
@@ -15,10 +14,9 @@ from safetrain._internals import nodes
 from safetrain._internals.nodes import Node
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import LEDGERS, parameters_of
-from safetrain._step.stale import check_fresh, check_fresh_inside, stale_error
+from safetrain._step.reentrant import Containment, may_hold
+from safetrain._step.stale import check_fresh, stale_error
 from safetrain._step.updates import Update
-
-_INSIDE = "safetrain.inside"  # in a reentrant checkpoint's metadata: the ids of the leaves that it hides
 
 
 def check_loss(name: str, loss: object) -> Tensor:
@@ -60,8 +58,7 @@ class Route:
 
     def suspects(self) -> list[Node]:
         """The reentrant checkpoints that may hold some of the update's parameters."""
-        own = self.update.parameters.keys()
-        return [node for node in self.hidden if not own.isdisjoint(node.metadata.get(_INSIDE, own))]
+        return [node for node in self.hidden if may_hold(node, self.update.parameters)]
 
     def needed(self) -> set[Node]:
         """The nodes that the backward pass runs. Once it has run, those that it had to."""
@@ -102,7 +99,7 @@ class Route:
         try:
             if self.hidden:
                 inputs += [GradientEdge(node, 0) for node in self.suspects()]
-                with self._contained():
+                with Containment(update).around(self.hidden):
                     update.engines[0].backward(self.loss, run)
             else:
                 update.engines[0].backward(self.loss, run)
@@ -133,53 +130,6 @@ class Route:
                 "custom autograd Function returned None for it. Remove hooks that step or clear gradients in "
                 "backward, and use checkpoint(..., use_reentrant=False) in place of a hand-written checkpoint."
             )
-
-    @contextlib.contextmanager
-    def _contained(self) -> Iterator[None]:
-        """A reentrant checkpoint's inner backward gives gradients to all its parameters. Undo the foreign ones."""
-        before: dict[int, tuple[Tensor, Tensor | None]] = {}
-
-        def set_aside(parameters: Mapping[int, Tensor]) -> None:
-            for key, parameter in parameters.items():
-                if key not in self.update.parameters and key not in before:
-                    before[key] = parameter, parameter.grad
-                    parameter.grad = None
-
-        def watched(function: Callable[..., Any], outermost: Node) -> Callable[..., Any]:
-            def run(*args: Any, **kwargs: Any) -> Any:
-                result = function(*args, **kwargs)
-                outputs = result if isinstance(result, tuple | list) else (result,)
-                inner = Graph(out for out in outputs if isinstance(out, Tensor) and out.requires_grad)
-                leaves = {key: node.variable for key, node in inner.leaves.items()}
-                for operand in args:
-                    if not isinstance(operand, nn.Parameter):
-                        leaves.pop(id(operand), None)
-                check_fresh_inside(self.update.name, outermost, leaves)
-                set_aside({key: leaf for key, leaf in leaves.items() if isinstance(leaf, nn.Parameter)})
-                inside.setdefault(outermost, set()).update(leaves)
-                for nested in inner.custom:
-                    if hasattr(nested, "run_function"):
-                        nested.run_function = watched(nested.run_function, outermost)
-                return result
-
-            return run
-
-        inside: dict[Node, set[int]] = {}
-        originals = {node: node.run_function for node in self.hidden if hasattr(node, "run_function")}
-        try:
-            for optimizer in list(LEDGERS):
-                set_aside(parameters_of(optimizer))
-            for node, function in originals.items():
-                node.run_function = watched(function, node)
-            with nodes.reentrant_allowed():
-                yield
-            for node, keys in inside.items():
-                node.metadata[_INSIDE] = keys
-        finally:
-            for node, function in originals.items():
-                node.run_function = function
-            for parameter, gradient in before.values():
-                parameter.grad = gradient
 
 
 def _translate(name: str, error: RuntimeError) -> SafeTrainError | None:

@@ -20,7 +20,7 @@ from safetrain._step.engines import Engine
 FLOOR = 2.0**-10
 
 # For each scaler that has an update due: whether a gradient overflowed, and for how many calls it has waited.
-_POSTPONED: WeakKeyDictionary[Any, tuple[bool, int]] = WeakKeyDictionary()
+POSTPONED: WeakKeyDictionary[Any, tuple[bool, int]] = WeakKeyDictionary()
 
 
 class Scaling:
@@ -45,16 +45,17 @@ class Scaling:
 
         Windows that are out of step may never all be closed, so it waits `accumulate` calls at most.
         """
-        if self._scale is None or (self._overflowed is None and self._scaler not in _POSTPONED):
+        if self._scale is None or (self._overflowed is None and self._scaler not in POSTPONED):
             return
-        overflowed, waited = _POSTPONED.pop(self._scaler, (False, 0))
+        overflowed, waited = POSTPONED.pop(self._scaler, (False, 0))
         overflowed = overflowed or bool(self._overflowed)
         if waited < accumulate and any(engine.ledger.count for engine in engines):
-            _POSTPONED[self._scaler] = overflowed, waited + 1
+            POSTPONED[self._scaler] = overflowed, waited + 1
             return
         # The scaler only learns of an overflow by finding it in an optimizer, so it is shown a stand-in.
-        verdict = torch.full_like(self._scale, torch.inf if overflowed else 0.0)
-        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [SimpleNamespace(grad=verdict)]}]))
+        stand_in = torch.empty_like(self._scale)
+        stand_in.grad = torch.full_like(stand_in, torch.inf if overflowed else 0.0)
+        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [stand_in]}]))
         self._scaler.update()
 
 

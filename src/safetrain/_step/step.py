@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 def gan_step(
     updates: Mapping[str, Given] | None = None,
     /,
-    *,
+    *misplaced: Never,
     accumulate: int = 1,
     clip_norm: float | Mapping[str, float | None] | None = None,
     scaler: GradScaler | None = None,
@@ -55,7 +55,7 @@ def gan_step(
     Raises:
         SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.
     """
-    phases, engines = read_updates(updates, named)
+    phases, engines = read_updates(updates, misplaced, named)
     names = [update.name for phase in phases for update in phase]
     call = _Call(engines, read_options(names, accumulate, clip_norm, nonfinite), scaler)
     try:

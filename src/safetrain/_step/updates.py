@@ -35,8 +35,12 @@ class Options:
     nonfinite: NonFinite
 
 
-def read_updates(updates: Any, named: dict[str, Any]) -> tuple[list[list[Update]], list[Engine]]:
+def read_updates(
+    updates: Any, misplaced: tuple[object, ...], named: dict[str, Any]
+) -> tuple[list[list[Update]], list[Engine]]:
     """The call's phases, and each of its optimizers once."""
+    if misplaced and (updates is None or isinstance(updates, Mapping)):
+        raise UsageError(f"gan_step takes one mapping at most, and everything else by keyword. {_SHAPE}")
     if updates is not None:
         if not isinstance(updates, Mapping):
             raise UsageError(f"gan_step takes updates by name, not a {type(updates).__name__}. {_SHAPE}")

@@ -1,0 +1,94 @@
+"""A failure at each allocation of a step ends as the undisturbed step does, or in the documented error."""
+
+import contextlib
+
+import pytest
+import torch
+
+import safetrain
+from benchmarks.allocations import Allocations
+from safetrain._memory import call, limits
+from tests.memory.games import Pair, batch, seed_all
+
+SCHEDULES = ["simultaneous", "alternating", "two_calls"]
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    """A thousand new guards would each watch resident memory and collect garbage."""
+    monkeypatch.setattr(limits.Limit, "enforced", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(call, "free_memory", lambda _: None)
+
+
+def guarded(schedule, *, coupled, plan):
+    pair = Pair(coupled=coupled)
+    step = safetrain.oom_guard(pair.G, pair.D, rungs=["recompute", "split"])(getattr(pair, schedule))
+    step.load_state_dict({**step.state_dict(), "plans": [plan]})
+    seed_all()
+    return pair, step
+
+
+def by_hand(schedule, *, coupled):
+    pair = Pair(coupled=coupled)
+    seed_all()
+    pair.by_hand(schedule, *batch())
+    return pair.state()
+
+
+def fail_in_turn(schedule, expected, *, coupled, plan, stride=1, again=False):
+    pair, step = guarded(schedule, coupled=coupled, plan=plan)
+    data = batch()
+    with Allocations() as undisturbed:
+        step(*data)
+    expected = expected or pair.state()
+    outcomes = []
+    for index in range(1, undisturbed.count + 1, stride):
+        pair, step = guarded(schedule, coupled=coupled, plan=plan)
+        try:
+            with Allocations(fail_at={index, index + 40} if again else {index}) as allocations:
+                step(*data)
+        except safetrain.OutOfMemoryError as error:
+            assert "inside optimizer.step" in str(error), index
+            outcomes.append("refused")
+            continue
+        assert allocations.failures
+        torch.testing.assert_close(
+            pair.state(), expected, rtol=1e-10, atol=1e-12, msg=lambda m, i=index: f"{i}: {m}"
+        )
+        assert all(p.grad is None for p in (*pair.G.parameters(), *pair.D.parameters()))
+        outcomes.append(step.plan)
+    assert outcomes.count("refused") < len(outcomes) / 5
+    return outcomes
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_one_failure(schedule):
+    stride = 5 if schedule == "two_calls" else 1
+    outcomes = fail_in_turn(schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride)
+    assert "refused" in outcomes  # momentum is allocated in the first step
+    assert not any(getattr(plan, "recompute", False) for plan in outcomes)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES[:2])
+def test_two_failures_lead_to_recompute(schedule):
+    expected = by_hand(schedule, coupled=True)
+    outcomes = fail_in_turn(schedule, expected, coupled=True, plan={}, stride=7, again=True)
+    assert any(getattr(plan, "recompute", False) for plan in outcomes)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES[:2])
+def test_while_recomputing(schedule):
+    fail_in_turn(schedule, by_hand(schedule, coupled=True), coupled=True, plan={"recompute": True}, stride=11)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_while_split(schedule):
+    fail_in_turn(
+        schedule, by_hand(schedule, coupled=False), coupled=False, plan={"micro_batch": 3}, stride=37
+    )
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES[:2])
+def test_while_split_with_coupled_samples(schedule):
+    """The numbers differ from the whole batch's, but not from the split batch's without a failure."""
+    fail_in_turn(schedule, None, coupled=True, plan={"micro_batch": 4}, stride=29)
