@@ -29,8 +29,11 @@ def limit(options: Namespace, device: torch.device) -> str | int | None:
 
 
 def rungs(options: Namespace) -> tuple[str, ...]:
-    """The whole ladder, for a step that splits exactly: naming "split" tells the guard not to warn of it."""
-    return ("recompute", "split", "offload", *(("resolution",) if options.min_resolution else ()))
+    """The ladder for a step that splits exactly.
+
+    Splitting then comes first, since it repeats no work. Naming it tells the guard not to warn of it.
+    """
+    return ("split", "recompute", "offload", *(("resolution",) if options.min_resolution else ()))
 
 
 def _warm_up(device: torch.device) -> None:

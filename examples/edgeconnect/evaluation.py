@@ -13,6 +13,7 @@ from examples.common import images
 from examples.edgeconnect.data import Batch, Sampler
 from examples.edgeconnect.model import composite
 
+SAMPLES = 96
 PICTURE_ROWS = 6
 _AT_ONCE = 8
 
@@ -57,11 +58,11 @@ class Evaluator:
         edges, image = self._guarded(given.to(self._device))
         return truth, edges.cpu(), image.cpu()
 
-    def figures(self, samples: int = 96) -> dict[str, float]:
+    def figures(self) -> dict[str, float]:
         """`error` and `baseline` if the mode paints; `precision` and `recall` if it predicts edges."""
         error = baseline = hits = drawn = wanted = 0.0
-        for start in range(0, samples, _AT_ONCE):
-            truth, edges, image = self._restore(range(start, min(start + _AT_ONCE, samples)))
+        for start in range(0, SAMPLES, _AT_ONCE):
+            truth, edges, image = self._restore(range(start, min(start + _AT_ONCE, SAMPLES)))
             error += float(hole_error(image, truth).sum())
             baseline += float(hole_error(truth.image.mean((2, 3), keepdim=True), truth).sum())
             lines = (edges > 0.5) * truth.mask
@@ -70,7 +71,7 @@ class Evaluator:
             wanted += float((truth.edges * truth.mask).sum())
         figures: dict[str, float] = {}
         if "inpaint_G" in self._networks:
-            figures |= {"error": error / samples, "baseline": baseline / samples}
+            figures |= {"error": error / SAMPLES, "baseline": baseline / SAMPLES}
         if "edge_G" in self._networks:
             figures |= {"precision": hits / max(drawn, 1), "recall": hits / max(wanted, 1)}
         return figures

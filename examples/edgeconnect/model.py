@@ -81,7 +81,7 @@ class Trainer:
         """All that a step runs."""
         return [*self.networks.values(), *([] if self.vgg is None else [self.vgg])]
 
-    def step(self, batch: Batch) -> safetrain.StepReport:
+    def train_step(self, batch: Batch) -> safetrain.StepReport:
         return safetrain.gan_step(self.updates(batch))
 
     def updates(self, batch: Batch) -> Updates:

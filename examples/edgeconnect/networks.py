@@ -23,6 +23,12 @@ def _unchanged(layer: nn.Module) -> nn.Module:
     return layer
 
 
+def _instance_norm(channels: int) -> nn.Module:
+    # The same function as nn.InstanceNorm2d, whose gradient on a CPU is wrong for a single sample in the
+    # channels-last layout (torch 2.6 and 2.13). A split batch can come down to a single sample.
+    return nn.GroupNorm(channels, channels, affine=False)
+
+
 class Residual(nn.Module):
     """A residual block whose first convolution is dilated, to see across a hole."""
 
@@ -34,7 +40,7 @@ class Residual(nn.Module):
             *_activation(channels),
             nn.ReflectionPad2d(1),
             normalise(nn.Conv2d(channels, channels, 3, bias=False)),
-            nn.InstanceNorm2d(channels),
+            _instance_norm(channels),
         )
 
     def forward(self, features: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ class Residual(nn.Module):
 
 def _activation(channels: int) -> list[nn.Module]:
     # Instance norm would cancel a bias, so the convolutions before it have none.
-    return [nn.InstanceNorm2d(channels), nn.ReLU(inplace=True)]
+    return [_instance_norm(channels), nn.ReLU(inplace=True)]
 
 
 def _translator(inputs: int, outputs: int, width: int, blocks: int, normalise: Normalise) -> nn.Sequential:

@@ -37,7 +37,8 @@ PRESETS: dict[str, dict[str, object]] = {
         "sigma": 1.5,
         "zoom": 5.0,
         "standardise": True,
-        "memory_allowance": 60,
+        # The whole batch needs about 85 MiB, and half of it about 50.
+        "memory_allowance": 64,
     },
 }
 

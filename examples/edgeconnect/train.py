@@ -61,7 +61,7 @@ def train(options: Namespace, here: world.World) -> None:
         memory_limit=limit,
         min_resolution=options.min_resolution,
         multiple_of=MULTIPLE_OF,
-    )(trainer.step)
+    )(trainer.train_step)
     evaluator = Evaluator(networks, sampler, here.device, limit)
 
     def step(batch: data.Batch) -> Mapping[str, Tensor]:

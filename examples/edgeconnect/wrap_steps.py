@@ -58,7 +58,7 @@ class _Steps:
             memory_limit=limit,
             min_resolution=options.min_resolution,
             multiple_of=MULTIPLE_OF,
-        )(self._step)
+        )(self._train_step)
         self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self._call)
 
     def without_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +92,8 @@ class _Steps:
             if method == "forward":
                 return call["outputs"]
             self.models[name].iteration += 1
+            # Copies, whose version of 0 shows later that the loop hasn't changed them in place.
+            call["gen_loss"], call["dis_loss"] = call["gen_loss"].clone(), call["dis_loss"].clone()
             logs = [(label, float(value)) for label, value in call["logs"].items()]
             return call["outputs"], call["gen_loss"], call["dis_loss"], logs
 
@@ -107,7 +109,7 @@ class _Steps:
                 patches.set(model, "iteration", model.iteration)
             yield
 
-    def _step(
+    def _train_step(
         self, images: Tensor, grey: Tensor, edges: Tensor, masks: Tensor
     ) -> tuple[tuple[Tensor, ...], dict[str, Call]]:
         calls: dict[str, Call] = {}

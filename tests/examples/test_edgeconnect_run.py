@@ -1,0 +1,152 @@
+"""The example as people run it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from examples.common import images, saving
+from examples.common.errors import InputError
+from examples.edgeconnect import evaluation, model, train
+from tests.examples.edgeconnect_support import flat, relative_error, run_out_of_memory
+
+ROOT = Path(__file__).parents[2]
+TINY = ["--size", 24, "--width", 4, "--blocks", 1, "--batch-size", 2, "--steps", 2, "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def _brief_evaluation(monkeypatch):
+    monkeypatch.setattr(evaluation, "SAMPLES", 4)
+
+
+def run(out, *flags):
+    train.main([str(word) for word in [*TINY, "--out", out, *flags]])
+    return saving.read(out / "checkpoint.pt")
+
+
+def start(*words):
+    command = [sys.executable, "-m", *map(str, words)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.terminate()
+    assert process.returncode == 0, output
+    return output
+
+
+def weights(saved, name):
+    return flat(saved["state"][name].values())
+
+
+def test_the_four_modes_build_on_each_other(tmp_path, capsys):
+    # Other seeds, so that networks that weren't loaded would be far from these.
+    edge = run(tmp_path / "edge", "--mode", "edge", "--seed", 1)
+    inpaint = run(tmp_path / "inpaint", "--mode", "inpaint", "--seed", 2)
+    both = run(tmp_path / "both", "--mode", "edge-inpaint", "--init", tmp_path / "edge", tmp_path / "inpaint")
+    joint = run(tmp_path / "joint", "--init", tmp_path / "edge", tmp_path / "both" / "checkpoint.pt")
+    assert torch.equal(weights(both, "edge_G"), weights(edge, "edge_G"))
+    for later, earlier, name in [
+        (both, inpaint, "inpaint_G"),
+        (joint, both, "inpaint_G"),
+        (joint, edge, "edge_G"),
+    ]:
+        assert 0 < relative_error(weights(later, name), weights(earlier, name)) < 0.1
+    assert "untrained" not in capsys.readouterr().out
+
+    figures = {out.name: set(json.loads((out / "held-out.json").read_text())) for out in tmp_path.iterdir()}
+    assert figures["edge"] == {"step", "precision", "recall"}
+    assert figures["inpaint"] == {"step", "error", "baseline"}
+    assert figures["both"] == figures["joint"] == figures["edge"] | figures["inpaint"]
+    assert {Image.open(out / "held-out.png").size for out in tmp_path.iterdir()} == {(486, 730)}
+
+    with pytest.raises(InputError, match="Pass --width 4 --blocks 1 --no-standardise"):
+        run(tmp_path / "wider", "--init", tmp_path / "edge", "--width", 8)
+    with pytest.raises(InputError, match="none of the networks"):
+        run(tmp_path / "other", "--init", tmp_path / "edge", "--mode", "inpaint")
+
+
+def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, capsys):
+    Image.open(images.bundled("coins.png")).save(tmp_path / "only.JPEG")
+    run(tmp_path / ".out", "--data", tmp_path, "--mode", "edge-inpaint")
+    output = capsys.readouterr().out
+    assert "on the training photograph" in output
+    assert "The edge generator is untrained" in output
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    process = start(
+        "examples.edgeconnect", *TINY, "--out", tmp_path / "a", "--steps", 10**6, "--save-every", 1
+    )
+    try:
+        while not (tmp_path / "a" / "held-out.png").exists():
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.05)
+    finally:
+        process.kill()
+        process.communicate()
+    steps = saving.read(tmp_path / "a" / "checkpoint.pt")["step"] + 3
+    resumed, unbroken = (run(tmp_path / name, "--steps", steps) for name in "ab")
+    for name in ("edge_G", "edge_D", "inpaint_G", "inpaint_D"):
+        assert torch.equal(weights(resumed, name), weights(unbroken, name))
+
+
+def test_two_ranks_take_the_steps_of_one_process(tmp_path):
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    output = finish(start(*torchrun, "-m", "examples.edgeconnect", *TINY, "--out", tmp_path / "two"))
+    assert output.count("with 2 ranks") == output.count("mean absolute error") == 1
+    two, one = saving.read(tmp_path / "two" / "checkpoint.pt"), run(tmp_path / "one")
+    for name in ("edge_G", "edge_D", "inpaint_G", "inpaint_D"):
+        # With no momentum, Adam's first moment is the last step's gradient.
+        found, expected = (
+            flat(state["exp_avg"] for state in saved["state"][f"{name}_optimizer"]["state"].values())
+            for saved in (two, one)
+        )
+        assert relative_error(found, expected) < 1e-2
+        assert relative_error(weights(two, name), weights(one, name)) < 1e-4
+
+
+def test_the_demo_recovers_from_its_limit_and_beats_the_mean_colour(tmp_path):
+    flags = ["--preset", "demo", "--steps", 15, "--minutes", 0, "--device", "cpu", "--out", tmp_path]
+    output = finish(start("examples.edgeconnect", *flags))
+    assert "ran out of memory" in output
+    assert "samples at a time" in output
+    figures = json.loads((tmp_path / "held-out.json").read_text())
+    assert figures["error"] < 0.9 * figures["baseline"]
+    assert f"{figures['error']:.4f}" in output
+
+
+def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog):
+    def cramped(*args, build=model.build_networks, **kwargs):
+        networks = build(*args, **kwargs)
+        run_out_of_memory(networks["inpaint_D"], samples=2, side=28)
+        return networks
+
+    monkeypatch.setattr(model, "build_networks", cramped)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(tmp_path, "--size", 32)
+    assert run(tmp_path, "--size", 32, "--min-resolution", 24)["step"] == 2
+    assert "at 24x24" in caplog.text
+
+
+@pytest.mark.parametrize("flags", [("--size", 30), ("--size", 16), ("--min-resolution", 8), ("--beta1", 1)])
+def test_impossible_settings_are_refused(tmp_path, capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *flags)
+    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.gpu
+def test_the_demo_trains_on_a_gpu(tmp_path):
+    output = finish(start("examples.edgeconnect", "--preset", "demo", "--steps", 50, "--out", tmp_path))
+    figures = json.loads((tmp_path / "held-out.json").read_text())
+    assert "on cuda:0" in output
+    assert figures["error"] < figures["baseline"]
