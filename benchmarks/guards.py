@@ -70,6 +70,29 @@ def step_rows(width: int, batch: int, rounds: int) -> list[Sequence[object]]:
     return rows
 
 
+def hook_row(rounds: int) -> Sequence[object]:
+    """`mode_guard`'s cost depends on the layers alone, so the thinnest DCGAN shows it above the noise."""
+    G, D = dcgan(1)
+    z = torch.randn(2, LATENT, 1, 1, device=DEVICE)
+
+    def passes(guard: AbstractContextManager[object]) -> None:
+        with guard:
+            fake = G(z)
+            D(fake)
+            D(fake)
+
+    guarded = partial(passes, safetrain.mode_guard(G, D))
+    times = race({"plain": partial(passes, nullcontext()), "guarded": guarded}, rounds=5 * rounds)
+    base = times.seconds("plain") * 1e3
+    added = base * (times.ratio("guarded", "plain") - 1)
+    return [
+        f"that step's forward passes, width 1, batch 2: {base:.1f} ms",
+        "mode_guard",
+        f"{added:+.2f} ms",
+        "",
+    ]
+
+
 def call_rows(rounds: int) -> list[Sequence[object]]:
     x, labels = torch.randn(8, 10, device=DEVICE), torch.zeros(8, dtype=torch.long, device=DEVICE)
     pair, named = [x, x], {"image": x, "labels": x}
@@ -121,7 +144,11 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args(argv)
     torch.manual_seed(0)
-    rows = [*step_rows(options.width, options.batch, options.rounds), *call_rows(options.rounds)]
+    rows = [
+        *step_rows(options.width, options.batch, options.rounds),
+        hook_row(options.rounds),
+        *call_rows(options.rounds),
+    ]
     print(table([f"Work, on {DEVICE}", "With", "Adds", "Target"], rows))
 
 
