@@ -1,0 +1,181 @@
+"""OOMGuard: `oom_guard` around each of the module's steps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Literal
+
+from safetrain._errors import RecoveryWarning, UsageError
+from safetrain._internals import trainer as internals
+from safetrain._memory.batch import Batch
+from safetrain._memory.call import Call
+from safetrain._memory.history import History
+from safetrain._memory.ladder import Plan
+from safetrain._memory.options import Rung, Shrink, check_function, read_options
+from safetrain._step.engines import runs_backward_itself
+from safetrain.lightning._automatic import Backward
+from safetrain.lightning._base import FORMAT, STEPS, TRAINING, Layer, Step, current, listed, resolve
+from safetrain.lightning._logs import Logs
+from safetrain.lightning._once import Metrics, Progress, Schedulers, metrics_in
+
+
+class OOMGuard(Layer):
+    """Make the training, validation, test and predict steps survive running out of memory.
+
+    It takes the options of `oom_guard`, and each kind of step has its own plan. A step may run several times for
+    one batch. `self.log`, torchmetrics and schedulers still count it once; other side effects belong in
+    `on_train_batch_end` and its like, or in `state`, which also takes names of the module's attributes.
+    """
+
+    _depth = 3
+
+    def __init__(
+        self,
+        *,
+        rungs: Sequence[Rung] | None = None,
+        memory_limit: str | int | None = None,
+        state: Sequence[object] = (),
+        batch_dim: int | Mapping[str, int | None] = 0,
+        min_batch: int = 1,
+        batch_multiple: int = 1,
+        reduction: Literal["mean", "sum"] = "mean",
+        min_resolution: int | tuple[int, int] | None = None,
+        multiple_of: int = 1,
+        shrink: Shrink = "crop",
+    ) -> None:
+        super().__init__()
+        self._state = listed(state)
+        self._options = read_options(
+            (),
+            rungs=rungs,
+            memory_limit=memory_limit,
+            state=[thing for thing in self._state if not isinstance(thing, str)],
+            batch_dim=batch_dim,
+            min_batch=min_batch,
+            batch_multiple=batch_multiple,
+            reduction=reduction,
+            min_resolution=min_resolution,
+            multiple_of=multiple_of,
+            shrink=shrink,
+        )
+        self._histories = {name: History(name, self._options) for name in STEPS}
+        self._guarded: dict[str, _GuardedStep] = {}
+
+    @property
+    def plans(self) -> dict[str, Plan]:
+        """How each kind of step is being run, by its method's name."""
+        return {name: history.plan for name, history in self._histories.items()}
+
+    @property
+    def plan(self) -> Plan:
+        """How `training_step` is being run."""
+        return self._histories[TRAINING].plan
+
+    @property
+    def dropped(self) -> int:
+        """The samples that weren't finished, because they failed after the module's own `optimizer.step()`."""
+        return self._histories[TRAINING].dropped
+
+    def _close(self) -> None:
+        super()._close()
+        # Only the plans outlive a run. The rest refers to its module and its ranks.
+        state = self.state_dict()
+        self._histories = {name: History(name, self._options) for name in STEPS}
+        self._guarded = {}
+        self.load_state_dict(state)
+
+    def _around(self, trainer: Any, name: str, step: Step) -> Step:
+        if name not in self._guarded:
+            state = resolve(trainer.lightning_module, self._state, "OOMGuard's state=")
+            self._guarded[name] = _GuardedStep(trainer, self._histories[name], state)
+        return functools.partial(self._guarded[name].run, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **{name: history.state_dict() for name, history in self._histories.items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name, history in self._histories.items():
+            history.load_state_dict(current(state_dict)[name])
+
+
+class _GuardedStep:
+    """One kind of step, for one run of a Trainer."""
+
+    def __init__(self, trainer: Any, history: History, state: list[Any]) -> None:
+        self._trainer, self._module, self._history = trainer, trainer.lightning_module, history
+        self._trains = history.name == TRAINING
+        self._signature = check_function(getattr(self._module, history.name), history.options)
+        for thing in state:
+            if not hasattr(thing, "load_state_dict") and not hasattr(thing, "get_state"):
+                raise UsageError(
+                    f"OOMGuard's state= names a {type(thing).__name__}, which has no load_state_dict."
+                )
+        self._state = state
+        self._metrics = metrics_in(self._module)
+        self._shown: Plan | None = None if self._trains else Plan()
+        self._obstacle = None
+        if "dataloader_iter" in self._signature.parameters:
+            self._obstacle = "it takes batches from dataloader_iter, which can't give them again"
+        elif runs_backward_itself(trainer.strategy):
+            self._obstacle = (
+                f"{type(trainer.strategy).__name__} keeps state that a failed attempt would corrupt"
+            )
+
+    def run(self, step: Step, *args: Any) -> Any:
+        trainer, module, history = self._trainer, self._module, self._history
+        if self._obstacle is not None:
+            history.warn_once(
+                RecoveryWarning, "unguarded", f"OOMGuard won't guard {history.name}: {self._obstacle}."
+            )
+            return step(*args)
+
+        progress = Progress()
+        logs = Logs(internals.log_sink(trainer), progress)
+        state = [*self._state, logs, *([Metrics(self._metrics)] if self._metrics else [])]
+        backward = None
+        with ExitStack() as stack:
+            stack.enter_context(logs.deferred())
+            if self._trains and module.automatic_optimization:
+                backward = Backward(trainer, history)
+                stack.enter_context(backward.gradients_aside())
+                step = functools.partial(backward.piece, step)
+            elif self._trains:
+                for wrapper in internals.wrapped_optimizers(trainer):
+                    stack.enter_context(internals.around_steps(wrapper, progress.before_step))
+                if trainer.lr_scheduler_configs:
+                    state.append(schedulers := Schedulers(trainer, progress))
+                    stack.enter_context(schedulers.once())
+
+            def attempt(*args: Any) -> Any:
+                with internals.running_hook(module):
+                    return step(*args)
+
+            history.options = options = replace(history.options, state=tuple(state))
+            stack.callback(self._forget, progress)
+            progress.call = Call(history, attempt, (module,), Batch(self._signature, args, {}, options))
+            result = progress.call.run()
+        logs.write()
+        self._show()
+        return result if backward is None else backward.deliver(result)
+
+    def _forget(self, progress: Progress) -> None:
+        """Break the cycles through the call, which would keep its batch until the garbage collector ran."""
+        vars(progress).pop("call", None)
+        self._history.options = replace(self._history.options, state=())
+
+    def _show(self) -> None:
+        """Write the plan to the loggers when it changes. `self.log` would lose it between logging steps."""
+        plan, name = self._history.plan, self._history.name
+        if plan == self._shown:
+            return
+        self._shown = plan
+        height, width = plan.resolution or (0, 0)
+        values = {"micro_batch": plan.micro_batch or 0, "recompute": plan.recompute, "offload": plan.offload}
+        values |= {"height": height, "width": width} if self._history.options.min_resolution else {}
+        prefix = f"oom_guard/{name.removesuffix('_step')}"
+        for logger in self._trainer.loggers:
+            metrics = {f"{prefix}/{key}": float(value) for key, value in values.items()}
+            logger.log_metrics(metrics, step=internals.logger_step(self._trainer))
