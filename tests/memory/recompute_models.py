@@ -117,6 +117,16 @@ class Drifting(nn.Module):
         return (x + torch.bernoulli(x.sigmoid(), generator=self.generator)).sin()
 
 
+class Renorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return (x - self.running_mean.view(1, -1, 1, 1)).sin() + super().forward(x)
+
+
+def transformed(layer, x):
+    weights = {name: 2 * weight for name, weight in layer.named_parameters()}
+    return torch.vmap(layer)(torch.func.functional_call(layer, weights, layer(x).sin()).sin()).sin()
+
+
 def residual_in_place(layer, x):
     out = layer(F.gelu(layer(x)))
     out += x
@@ -180,6 +190,8 @@ AWKWARD = {
     "renormed embedding": lambda: Layers(
         lambda layer, x: (x + layer(torch.arange(16))).sin(), lambda: nn.Embedding(16, 16, max_norm=1), 3
     ),
+    "statistics read": lambda: stack(lambda: [conv(), Renorm(4)], 3),
+    "torch.func": lambda: Layers(transformed, depth=2),
     "weight norm": lambda: stack(lambda: [parametrizations.weight_norm(conv()), nn.PReLU()], 4),
     "channels last": lambda: stateful().to(memory_format=torch.channels_last),
 }

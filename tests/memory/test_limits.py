@@ -127,13 +127,17 @@ def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute, backward
     loss.backward()  # outside the block, nothing is refused
 
 
-def test_steps_and_what_lies_between_them_are_never_stopped(memory):
+def test_steps_and_what_lies_between_them_are_never_stopped(memory, monkeypatch):
     layers = [nn.Linear(1024, 1024) for _ in range(2)]
     x = torch.ones(512, 1024)
-    sum(layer(x).sum() for layer in layers).backward()
-    with Limit(memory.live).enforced(CPU, layers):
+    with Limit(None).enforced(CPU, layers), monkeypatch.context() as patch:
+        sum(layer(x).sum() for layer in layers).backward()
+        patch.setattr(host, "resident", lambda: memory.total)
+        patch.setattr(limits, "host_room", lambda: 0)
         for layer in layers:
+            nn.utils.clip_grad_norm_(layer.parameters(), 1)
             torch.optim.Adam(layer.parameters()).step()
+            torch.zeros(1024, 1024)
             with torch.no_grad():
                 layer.weight.copy_(0.5 * layer.weight + 0.5 * layer.weight)
         with pytest.raises(torch.OutOfMemoryError):

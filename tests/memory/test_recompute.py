@@ -9,6 +9,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import safetrain
@@ -314,6 +316,17 @@ def test_a_change_that_autograd_would_refuse_raises(what):
             loss.backward()
 
 
+def test_a_rebuilt_view_of_a_weight_is_checked_too():
+    layer, x = nn.Linear(16, 16), batch().requires_grad_()
+    with recomputing([layer]):
+        loss = (x * layer.weight.t()).sum()
+    loss.backward(retain_graph=True)
+    with torch.no_grad():
+        layer.weight.add_(1)
+    with pytest.raises(safetrain.StaleGraphError):
+        loss.backward()
+
+
 def test_a_change_that_autograd_would_allow_is_exact():
     def scenario(model, context):
         noise = batch()
@@ -361,7 +374,7 @@ def test_a_compiled_model_is_recomputed_and_stays_compiled(in_place):
     assert runs
 
 
-def test_ddp(tmp_path):
+def test_ddp_is_recomputed_and_fsdp_is_not(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
 
@@ -370,6 +383,9 @@ def test_ddp(tmp_path):
 
         assert_exact(make, once)
         assert held_and_peak(make, True)[0] < 0.3 * held_and_peak(make, False)[0]
+        sharded = fully_shard(conv(), mesh=init_device_mesh("cpu", (1,)))
+        sharded.unshard()
+        assert not can_recompute([nn.Sequential(sharded)])
     finally:
         torch.distributed.destroy_process_group()
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import numbers
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,14 +48,16 @@ _CONSTANTS = (
 
 
 def can_recompute(modules: Sequence[nn.Module]) -> bool:
-    """Whether any layer has weights that a replay can use: not sharded over ranks, nor inside TorchScript."""
-    return any(
-        nn.parameter.is_lazy(parameter) or is_dense(parameter)
-        for module in modules
-        for layer in module.modules()
-        if not isinstance(layer, torch.jit.ScriptModule)
-        for parameter in layer.parameters(recurse=False)
-    )
+    """Whether any layer has weights that a replay can use."""
+    return any(True for _ in _weights(modules))
+
+
+def _weights(modules: Iterable[nn.Module]) -> Iterator[nn.Parameter]:
+    for module in modules:
+        # TorchScript's calls can't be seen. FSDP's weights are whole only while their own layer runs.
+        if not isinstance(module, torch.jit.ScriptModule) and not hasattr(type(module), "reshard"):
+            yield from module.parameters(recurse=False)
+            yield from _weights(module.children())
 
 
 @contextmanager
@@ -74,9 +76,7 @@ def recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
 class _Recorder(TorchFunctionMode):
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__()
-        self._parameters = {
-            id(parameter): parameter for module in modules for parameter in module.parameters()
-        }
+        self._parameters = {id(parameter): parameter for parameter in _weights(modules)}
         self._keep = KEEP.get()
         self._tape = Tape()
         self._calls = 0
@@ -106,6 +106,8 @@ class _Recorder(TorchFunctionMode):
         if func in BACKWARD_PASSES:
             self._tape.known.clear()
             return func(*args, **kwargs)
+        if "batch_norm" in name_of(func):  # it writes to its statistics without counting a change
+            self._protect([tensor for tensor in tensors_in(args, kwargs) if may_be_statistics(tensor)])
         written = written_by(func, args, kwargs)
         if torch.is_grad_enabled() and (tensors := self._recordable(func, args, kwargs)):
             return self._record(func, args, kwargs, tensors, written)

@@ -42,9 +42,9 @@ _WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 def make_room(size: int) -> None:
-    """Announce an allocation that a watch can't see, because torch turns modes off during backward."""
+    """Announce an allocation during backward, which a function mode can't see."""
     if (watch := _WATCH.get()) is not None:
-        watch.expect(size)
+        watch.in_backward(size)
 
 
 class Watch(TorchFunctionMode):
@@ -58,6 +58,7 @@ class Watch(TorchFunctionMode):
         self._unseen = 0  # bytes allocated since the last look
         self._largest = 0  # of the results so far
         self._stepping = False
+        # From a backward pass to the next forward pass, updates are applied, and can't be stopped halfway.
         self._resting = False
 
     @property
@@ -75,7 +76,11 @@ class Watch(TorchFunctionMode):
             stack.enter_context(self)
             yield
 
-    def expect(self, size: int) -> None:
+    def in_backward(self, size: int) -> None:
+        self._resting = True
+        self._expect(size)
+
+    def _expect(self, size: int) -> None:
         """Raise unless `size` more bytes fit."""
         self._unseen += size
         if self._unseen < _BETWEEN_LOOKS or self._stepping:
@@ -102,7 +107,6 @@ class Watch(TorchFunctionMode):
 
     @torch.compiler.disable
     def _after_step(self, *_: object) -> None:
-        # Other optimizers may be about to step, so nothing is refused until the next pass.
         self._stepping, self._resting = False, True
 
     @never_compile_alone
@@ -128,7 +132,7 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         given = tensors_in(args, kwargs)
         if name_of(func) in EXPANDING:
-            self._resting = False
+            self._resting = self._resting and not given
             needed = bytes_needed(func, args, kwargs, _bytes_of(given))
         else:
             # A result is seldom larger than its operands. But an operand may be a whole data set.
@@ -136,7 +140,7 @@ class Watch(TorchFunctionMode):
             sizes = [min(_bytes_of([tensor]), 2 * self._largest) for tensor in operands]
             needed = sum(sizes) if name_of(func) in _JOINS else max(sizes, default=0)
         if not self._resting:
-            self.expect(needed)
+            self._expect(needed)
         result = func(*args, **kwargs)
         made = [t for t in tensors_in(result) if viewed(t) is t and not any(t is other for other in given)]
         size = _bytes_of(made)

@@ -48,7 +48,7 @@ class Value:
     def __init__(self, tensor: Tensor, call: Call | None) -> None:
         self.call = call
         self.kept: Kept | None = None
-        self.rebuilt: Tensor | None = None
+        self.rebuilt: Kept | None = None
         self.original: TensorWeakRef | None = TensorWeakRef(tensor)
         self.version = version(tensor)
         self.nbytes = tensor.nbytes
@@ -64,11 +64,11 @@ class Value:
         return self.kept is not None or self.rebuilt is not None or self.alive() is not None
 
     def fetch(self) -> Tensor:
-        tensor = self.alive() if self.rebuilt is None else self.rebuilt
-        if tensor is not None:
+        if (tensor := self.alive()) is not None:
             return tensor
-        assert self.kept is not None
-        return self.kept.unpack()
+        holder = self.kept or self.rebuilt
+        assert holder is not None
+        return holder.unpack()
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +167,7 @@ class Tape:
         for call in calls:
             tensors |= call.run(tensors)
             for value in to_hold.intersection(call.values()):
-                value.rebuilt = tensors[value]
+                value.rebuilt = Kept(tensors[value])  # it may be a view of a weight
                 self._rebuilt.add(value)
             for value in [value for value in tensors if last_use.get(value, call) is call]:
                 del tensors[value]
