@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -10,3 +12,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def quick_guard(monkeypatch):
+    """For tests whose shortages are simulated: no watching of resident memory, and no garbage collection."""
+    monkeypatch.setattr("safetrain._memory.limits.Limit.enforced", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("safetrain._memory.call.free_memory", lambda _: None)

@@ -1,23 +1,15 @@
 """A failure at each allocation of a step ends as the undisturbed step does, or in the documented error."""
 
-import contextlib
-
 import pytest
 import torch
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory import call, limits
 from tests.memory.games import Pair, batch, seed_all
 
 SCHEDULES = ["simultaneous", "alternating", "two_calls"]
 
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    """A thousand new guards would each watch resident memory and collect garbage."""
-    monkeypatch.setattr(limits.Limit, "enforced", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(call, "free_memory", lambda _: None)
+pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def guarded(schedule, *, coupled, plan):

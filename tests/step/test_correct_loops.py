@@ -1,7 +1,7 @@
 """Correct code raises no alarm (any warning fails a test), and gets the gradient that it asked for."""
 
 import copy
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,13 +114,9 @@ def test_a_penalty_built_by_another_thread_is_not_stale():
     critic = nn.Sequential(nn.Conv1d(1, 2, 3), nn.Tanh(), nn.Conv1d(2, 1, 2)).double()
     (D,) = owned(critic)
     for _ in range(3):
-        real, slopes = data()[:, None].requires_grad_(), []
-        total = critic(real).sum()
-        work = threading.Thread(
-            target=lambda: slopes.extend(torch.autograd.grad(total, real, create_graph=True))
-        )  # noqa: B023
-        work.start()
-        work.join()
+        real = data()[:, None].requires_grad_()
+        with ThreadPoolExecutor() as other:
+            slopes = other.submit(torch.autograd.grad, critic(real).sum(), real, create_graph=True).result()
         check_call(D=(slopes[0].square().mean(), D))
 
 

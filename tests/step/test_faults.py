@@ -142,7 +142,7 @@ def test_two_optimizers_hold_each_others_parameters():
     game.opt_g.step()
     game.check(before)  # nothing trains, and torch says nothing
 
-    with pytest.raises(safetrain.LossError, match="'D': the loss reaches none.*does reach those of 'G'"):
+    with pytest.raises(safetrain.LossError, match=r"'D': the loss reaches none.*does reach those of 'G'"):
         gan_step(D=(game.d_loss(fake), game.opt_g), G=(game.g_loss(game.G(game.x)), game.opt_d))
     game.check(before)
 

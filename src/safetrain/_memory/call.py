@@ -19,6 +19,7 @@ from safetrain._memory.batch import Batch
 from safetrain._memory.failure import OutOfMemoryError, Shortage, holders
 from safetrain._memory.ladder import Plan, halved, piece_sizes, spans
 from safetrain._memory.limits import free_memory
+from safetrain._memory.lone import lone_sample_mended
 from safetrain._memory.merge import Merger
 from safetrain._memory.offload import can_offload, offloading
 from safetrain._memory.options import Size
@@ -155,6 +156,8 @@ class Call:
             with contextlib.ExitStack() as stack:
                 if plan.offload and self.scope.accelerators:
                     stack.enter_context(offloading(self.scope.device))
+                if span is not None and span[1] - span[0] == 1 and not self.scope.accelerators:
+                    stack.enter_context(lone_sample_mended(self.scope.layers))
                 if plan.recompute:
                     stack.enter_context(recomputing(self.modules))
                 return self.function(*part.args, **part.kwargs)
@@ -247,7 +250,8 @@ class Call:
                 cap = plan.resolution or full
                 size = min(full[0], cap[0]), min(full[1], cap[1])
                 if smaller := resolution.smaller(size, options.min_resolution, options.multiple_of):
-                    self._at(smaller)  # a batch that can't be shrunk must not leave that in the plan
+                    if not self.history.holding:  # where the arguments include history at the old size
+                        self._at(smaller)  # a batch that can't be shrunk must not leave that in the plan
                     return replace(plan, resolution=smaller)
         return None
 

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from safetrain._errors import SafeTrainWarning
+from safetrain._errors import SafeTrainWarning, UsageError
 from safetrain._memory.ladder import Ladder, Plan
 from safetrain._memory.limits import Limit
 from safetrain._memory.options import Options
 from safetrain._memory.together import Together
 from safetrain._where import warn
+
+FORMAT = 1
 
 log = logging.getLogger("safetrain")
 
@@ -86,8 +88,27 @@ class History:
             self._said.add(cause)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.ladder.state_dict(), "windows": self._windows, "dropped": self.dropped}
+        return {
+            "format": FORMAT,
+            **self.ladder.state_dict(),
+            "windows": self._windows,
+            "dropped": self.dropped,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.ladder.load_state_dict(state)
-        self._windows, self.dropped = int(state.get("windows", 0)), int(state.get("dropped", 0))
+        """Either all of it is loaded, or none."""
+        version = state.get("format") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise UsageError(
+                f"This oom_guard state has format {version}, from a newer safetrain. Upgrade safetrain."
+            )
+        try:
+            if version != FORMAT:
+                raise ValueError(f"format {version!r}")
+            windows, dropped = int(state["windows"]), int(state["dropped"])
+            self.ladder.load_state_dict(state)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(
+                "This isn't the state of an oom_guard. Pass what its state_dict() returned."
+            ) from error
+        self._windows, self.dropped = windows, dropped

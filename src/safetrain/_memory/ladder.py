@@ -8,10 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from safetrain._errors import UsageError
 from safetrain._memory.options import Options, Size, is_count, is_size
 
-FORMAT = 1
 FIRST_PAUSE = 100
 _LONGEST_PAUSE = FIRST_PAUSE * 2**8
 
@@ -133,7 +131,6 @@ class Ladder:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
             "plans": [asdict(plan) for plan in self._trail],
             "clean": self._clean,
             "pause": self._pause,
@@ -141,21 +138,11 @@ class Ladder:
             "too_large": self._too_large,
         }
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves that this guard's rungs don't allow are left out."""
-        version = state.get("format") if isinstance(state, Mapping) else None
-        if is_count(version) and version > FORMAT:  # type: ignore[operator]
-            raise UsageError(
-                f"This oom_guard state has format {version}, from a newer safetrain. Upgrade safetrain."
-            )
-        try:
-            plans = [self._permitted(Plan(**plan)) for plan in state["plans"]]
-            clean, pause, climbed = int(state["clean"]), int(state["pause"]), bool(state["climbed"])
-            too_large = None if state["too_large"] is None else int(state["too_large"])
-        except (KeyError, TypeError, ValueError, IndexError):
-            version = None
-        if version != FORMAT:
-            raise UsageError("This isn't the state of an oom_guard. Pass what its state_dict() returned.")
+        plans = [self._permitted(Plan(**plan)) for plan in state["plans"]]
+        clean, pause, climbed = int(state["clean"]), int(state["pause"]), bool(state["climbed"])
+        too_large = None if state["too_large"] is None else int(state["too_large"])
         self._trail = list(dict.fromkeys([Plan(), *plans]))
         self._clean, self._pause, self._climbed, self._too_large = clean, pause, climbed, too_large
         self._trial = None
@@ -165,7 +152,7 @@ class Ladder:
         if not (plan.micro_batch is None or is_count(plan.micro_batch)) or not (
             size is None or is_size(size)
         ):
-            raise ValueError
+            raise ValueError(plan)
         if size is not None and floor is not None and "resolution" in rungs:
             step = self._options.multiple_of
             floors = (floor, floor) if isinstance(floor, int) else floor

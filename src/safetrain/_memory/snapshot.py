@@ -149,6 +149,11 @@ class HeldGradients:
         self._values = {key: grad.clone() for key, grad in held.items()} if torch.is_grad_enabled() else held
         self._versions = {key: (id(grad), grad._version) for key, grad in held.items()}
 
+    def forget(self, parameters: Sequence[Tensor]) -> None:
+        """gan_step has discarded these parameters' gradients for good."""
+        for parameter in parameters if self._values else ():
+            self._values.pop(id(parameter), None)
+
     def changed(self) -> bool:
         """Whether a backward pass has left gradients since this was made or last restored."""
         return any(

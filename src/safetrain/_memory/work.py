@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +39,14 @@ class _NextRound(BaseException):
     """The piece has come to a phase that must wait until the other pieces have been through this one."""
 
 
+def _different_calls() -> UsageError:
+    return UsageError(
+        "To fit in memory this function ran several times for one batch, and made different gan_step calls. Make the "
+        "same calls for any samples, with a loss of None where an update doesn't apply, and keep counters that "
+        "decide on them outside the guarded function."
+    )
+
+
 @dataclass
 class Job:
     """How to run the function, for one attempt."""
@@ -59,6 +67,8 @@ class Work:
     span: Span | None = None
     applied: list[StepReport] = field(default_factory=list)
     moved: list[Sequence[Tensor]] = field(default_factory=list)
+    names: list[Sequence[str]] = field(default_factory=list)
+    """The updates of each phase that has begun. Every run must have the same."""
     entries: list[Snapshot] = field(default_factory=list)
     team: Team | None = None
     committed: bool = False
@@ -71,7 +81,7 @@ class Work:
 
     def part(self, span: Span) -> Work:
         """Some of these samples, which from here on step on their own."""
-        return Work(self.scope, span, list(self.applied), list(self.moved))
+        return Work(self.scope, span, list(self.applied), list(self.moved), list(self.names))
 
     def attempt(self, job: Job, spans: Sequence[Span] | None) -> list[Any]:
         """Each piece's result. Whatever stops it, `undo` must follow."""
@@ -79,7 +89,7 @@ class Work:
             self.held = HeldGradients(self.scope)
             self.entries = [Snapshot(self.scope)] * (len(self.applied) + 1)
         if spans is None:
-            result = _Run(self, job, self.entries[:], Tally(), 1.0, last=True, alone=True).call(self.span)
+            result = _Run(self, job, self.entries[:], Tally(), 1.0, first=True, last=True).call(self.span)
             self.own_backward = self.held.changed()
             return [result]
         while True:
@@ -92,25 +102,21 @@ class Work:
         total = spans[-1][1] - spans[0][0]
         own: gradients.Gradients = {}
         for span in spans:
-            share = (span[1] - span[0]) / total if job.mean else 1.0
+            fraction, first = (span[1] - span[0]) / total, span is spans[0]
+            run = _Run(self, job, cursors, tally, fraction, first=first, last=span is spans[-1])
             self.switches.restore()
             # Each piece starts from the gradients that the caller left, since only the function knows whether it
             # clears them. Under a mean the shares add up to one such start.
-            self.held.restore(empty=() if job.mean or span is spans[0] else self.scope.parameters)
+            self.held.restore(empty=() if job.mean or first else self.scope.parameters)
             with contextlib.suppress(_NextRound):
-                results.append(
-                    _Run(self, job, cursors, tally, share, last=span is spans[-1], alone=False).call(span)
-                )
+                results.append(run.call(span))
             if self.held.changed():
                 self.own_backward = True
                 found = {key: p.grad for key, p in self.scope.parameters.items() if p.grad is not None}
-                gradients.add(own, {key: gradient * share for key, gradient in found.items()})
+                gradients.add(own, {key: gradient * run.share for key, gradient in found.items()})
                 del found
-        if results and (len(results) < len(spans) or (tally.losses and len(self.applied) < len(cursors))):
-            raise UsageError(
-                "The pieces of this batch made different gan_step calls. Make the same calls for any samples, with "
-                "a loss of None where an update doesn't apply."
-            )
+        if 0 < len(results) < len(spans):
+            raise _different_calls()
         for key, gradient in own.items() if results else ():
             self.scope.parameters[key].grad = gradient
         return results or None
@@ -118,6 +124,7 @@ class Work:
     def undo(self) -> None:
         """Back to the end of the last phase that was applied."""
         self.switches.restore()
+        del self.names[len(self.applied) :]
         if self.entries:
             # The function's own step has used up the gradients that it started with.
             self.held.restore(empty=self.scope.parameters if self.own_steps else ())
@@ -133,13 +140,14 @@ class _Run:
         job: Job,
         cursors: list[Snapshot],
         tally: Tally,
-        share: float,
+        fraction: float,
         *,
+        first: bool,
         last: bool,
-        alone: bool,
     ) -> None:
-        self.share, self.last, self.tally = share, last, tally
-        self._work, self._job, self._alone = work, job, alone
+        self.share, self.last, self.tally = fraction if job.mean else 1.0, last, tally
+        self._work, self._job, self._fraction = work, job, fraction
+        self._first, self._alone = first, first and last
         self._cursors = cursors  # the state in which this piece is to enter each segment
         self._live = len(cursors) - 1  # the first phase that isn't applied
         self._phase = 0
@@ -156,11 +164,8 @@ class _Run:
             self._enter(0)
         with self._current(), self._rebuilt.following() if self._rebuilt else contextlib.nullcontext():
             result = job.run(span)
-        if self._phase < self._live:
-            raise UsageError(
-                "Run again on the same batch, this function made fewer gan_step calls. Keep counters and whatever "
-                "else decides on them outside the guarded function, and pass them in."
-            )
+        if self._phase < len(work.names):
+            raise _different_calls()
         if not self.last:
             self._cursors[self._live] = Snapshot(work.scope)
         return detached(result)
@@ -185,15 +190,24 @@ class _Run:
                 segment, (t for holder, name in scope.slots if (t := holder.get(name)) is not None)
             )
 
-    def begin(self, team: Team | None) -> StepReport | None:
-        self._work.team = team or self._work.team
-        if self._phase < self._live:
-            return self._work.applied[self._phase]
-        if self._phase > self._live:
+    def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
+        work, phase = self._work, self._phase
+        work.team = team or work.team
+        if phase > self._live:
             if not self._alone:
                 raise _NextRound
             self.tally = Tally()
-        return None
+        if self._first and phase >= self._live:
+            work.names[phase:] = [names]
+        elif work.names[phase : phase + 1] != [names]:
+            raise _different_calls()
+        if phase >= self._live:
+            return None
+        report = work.applied[phase]
+        if self._job.mean:
+            return report
+        # The pieces' reports will be added up.
+        return replace(report, losses={name: loss * self._fraction for name, loss in report.losses.items()})
 
     def weigh(self, losses: Iterable[Tensor]) -> None:
         if self._rebuilt is not None:
@@ -221,6 +235,7 @@ class _Run:
             self._exit = None
             work.applied.append(report)
             work.moved.append(moved)
+            work.held.forget(moved)
             work.committed = False
 
     def _stepping(self, *_: object) -> None:

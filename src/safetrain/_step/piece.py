@@ -27,8 +27,8 @@ class Piece(Protocol):
     tally: Tally
     """What the batch's earlier pieces gave for the current phase."""
 
-    def begin(self, team: Team | None) -> StepReport | None:
-        """A phase starts. If an earlier run applied it to this batch, say what it did."""
+    def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
+        """A phase of these updates starts. If an earlier run applied it to this batch, say what it did."""
 
     def weigh(self, losses: Iterable[Tensor]) -> None:
         """These losses are about to be differentiated."""

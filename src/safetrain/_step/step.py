@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Never
 
 import torch
@@ -84,7 +85,7 @@ class _Call:
 
     def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
         part = self.piece
-        applied = None if part is None else part.begin(self.team)
+        applied = None if part is None else part.begin(self.team, [update.name for update in updates])
         routes = self._routes(updates)
         later: set[int] = set()
         if rest:
@@ -113,9 +114,9 @@ class _Call:
                     phase.conclude(self.scaling, self.team, part)
                 else:
                     phase.measure()
-                    phase.report.losses = losses
             finally:
-                extend(self.report, phase.report)
+                # The phase's own report has the whole batch's losses, and the call's has this piece's.
+                extend(self.report, phase.report if part is None else replace(phase.report, losses=losses))
         if part is not None:
             part.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
 
@@ -146,7 +147,8 @@ class _Call:
 
     def _seed(self, loss: Tensor, share: float) -> Tensor | None:
         if self.scaling is not None:
-            return (self.scaling.scale(loss.device) * share).to(loss.dtype).reshape(loss.shape)
+            scale = self.scaling.scale(loss.device).to(torch.promote_types(loss.dtype, torch.float32))
+            return (scale * share).to(loss.dtype).reshape(loss.shape)
         return None if share == 1 else torch.full_like(loss, share)
 
     def fail(self, error: BaseException) -> None:

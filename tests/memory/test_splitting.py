@@ -1,0 +1,217 @@
+"""Splitting arguments and merging results."""
+
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import safetrain
+from safetrain import gan_step, oom_guard
+from tests.memory.games import fits, oom
+from tests.step.tools import after_step, assert_weights, data, gradient, mlp, sgd
+
+pytestmark = pytest.mark.usefixtures("quick_guard")
+
+Point = namedtuple("Point", "x y")
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: torch.Tensor
+    names: list
+    weight: float = 0.5
+
+
+def split(micro_batch, *modules, **options):
+    def decorate(function):
+        step = oom_guard(*modules, rungs=["split"], **options)(function)
+        step.load_state_dict({**step.state_dict(), "plans": [{"micro_batch": micro_batch}]})
+        return step
+
+    return decorate
+
+
+def test_any_nesting_is_split_and_merged():
+    x, seen = torch.arange(10.0).view(5, 2), []
+    boxes = [torch.zeros(n, 4) for n in range(5)]
+    given = {
+        "a": Sample(x, list("abcde")),
+        "b": [Point(x + 1, np.arange(5))],
+        "boxes": boxes,
+        "ids": tuple("vwxyz"),
+    }
+
+    @split(2)
+    def step(batch, gain, *, sizes):
+        seen.append(
+            (len(batch["a"].image), batch["a"].names, len(batch["boxes"]), batch["ids"], gain.item(), sizes)
+        )
+        return batch
+
+    result = step(given, torch.tensor(3.0), sizes=[64, 64, 3])
+    assert seen[1] == (2, ["c", "d"], 2, ("x", "y"), 3.0, [64, 64, 3])
+    assert torch.equal(result["a"].image, x)
+    assert (result["a"].names, result["a"].weight, result["ids"]) == (list("abcde"), 0.5, tuple("vwxyz"))
+    assert result["b"][0].y.tolist() == [0, 1, 2, 3, 4]
+    assert [len(box) for box in result["boxes"]] == [0, 1, 2, 3, 4]
+
+
+def test_a_list_of_two_tensors_is_not_two_samples():
+    @split(1)
+    def step(batch):
+        images, labels = batch
+        return [images.mean(), labels.sum()]
+
+    assert step([torch.tensor([[1.0], [3.0]]), torch.tensor([4, 5])]) == [2, 9]
+
+
+def test_scalars_merge_by_share():
+    x = torch.arange(7.0, requires_grad=True)
+
+    @split(3)
+    def step(x):
+        return x.mean(), x.mean().item(), len(x), (x > 1).sum(), bool((x > 5).any()), "text", None
+
+    mean, number, *rest = step(x)
+    assert (mean.item(), number) == pytest.approx((3, 3))
+    assert not mean.requires_grad
+    assert rest == [7, 5, True, "text", None]
+
+
+def test_a_result_without_a_batch_dimension_is_announced():
+    with pytest.warns(safetrain.SplitWarning, match="no batch dimension"):
+        assert split(2)(lambda x: x.mean(0))(torch.arange(12.0).view(4, 3)).tolist() == [4.5, 5.5, 6.5]
+
+
+def test_batch_dim_by_name():
+    @split(2, batch_dim={"sequence": 1, "table": None})
+    def step(sequence, labels, table):
+        assert (sequence.shape, labels.shape, table.shape) == ((3, 2), (2,), (9,))
+        return sequence.view(-1).view(3, 2), labels
+
+    sequence, labels = torch.randn(3, 4), torch.arange(4)
+    torch.testing.assert_close(step(sequence, labels, table=torch.zeros(9)), (sequence, labels))
+
+
+def test_lengths_that_disagree_ask_for_the_mapping_only_when_it_matters():
+    room = [4]
+    step = oom_guard(rungs=["split"])(lambda x, table: fits(room[0], x))
+    step(torch.zeros(4), torch.zeros(9))
+    room[0] = 2
+    with pytest.raises(safetrain.UsageError, match=r"x has 4, table has 9.*batch_dim=\{'table': None\}"):
+        step(torch.zeros(4), torch.zeros(9))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_uneven_pieces_with_accumulation_and_clipping(reduction, scaled):
+    network, batches = mlp(), [data(7), data(5)]
+    optimizer, scaler = sgd(network), torch.amp.GradScaler("cpu", growth_interval=1, enabled=scaled)
+
+    def loss(x):
+        return getattr(network(x).sin(), reduction)()
+
+    total = sum(map(loss, batches)) / 2
+    norm = torch.cat([g.flatten() for g in gradient(total, network)]).norm()
+    expected, last = after_step(total * 0.01 / (norm + 1e-6), network), loss(batches[1]).detach()
+
+    @split(3, network, reduction=reduction)
+    def step(x):
+        report = gan_step(net=(loss(x), optimizer), accumulate=2, clip_norm=0.01, scaler=scaler)
+        assert report.grad_norms["net"] > 0
+        return report
+
+    first, second = map(step, batches)
+    assert (first.stepped, second.stepped) == ((), ("net",))
+    torch.testing.assert_close((second.losses["net"], second.grad_norms["net"]), (last, norm))
+    assert_weights(expected, network)
+    assert scaler.get_scale() == (131072 if scaled else 1)
+
+
+def test_a_loss_that_only_some_pieces_have():
+    network, x = mlp(), data(4)
+    wanted = torch.tensor([True, True, False, False])
+    expected = after_step((network(x).sum(1) * wanted).mean(), network)
+    optimizer = sgd(network)
+    step = split(2, network)(
+        lambda x, wanted: gan_step(net=(network(x).sum(1).mean() if wanted.any() else None, optimizer))
+    )
+    assert step(x, wanted).stepped == ("net",)
+    assert_weights(expected, network)
+
+
+@pytest.mark.parametrize("skipping", [0, 1])
+def test_pieces_that_make_different_calls_are_refused(skipping):
+    network = mlp()
+    optimizer = sgd(network)
+    before = after_step(network(data()).sum() * 0, network)
+    step = split(1, network)(
+        lambda x, i: None if i == skipping else gan_step(net=(network(x).mean(), optimizer))
+    )
+    with pytest.raises(safetrain.UsageError, match="different gan_step calls"):
+        step(data(2), torch.arange(2))
+    assert_weights(before, network)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_function_that_only_calls_backward(clears):
+    network, x = mlp(), data(5)
+    network(data()).mean().backward()
+    earlier = [p.grad.clone() * (not clears) for p in network.parameters()]
+    expected = [a + b for a, b in zip(earlier, gradient(network(x).sin().mean(), network), strict=True)]
+
+    @oom_guard(network, rungs=["split"])
+    def step(x):
+        if clears:
+            network.zero_grad(set_to_none=False)
+        network(x).sin().mean().backward()
+        fits(2, x)
+
+    step(x)
+    torch.testing.assert_close([p.grad for p in network.parameters()], expected)
+
+
+def test_what_a_failed_attempt_did_to_its_arguments_and_flags_is_undone():
+    network, seen = nn.Linear(1, 1), []
+
+    @oom_guard(network, rungs=["split"])
+    def step(batch):
+        x = batch.pop("x")
+        seen.append((network.training, network.weight.requires_grad, x.requires_grad))
+        x.requires_grad = True
+        network.eval().requires_grad_(False)
+        fits(1, x)
+        network.train().requires_grad_(True)
+
+    step({"x": torch.zeros(2)})
+    assert seen == [(True, True, False)] * 4
+
+
+def test_an_argument_changed_in_place():
+    failures = []
+
+    def double(x):
+        x *= 2
+        if failures and failures.pop():
+            raise oom()
+        return x
+
+    step = oom_guard()(double)
+    failures[:] = [True]
+    with pytest.raises(safetrain.UsageError, match="in place"):
+        step(torch.ones(2))
+    failures[:] = [True]
+    assert step(torch.ones(2)).tolist() == [2, 2]  # now that it knows, it keeps a copy
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_lone_samples_through_a_channels_last_instance_norm(inplace):
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.InstanceNorm2d(4), nn.ReLU(inplace), nn.Conv2d(4, 2, 3))
+    network = network.to(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 9, 9)
+    expected, optimizer = after_step(network(x).sin().mean(), network), sgd(network)
+    split(1, network)(lambda x: gan_step(net=(network(x).sin().mean(), optimizer)))(x)
+    assert_weights(expected, network, rtol=1e-4, atol=1e-5)
