@@ -40,6 +40,12 @@ class Scaling:
         """A phase attempted a step."""
         self._overflowed = overflowed or bool(self._overflowed)
 
+    def postpone(self) -> None:
+        """Leave what was recorded to the next call's update."""
+        if self._overflowed is not None:
+            overflowed, waited = POSTPONED.get(self._scaler, (False, 0))
+            POSTPONED[self._scaler] = overflowed or self._overflowed, waited
+
     def update(self, engines: Sequence[Engine], accumulate: int) -> None:
         """Update the scale if a step was attempted, once no window is open.
 

@@ -80,6 +80,7 @@ class _Call:
         self.piece = piece.current.get()
         self.retention = Retention()
         self.report = StepReport()
+        self.failed = False
         self.distributed = ranks.in_a_group()
         self.team = ranks.team_for(_parameters(engines)) if self.distributed else None
 
@@ -152,6 +153,7 @@ class _Call:
         return None if share == 1 else torch.full_like(loss, share)
 
     def fail(self, error: BaseException) -> None:
+        self.failed = True
         for parameter in _parameters(self.engines).values():
             parameter.grad = None
         if not isinstance(error, Exception):
@@ -170,7 +172,11 @@ class _Call:
 
     def close(self) -> None:
         self.retention.release()
-        if self.scaling is not None:
+        if self.scaling is None:
+            return
+        if self.piece is not None and (self.failed or not self.piece.last):
+            self.scaling.postpone()  # oom_guard has more runs to make for this batch
+        else:
             self.scaling.update(self.engines, self.options.accumulate)
 
 
