@@ -14,6 +14,17 @@ REVERSAL = f"""
         return 2 * x.detach() - x
     {OPTIMIZERS}
 """
+GUARDED = f"""
+    {WITH_NORM}
+    calls = iter(range(10**6))
+    def fail(module, args, output):
+        if next(calls) in (2, 5):  # The third call of D, in the first attempt and in its repeat.
+            raise torch.OutOfMemoryError("CUDA out of memory")
+    D.register_forward_hook(fail)
+    @safetrain.oom_guard(G, D, rungs=["{{}}"])
+    def train(z, real):
+        {{}}
+"""
 
 CORRECT = {
     "tutorial": (TUTORIAL, WITH_NORM),
@@ -38,6 +49,10 @@ CORRECT = {
         """,
     ),
     "G starts after 30 undetached D steps": (f"update(d_loss(real, G(z)), opt_d)\nif step >= 30: {G_STEP}",),
+    "separate steps for real, fake and replayed": (
+        "for data, label in (real, 1), (G(z), 0), (G(z).detach(), 0):\n    update(bce(D(data), label), opt_d)\n"
+        + G_STEP,
+    ),
     "five D steps to one": (f"{D_STEP}if step % 5 == 4: {G_STEP}",),
     "accumulation": (
         """
@@ -198,8 +213,37 @@ CORRECT = {
         "opt_table = torch.optim.SparseAdam(table.parameters())",
     ),
     "compiled and parallel": (TUTORIAL, f"G, D = torch.compile(G), nn.DataParallel(D); {OPTIMIZERS}"),
+    "TorchScript, lazy layers and a loss network": (
+        D_STEP + "update(bce(D(G(z)), 1) + nn.MSELoss()(G(z), real), opt_g)",
+        f"G, D = torch.jit.script(G), nn.Sequential(nn.LazyLinear(5), nn.LazyLinear(1)); {OPTIMIZERS}",
+    ),
+    "autocast and spectral norm of both kinds": (
+        "with torch.autocast('cpu'): loss = d_loss(real, G(z).detach())\nupdate(loss, opt_d)\n" + G_STEP,
+        f"nn.utils.spectral_norm(D[0]); nn.utils.parametrizations.spectral_norm(D[2]); {OPTIMIZERS}",
+    ),
+    "torch.func": (
+        "slopes = torch.vmap(torch.func.grad(lambda x: D(x).sum()))(real)\n"
+        "update(d_loss(real, G(z).detach()) + slopes.square().mean(), opt_d)\n" + G_STEP,
+    ),
+    "an attack on the input": (
+        "(slope,) = torch.autograd.grad(bce(D(real.requires_grad_()), 1), real)\n"
+        "update(d_loss(real + 0.1 * slope.sign(), G(z).detach()), opt_d)\n" + G_STEP,
+    ),
+    "steps inside the backward pass": (
+        "d_loss(real, G(z).detach()).backward()",
+        """
+        for p in D.parameters():
+            p.register_post_accumulate_grad_hook(lambda p, o=torch.optim.Adam([p]): (o.step(), o.zero_grad())[1])
+        """,
+    ),
     "gan_step": (GAN_STEP.format(""), WITH_NORM),
     "gan_step, accumulating": (GAN_STEP.format(", accumulate=2, clip_norm=1.0"),),
+    "oom_guard, recomputing": ("train(z, real)", GUARDED.format("recompute", GAN_STEP.format(""))),
+    "oom_guard, splitting": ("train(z, real)", GUARDED.format("split", GAN_STEP.format(""))),
+    "oom_guard around plain steps": (
+        "train(z, real)",
+        GUARDED.format("split", f"{D_STEP.strip()}; {G_STEP.strip()}"),
+    ),
     "mode_guard's frozen part and cured RNN": (
         "with safetrain.mode_guard(G, rnn, frozen=[G[1]]):\n"
         f"    {D_STEP}    update(bce(D(G(rnn(z)[0])), 1), opt_g)",
@@ -208,6 +252,7 @@ CORRECT = {
 }
 
 
+@pytest.mark.filterwarnings("always::safetrain.SplitWarning")
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", CORRECT)
 def test_no_alarm(name, seed, tmp_path):

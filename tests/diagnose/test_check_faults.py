@@ -109,6 +109,17 @@ FAULTS = {
         opt_g.step()
         """,
     ),
+    "each optimizer holds the other's network": (
+        "rival-gradient",
+        "D",
+        """
+        update(d_loss(real, G(z)), opt_d)
+        opt_g.zero_grad()
+        bce(D(G(z)), 1).backward()  # <-
+        opt_g.step()
+        """,
+        "opt_g, opt_d = adam(D), adam(G)",
+    ),
     "never cleared": (
         "reused-gradient",
         "D",
@@ -153,7 +164,7 @@ FAULTS = {
     ),
     "detached fake as the whole loss": (
         "dead-term",
-        "D",
+        "G",
         """
         fake = G(z)
         update(d_loss(real, fake.detach()), opt_d)
@@ -219,6 +230,12 @@ FAULTS = {
         "G",
         TUTORIAL.replace("1), opt_g)", "1))"),
         "opt_d = adam(D)\nopt_g = torch.optim.Adam(G.parameters())  # <-",
+    ),
+    "the only optimizer never steps": (
+        "never-steps",
+        "D",
+        "bce(D(real), 1).backward()\nif step == 9: break",
+        "opt_d = torch.optim.Adam(D.parameters())  # <-",
     ),
     "parameters replaced by loading": (
         "replaced-parameters",

@@ -17,7 +17,7 @@ def paragraph(text: str, label: str = "", indent: int = 2) -> str:
     """`text` wrapped under a hanging label. Its own line breaks stay, and `code` isn't broken."""
     first = " " * indent + label
     rest = " " * len(first)
-    lines = []
+    lines: list[str] = []
     for line in printable(text).splitlines():
         # `printable` has spelled out every zero byte, so it is free to stand for a space that must not break.
         glued = re.sub(r"`[^`]*`", lambda code: code[0].replace(" ", "\0"), line)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from safetrain._diagnose.check import dead
 from safetrain._diagnose.check.cuts import CONSTANT_TERM, CallWatcher, Cut, Stage
 from safetrain._diagnose.check.forward import CALLS
-from safetrain._diagnose.check.ledger import Ledger, is_zero, sample
+from safetrain._diagnose.check.ledger import Ledger, is_finite, is_zero, sample
 from safetrain._diagnose.check.report import Finding, Line
 from safetrain._diagnose.check.scene import Call, Owner, Pass, Pull, Scene, Term, Weight, here
 from safetrain._internals.nodes import Node
@@ -50,7 +50,8 @@ class BackwardWatcher:
 
     def _differentiate(self, call: EngineCall) -> Any:
         gradients = call.run()
-        if self._running is None and not _is_managed():
+        # torch.func asks for a graph whether or not one is wanted.
+        if self._running is None and not _started_by("safetrain._step.", "torch._functorch."):
             with unobserved():
                 line, found = here(), [gradient for gradient in gradients if isinstance(gradient, Tensor)]
                 nodes: list[Node] = [gradient.grad_fn for gradient in found if gradient.grad_fn is not None]
@@ -76,7 +77,7 @@ class BackwardWatcher:
         return call.run()
 
     def _accumulate(self, call: EngineCall, graph: Graph, notes: dict[Node, dict[str, Any]]) -> Any:
-        scene, managed = self._scene, _is_managed()
+        scene, managed = self._scene, _started_by("safetrain._step.")
         with ExitStack() as hooks:
             with unobserved():
                 scene.read_optimizers()
@@ -102,9 +103,15 @@ class BackwardWatcher:
             record.failed = False
         with unobserved():
             self._ledger.deposit(None if managed else record, receivers)
+            filled = 0
             for parameter in receivers:
+                filled |= scene.masks.get(id(parameter), 0)
                 weight = scene.weights[id(parameter)]
                 weight.pulled = weight.pulled or not is_zero(parameter.grad)
+                if weight.stepped_at < 0 and id(parameter) in scene.masks and parameter.grad is not None:
+                    weight.spoiled = not is_finite(parameter.grad)
+            for owner in scene.among(filled):
+                owner.followed = True
             if managed:  # It computes no gradient for a network that is in no optimizer, but one is due.
                 for key in graph.leaves.keys() & scene.weights.keys() - scene.masks.keys():
                     scene.weights[key].pulled = True
@@ -194,12 +201,12 @@ def _nearest(graph: Graph, start: Node, calls: dict[Node, Call]) -> Call | None:
     return None
 
 
-def _is_managed() -> bool:
-    """Whether safetrain's own step, and not the user's code, started this pass."""
+def _started_by(*packages: str) -> bool:
+    """Whether one of these packages, and not the user's code, started this pass."""
     frame: Any = sys._getframe(1)
     user = next(user_frames(), None)
     while frame is not None and frame is not user:
-        if str(frame.f_globals.get("__name__")).startswith("safetrain._step."):
+        if str(frame.f_globals.get("__name__")).startswith(packages):
             return True
         frame = frame.f_back
     return False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safetrain._diagnose.check.names import listed
 from safetrain._diagnose.check.report import Finding, Line
-from safetrain._diagnose.check.scene import Owner, Scene, Weight
+from safetrain._diagnose.check.scene import Owner, Scene
 from safetrain._diagnose.text import count
 
 
@@ -20,30 +20,33 @@ class Coverage:
     explained: int = 0  # The optimizers that the findings are about.
 
 
-def _is_stuck(scene: Scene, weight: Weight) -> bool:
-    """It gets gradients and stays as it is. One change may be a clamp, or weights being loaded."""
-    return weight.pulled and weight.stepped_at < 0 and weight.changes < min(2, scene.tick)
+def _stuck(scene: Scene) -> dict[int, Tensor]:
+    """The parameters that get gradients and stay as they are."""
+    # Changes are counted at steps. A single one may be a clamp, or weights being loaded.
+    moving = min(2, scene.most_steps() - 1) if scene.tick else 1
+    return {
+        key: weight.parameter
+        for key, weight in scene.weights.items()
+        if weight.pulled and weight.stepped_at < 0 and weight.changes < moving
+    }
 
 
 def waiting(scene: Scene) -> dict[Owner, list[Tensor]]:
     """The optimizers that haven't stepped, with those of their parameters that are stuck for that reason."""
     stepping = sum(owner.bit for owner in scene.owners.values() if owner.steps or owner.wrapped)
     found: dict[Owner, list[Tensor]] = {}
-    for key, weight in scene.weights.items():
+    for key, parameter in _stuck(scene).items():
         mask = scene.masks.get(key, 0)
-        if mask and not mask & stepping and _is_stuck(scene, weight):
-            found.setdefault(scene.among(mask)[-1], []).append(weight.parameter)
+        if mask and not mask & stepping:
+            found.setdefault(scene.among(mask)[-1], []).append(parameter)
     return found
 
 
 def judge(scene: Scene) -> Coverage:
     """For a run that has had its chance to step every optimizer."""
     result = Coverage()
-    unowned = {
-        key: weight.parameter
-        for key, weight in scene.weights.items()
-        if key not in scene.masks and _is_stuck(scene, weight)
-    }
+    # With no step at all, the script may not be one that trains.
+    unowned = {key: value for key, value in _stuck(scene).items() if key not in scene.masks and scene.tick}
     stuck = waiting(scene)
     for owner in scene.owners.values():
         if owner in stuck:
@@ -59,13 +62,19 @@ def judge(scene: Scene) -> Coverage:
 
 
 def _never_steps(scene: Scene, owner: Owner, parameters: list[Tensor]) -> Finding:
-    network, steps = scene.describe(parameters), max(other.steps for other in scene.owners.values())
-    label = scene.label(owner)
+    network, label = scene.describe(parameters), scene.label(owner)
+    weights = [scene.weights[id(parameter)] for parameter in parameters]
+    span = f"{count(scene.most_steps(), 'step')} of the others" if scene.tick else "the whole run"
     message = (
-        f"Gradients reach {network} (at {scene.weights[id(parameters[0])].line}), but {label}, which is "
-        f"built here, didn't step once in {count(steps, 'step')} of the others. Those parameters never learn."
+        f"Gradients reach {network} (at {weights[0].line}), but {label}, which is built here, didn't step "
+        f"once in {span}. Those parameters never learn."
     )
     fix = f"Call `step()` on {label} after its backward pass. If it starts later on purpose, raise `--steps`."
+    if any(weight.spoiled for weight in weights):
+        fix = (
+            "Its gradients are NaN or infinite, which makes a GradScaler skip the step. "
+            "`torch.autograd.set_detect_anomaly(True)` names the operation."
+        )
     return Finding.at(owner.built, "never-steps", network, message, fix)
 
 
@@ -81,7 +90,7 @@ def _successors(scene: Scene, owner: Owner, unowned: dict[int, Tensor]) -> dict[
         return {}
     shapes = Counter(parameter.shape for parameter in orphans)
     for sighting in scene.covering(unowned):
-        own = {id(p): p for p in sighting.module.parameters() if id(p) in unowned}
+        own: dict[int, Tensor] = {id(p): p for p in sighting.module.parameters() if id(p) in unowned}
         if Counter(parameter.shape for parameter in own.values()) == shapes:
             return own
     # A new head has other shapes. It is known by its place: the rest of its network is this optimizer's.
@@ -144,11 +153,17 @@ def _judge_unowned(scene: Scene, unowned: dict[int, Tensor], result: Coverage) -
 
 
 def judge_idle(scene: Scene, result: Coverage, *, has_dead_term: bool) -> None:
-    """Optimizers that did nothing, where no other finding says why."""
+    """Optimizers that did nothing, where no other finding says why, and those that can't be judged."""
     running = {id(p) for sighting in scene.modules.values() for p in sighting.module.parameters()}
     for owner in scene.owners.values():
         keys = set(map(id, owner.parameters()))
         weights = [scene.weights[key] for key in keys & scene.weights.keys()]
+        if owner.had_gradients and not owner.followed:
+            message = (
+                f"The gradients of {scene.label(owner)} don't come straight from `backward()` (as with FSDP, "
+                "master weights or `autograd.grad`), so which losses they hold wasn't judged."
+            )
+            result.notes.append(Finding.at(owner.built, "not-followed", scene.trained_by(owner), message))
         if owner.bit & result.explained or owner.had_gradients or owner.wrapped:
             continue
         if any(weight.stepped_at >= 0 and weight.pulled for weight in weights) and not owner.steps:
@@ -156,7 +171,9 @@ def judge_idle(scene: Scene, result: Coverage, *, has_dead_term: bool) -> None:
         label, network = scene.label(owner), scene.trained_by(owner)
         pulled = any(weight.pulled for weight in weights)
         # A gradient of exactly zero is a loss whose weight starts at 0.
-        cut_off = not weights and not keys.isdisjoint(running) and not has_dead_term
+        cut_off = not weights and not keys.isdisjoint(running)
+        if cut_off and owner.steps and has_dead_term:
+            continue  # That finding shows where the cut is.
         if owner.stepped is None or not (pulled or cut_off):
             what = "had no gradient in any step" if owner.steps else "didn't step"
             message = f"{label} {what}, so its updates weren't judged. If it starts later, raise `--steps`."

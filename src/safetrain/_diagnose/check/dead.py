@@ -98,7 +98,10 @@ def dead_terms(scene: Scene, explained: int) -> Iterator[Finding]:
                 f"{name}'s input here is cut from its graph, so the backward pass at {first.line} reaches "
                 f"only {name}, whose gradients are cleared before it steps. That loss trains nothing."
             )
-            yield Finding.at(call.line, KIND, name, message, _REATTACH)
+            starved = [owner for owner in scene.owners.values() if owner.steps and not owner.had_gradients]
+            yield Finding.at(
+                call.line, KIND, listed(map(scene.trained_by, starved)) or name, message, _REATTACH
+            )
 
 
 def _only_on_cut_input(record: Pass) -> Call | None:

@@ -70,7 +70,7 @@ def _holder() -> str | None:
 
     def steps(name: str) -> int:
         nodes = Graph(tensors[name]).edges
-        return len({(call.tick) for node in nodes for call, _ in node.metadata.get(CALLS, ())})
+        return len({call.tick for node in nodes for call, _ in node.metadata.get(CALLS, ())})
 
     best = max(tensors, key=steps, default=None)
     return best if best is not None and steps(best) >= _FEWEST - 1 else None

@@ -26,8 +26,11 @@ def _values(tensor: Tensor) -> Tensor | None:
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
     values = readable(tensor)
-    if values is None or values.layout == torch.strided:
-        return values
+    if values is None:
+        return None
+    if values.layout == torch.strided:
+        # Between its uses, a sharded parameter keeps its shape and has no memory.
+        return values if values.untyped_storage().nbytes() or not values.numel() else None
     return values.coalesce().values() if values.is_sparse else None
 
 
@@ -47,7 +50,7 @@ def is_zero(gradient: Tensor | None) -> bool:
     return values is not None and not (values.numel() and (values[(0,) * values.dim()] or values.any()))
 
 
-def _is_finite(gradient: Tensor) -> bool:
+def is_finite(gradient: Tensor) -> bool:
     values = _values(gradient)
     return values is None or bool(values.sum().isfinite() or values.isfinite().all())
 
@@ -97,7 +100,7 @@ class Ledger:
             self._judge_reuse(owner, entries)
         # A fused optimizer is handed the scaler's overflow, and skips by itself.
         if "non-finite" not in scene.findings and not getattr(owner.optimizer, "found_inf", False):
-            self._judge_values(owner, [p for p, grad in gradients if not _is_finite(grad)])
+            self._judge_values(owner, [p for p, grad in gradients if not is_finite(grad)])
         if owner.steps == 0 and parameters:
             for error in placement_faults([owner.optimizer], {p.device for p in parameters}):
                 message, _, fix = str(error).rpartition("\n")
@@ -112,8 +115,11 @@ class Ledger:
                 weight.stepped_at = scene.tick
             if (entry := self._entries.get(id(parameter))) is not None:
                 entry.passes, entry.spent_by, entry.version_spent = [], owner, version(entry.gradient)
-        # Master weights and hand-written updates change parameters that no optimizer holds.
-        for weight in scene.weights.values():
+        self.note_changes()
+
+    def note_changes(self) -> None:
+        """Master weights and hand-written updates change parameters without an optimizer."""
+        for weight in self._scene.weights.values():
             if weight.stepped_at < 0 and weight.changes < 2 and weight.sample is not None:
                 now, before = sample(weight.parameter), weight.sample
                 same = now is not None and now.shape == before.shape and torch.equal(now.to(before), before)

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -30,7 +31,7 @@ def variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
             seen[id(value)] = value
             yield path, value
             if issubclass(type(value), nn.Module):
-                queue.extend((path + step, part, depth) for step, part in _parts(value))  # type: ignore[arg-type]
+                queue.extend((path + step, part, depth) for step, part in _parts(value))
             if depth < _DEEPEST:
                 queue.extend((path + step, part, depth + 1) for step, part in _contents(value))
 
@@ -40,16 +41,16 @@ def _parts(module: nn.Module) -> Iterator[tuple[str, object]]:
         yield (f"[{name}]" if name.isdigit() else f".{name}"), part
 
 
-def _contents(value: object) -> list[tuple[str, object]]:
+def _contents(value: Any) -> list[tuple[str, object]]:
     # Only types are asked, and only plain containers read: a proxy or a lazy mapping would run the user's code.
     kind = type(value)
     if issubclass(kind, _OPAQUE):
         return []
     if issubclass(kind, list | tuple):
-        items = (list if issubclass(kind, list) else tuple).__iter__(value)  # type: ignore[arg-type]
+        items = (list if issubclass(kind, list) else tuple).__iter__(value)
         return [(f"[{place}]", item) for place, item in zip(range(_MOST_ITEMS), items, strict=False)]
     if issubclass(kind, dict):
-        pairs = itertools.islice(dict.items(value), _MOST_ITEMS)  # type: ignore[arg-type,var-annotated]
+        pairs = itertools.islice(dict.items(value), _MOST_ITEMS)
         return [(f"[{key!r}]", item) for key, item in pairs if type(key) in (str, int)]
     if str(kind.__module__).startswith(_FRAMEWORKS) and not issubclass(kind, nn.Module):
         return []
@@ -83,8 +84,13 @@ class Names:
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:
-    """'a', 'a and b', 'a, b, c and 4 more'."""
+    """'a', 'a and b', 'a, b, c and 4 more'. Many parts of one network are 'net.{a, b, c and 4 more}'."""
     shown = list(dict.fromkeys(names))
+    alike = itertools.takewhile(
+        lambda parts: len(set(parts)) == 1, zip(*(n.split(".")[:-1] for n in shown), strict=False)
+    )
+    if len(shown) > 2 and (home := "".join(f"{parts[0]}." for parts in alike)):
+        return f"{home}{{{listed((name.removeprefix(home) for name in shown), most)}}}"
     if len(shown) > most + 1:
         shown[most:] = [f"{len(shown) - most} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

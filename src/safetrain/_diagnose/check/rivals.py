@@ -7,11 +7,11 @@ only if their losses pull the same output of one of them, the *judge*, in opposi
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from safetrain._diagnose.check.report import Finding
-from safetrain._diagnose.check.scene import Owner, Pass, Pull, Scene, Update
+from safetrain._diagnose.check.scene import Owner, Pass, Pull, Scene, Slot
 
 _UNANIMOUS = 0.9
 _SOME = 0.25  # Real and fake samples may share one batch.
@@ -51,63 +51,68 @@ class _Leak(NamedTuple):
     into_judge: bool
 
 
-def _by_slot(update: Update) -> list[list[_Act]]:
-    slots: dict[tuple[int, int], dict[Hashable, _Act]] = {}
-    for record in update.passes:
+def _by_slot(passes: Iterable[Pass], optimizers: int = -1) -> dict[Slot, list[_Act]]:
+    """The pulls that reach these optimizers. Passes of one kind are alike, so the last of each will do."""
+    slots: dict[Slot, dict[Hashable, _Act]] = {}
+    for record in passes:
         for place, pull in enumerate(record.pulls):
-            if pull.reaches & update.owner.bit:  # Accumulated passes are alike, so one of a kind will do.
+            if pull.reaches & optimizers:
                 slots.setdefault(pull.call.slot, {})[record.kind, place] = _Act(record, pull)
-    return [list(acts.values()) for acts in slots.values()]
+    return {slot: list(acts.values()) for slot, acts in slots.items()}
 
 
-def _into_judge(scene: Scene, judge: Owner, acts: list[_Act]) -> Iterator[_Leak]:
+def _into_judge(scene: Scene, judge: Owner, acts: list[_Act], everything: list[_Act]) -> Iterator[_Leak]:
     """The judge's own losses pull real one way and fake the other. The generator's loss comes on top."""
+    others = acts
+    if all(act.pull.feeders for act in acts):
+        # With nothing but generated data in the update, the judge's own loss may have been cleared unused.
+        used = {record.kind for record in scene.passes if record.used_by & judge.bit}
+        if not any(act.record.kind in used and not act.pull.feeders for act in everything):
+            others = [*acts, *(act for act in everything if act.record.kind not in used)]
+    has_lost_real = any(not other.pull.feeders for other in others[len(acts) :])
     for act in acts:
-        for rival in scene.among(act.pull.feeders & act.record.used_by)[:1]:
+        for rival in scene.among(act.pull.feeders & (-1 if has_lost_real else act.record.used_by))[:1]:
             own = [
-                o for o in acts if o is not act and (not o.pull.feeders or o.record.kind != act.record.kind)
+                other for other in others if not other.pull.feeders or other.record.kind != act.record.kind
             ]
             both_ways = all(any(other.pulls(sign) for other in own) for sign in (act.sign(), -act.sign()))
             if both_ways or any(act.mirrors(other) and act.calls() <= other.calls() for other in own):
                 yield _Leak(judge, rival, act, into_judge=True)
 
 
-def _into_generator(scene: Scene, generator: Owner, acts: list[_Act], real: set[Hashable]) -> Iterator[_Leak]:
+def _into_generator(
+    scene: Scene, generator: Owner, acts: list[_Act], everything: list[_Act]
+) -> Iterator[_Leak]:
     """The generator's own loss pulls the judge's output one way, and the judge's loss pulls it back."""
+    real = {act.sign() for act in everything if not act.pull.feeders and not act.pull.call.input_is_cut}
     for act in acts:
-        slot, judges = act.pull.call.slot, act.pull.call.owners
+        judges = act.pull.call.owners
         for rival in scene.among(judges & act.record.used_by)[:1]:
-            for own in acts:
-                if own.record.kind == act.record.kind:
+            for own in acts + (everything if real else []):
+                if own.record.kind == act.record.kind or not own.pull.reaches & generator.bit:
                     continue
-                # If the judge uses both passes, its own is the one that opposes what it is told of real data.
-                shared = own.record.used_by & judges
-                by_score = act.pulls(-own.sign()) and (not shared or (slot, own.sign()) in real)
-                if by_score or (act.mirrors(own) and (not shared or act.calls() > own.calls())):
+                # The generator's own loss asks for the score of real data. Failing that, it is known by
+                # being kept out of the judge's update.
+                is_apart = not own.record.used_by & judges
+                by_score = act.pulls(-own.sign()) and (own.sign() in real if real else is_apart)
+                if by_score or (
+                    act.mirrors(own) and (act.calls() > own.calls() or (is_apart and own.record.used_by))
+                ):
                     yield _Leak(generator, rival, act, into_judge=False)
 
 
 def leaks(scene: Scene) -> Iterator[Finding]:
-    slots = [(update.owner, _by_slot(update)) for update in scene.updates]
-    real: set[Hashable] = {
-        (act.pull.call.slot, act.sign())
-        for owner, groups in slots
-        for acts in groups
-        for act in acts
-        if act.pull.call.owners & owner.bit and not act.pull.feeders and not act.pull.call.input_is_cut
-    }
+    everything = _by_slot(scene.passes)
+    slots = [(update.owner, _by_slot(update.passes, update.owner.bit)) for update in scene.updates]
     updates = Counter(owner for owner, _ in slots)
     times: Counter[tuple[Owner, Owner]] = Counter()
     first: dict[tuple[Owner, Owner], _Leak] = {}
     for owner, groups in slots:
         found = {
             (leak.victim, leak.rival): leak
-            for acts in groups
-            for leak in (
-                _into_judge(scene, owner, acts)
-                if acts[0].pull.call.owners & owner.bit
-                else _into_generator(scene, owner, acts, real)
-            )
+            for slot, acts in groups.items()
+            for find in [_into_judge if acts[0].pull.call.owners & owner.bit else _into_generator]
+            for leak in find(scene, owner, acts, everything.get(slot, acts))
         }
         times.update(found.keys())
         first = found | first
@@ -127,17 +132,14 @@ def _worded(scene: Scene, leak: _Leak) -> Finding:
         "to lose."
     )
     if leak.into_judge:
-        fix = (
-            f"Call `{optimizer}.zero_grad()` after this pass and before {victim}'s own, or pass "
-            "`inputs=list(generator.parameters())` here. `safetrain.gan_step` sends each loss to its own "
-            "optimizer."
-        )
+        network = "generator" if " " in rival else rival  # It may be a list of names.
+        first = f"Pass `inputs=list({network}.parameters())` here"
     else:
-        fix = (
-            f"Give {rival} a detached input for its own loss, at {call.line}, or call "
-            f"`{optimizer}.zero_grad()` after this pass and before {victim}'s own. `safetrain.gan_step` "
-            "sends each loss to its own optimizer."
-        )
+        first = f"Detach the input of {rival} for its own loss, at {call.line}"
+    fix = (
+        f"{first}, or order the calls so: this pass, `{optimizer}.zero_grad()`, that optimizer's own pass, "
+        "its step. `safetrain.gan_step` sends each loss to its own optimizer."
+    )
     return Finding.at(leak.act.record.line, "rival-gradient", victim, message, fix)
 
 
@@ -149,15 +151,10 @@ def stale_graphs(scene: Scene) -> Iterator[Finding]:
             if (record.failed or record.used_by & reaches) and (record.line, owner) not in seen:
                 seen.add((record.line, owner))
                 name = scene.names.of(call.network)
-                outcome = (
-                    "torch refuses that"
-                    if record.failed
-                    else "torch didn't notice, and the gradient was used"
-                )
+                outcome = "" if record.failed else " torch doesn't notice, and the gradient is used."
                 message = (
                     f"This backward pass goes through {name}'s forward pass at {call.line}, but "
-                    f"{scene.label(owner)} has changed {name}'s weights since, at {owner.stepped}. "
-                    f"{outcome}."
+                    f"{scene.label(owner)} has changed {name}'s weights since, at {owner.stepped}.{outcome}"
                 )
                 fix = (
                     f"Run {name} again after its step, or detach its output if this loss isn't meant to "

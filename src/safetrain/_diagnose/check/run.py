@@ -107,7 +107,8 @@ def check(program: Program, publish: Callable[[Report], None], *, steps: int, sy
 
 def _print_traceback(error: BaseException) -> None:
     """As Python would print it, without the frames that the watching adds."""
-    ours = (os.path.dirname(__file__), os.path.join("_internals", "watching.py"), "<frozen runpy>")
+    added = (("_internals", "watching.py"), ("safetrain", "_guards", "device.py"))
+    ours = (os.path.dirname(__file__), *(os.path.join(*parts) for parts in added), "<frozen runpy>")
     relays = ("handle_torch_function", "__torch_function__")
     summary = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = summary

@@ -19,6 +19,8 @@ from safetrain._where import user_frames, user_line
 
 _REMEMBERED = 2000
 
+Slot = tuple[int, int]  # A module's id, and which of its outputs.
+
 
 def here() -> Line:
     return Line(*user_line())
@@ -34,6 +36,7 @@ class Owner:
     stepped: Line | None = None
     steps: int = 0
     had_gradients: bool = False
+    followed: bool = False  # Its gradients came from passes that were seen, or from gan_step.
     reuses: bool = False
     wrapped: bool = False  # It steps inside another optimizer's step.
 
@@ -48,6 +51,7 @@ class Weight:
     parameter: Tensor
     line: Line  # Of the first such backward pass.
     pulled: bool = False  # It got a gradient that isn't zero.
+    spoiled: bool = False  # While it waits for its first step: its last gradient wasn't finite.
     stepped_at: int = -1
     changes: int = 0  # How often it changed with no optimizer's help.
     sample: Tensor | None = None
@@ -71,7 +75,7 @@ class Call:
     owners: int
     line: Line
     tick: int
-    slot: tuple[int, int]
+    slot: Slot
     position: int
     is_score: bool
     input_is_cut: bool
@@ -154,6 +158,9 @@ class Scene:
                 masks[id(parameter)] = masks.get(id(parameter), 0) | owner.bit
         self.masks = masks
 
+    def most_steps(self) -> int:
+        return max((owner.steps for owner in self.owners.values()), default=0)
+
     def among(self, mask: int) -> list[Owner]:
         return [owner for owner in self.owners.values() if owner.bit & mask]
 
@@ -173,7 +180,9 @@ class Scene:
             )
             for sighting in self.modules.values()
         ]
-        for sighting, own in sorted(contents, key=lambda pair: -len(pair[1])):
+        for sighting, own in sorted(
+            contents, key=lambda pair: (-len(pair[1]), not self.names.get(pair[0].module))
+        ):
             if own and own <= left:
                 left -= own
                 yield sighting

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import os
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -36,10 +39,11 @@ from safetrain._errors import (
 )
 from safetrain._guards import mode_pending
 from safetrain._guards.calls import watching
+from safetrain._guards.scope import Patch
 from safetrain._internals.watching import EngineCall, intercepting_engine, unobserved
 
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
-_MOST_PASSES = 5000  # With no step between them.
+_MOST_PASSES = 1000  # With no step between them.
 # safetrain's other warnings announce what oom_guard does.
 _FAULTS = (
     ChainedGeneratorWarning,
@@ -84,8 +88,9 @@ class Watch:
             stack.enter_context(_followed_by(Optimizer, "__init__", self._built))
             stack.enter_context(_followed_by(nn.Module, "load_state_dict", self._loaded))
             stack.enter_context(_followed_by(warnings, "showwarning", self._warned))
-            for home in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
-                stack.enter_context(_replaced(home, "start_processes", self._spawning))
+            homes: list[Any] = [torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]]
+            for home in homes:
+                stack.enter_context(Patch(home, "start_processes", self._spawning))
             stack.enter_context(watching(self._calls))
             yield
 
@@ -166,10 +171,11 @@ class Watch:
             self._finish()
 
     def _has_seen_enough(self) -> bool:
-        most = max(owner.steps for owner in self._scene.owners.values())
-        return most >= self._steps * _PATIENCE or not coverage.waiting(self._scene)
+        return self._scene.most_steps() >= self._steps * _PATIENCE or not coverage.waiting(self._scene)
 
     def _finish(self) -> None:
+        if not self._done and torch.distributed.is_available() and torch.distributed.is_initialized():
+            atexit.register(_end_other_ranks)
         self._done = True
         self._stop("The script was stopped after its first steps.", True)
 
@@ -185,7 +191,8 @@ class Watch:
             scene.read_optimizers()
             found = [*scene.findings.values(), *rivals.stale_graphs(scene), *rivals.leaks(scene)]
             found += self._kept.findings()
-            covered = coverage.judge(scene) if complete and scene.tick else coverage.Coverage()
+            self._ledger.note_changes()
+            covered = coverage.judge(scene) if complete else coverage.Coverage()
             if complete and scene.tick:
                 found += dead.dead_terms(scene, covered.explained)
                 found += dead.unused_penalties(self._backward.penalties, self._backward.penalties_used)
@@ -199,6 +206,14 @@ class Watch:
         return steps, [once[key] for key in sorted(once)], [*scene.notes.values(), *covered.notes]
 
 
+def _end_other_ranks() -> None:
+    """Lightning starts the other ranks from this one. Unwatched, they would wait for it until a timeout."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.environ().get("LOCAL_RANK") != os.environ.get("LOCAL_RANK"):
+                child.kill()
+
+
 def _is_users(frame: Any) -> bool:
     return not str(frame.f_globals.get("__name__")).startswith(("safetrain.", "torch.", "runpy"))
 
@@ -209,17 +224,7 @@ def _is_nested_step() -> bool:
     return any(frame.f_code is wrapper.f_code for frame, _ in traceback.walk_stack(wrapper.f_back))
 
 
-@contextmanager
-def _replaced(home: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    original = getattr(home, name)
-    setattr(home, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(home, name, original)
-
-
-def _followed_by(home: Any, name: str, action: Callable[..., None]) -> Any:
+def _followed_by(home: Any, name: str, action: Callable[..., None]) -> Patch:
     original = getattr(home, name)
 
     @functools.wraps(original)
@@ -228,4 +233,4 @@ def _followed_by(home: Any, name: str, action: Callable[..., None]) -> Any:
         action(*args, **kwargs)
         return result
 
-    return _replaced(home, name, followed)
+    return Patch(home, name, followed)
