@@ -145,7 +145,7 @@ def settling() -> Iterator[Row]:
             f"{pieces} pieces": partial(Pair(8, 2).step_by_hand, batch, pieces, recompute)
             for pieces in (fewest, fewest + 1, 2 * fewest)
         }
-        times = race({"guard": partial(step, *batch), **by_hand}, rounds=15)
+        times = race({"guard": partial(step, *batch), **by_hand}, rounds=9)
         best = min(by_hand, key=times.seconds)
         ratio = times.ratio("guard", best)
         name = f"the same, {step.plan.describe()}: time over the best by hand ({best})"
@@ -228,25 +228,26 @@ def adversarial_step(
 
 
 def overhead() -> Iterator[Row]:
-    for width, samples, rounds in ((32, 16, 60), (8, 8, 300)):
+    for width, samples, rounds in ((32, 16, 30), (8, 8, 150)):
         G, D = dcgan(width)
         # A rate of zero does all the work and keeps the weights, so every contender computes the same thing.
-        step = partial(adversarial_step, G, D, *(torch.optim.Adam(net.parameters(), 0.0) for net in (G, D)))
+        opt_g, opt_d = (torch.optim.Adam(net.parameters(), 0.0) for net in (G, D))
+        step = partial(adversarial_step, G, D, opt_g, opt_d)
         batch = (
             torch.randn(samples, LATENT, 1, 1, device=DEVICE),
             torch.randn(samples, 3, 64, 64, device=DEVICE),
         )
-        steps = {
+        steps: dict[str, Callable[..., object]] = {
             "plain": step,
             "default": safetrain.oom_guard(G, D)(step),
-            "limited": safetrain.oom_guard(G, D, memory_limit="1TiB")(step),
+            "limited": safetrain.oom_guard(G, D, memory_limit=resident() + 500 * MIB)(step),
         }
         times = race({name: partial(run, *batch) for name, run in steps.items()}, rounds=rounds)
         ratio = times.ratio("default", "plain")
         name = f"nothing to do, on a conv pair's step of {times.seconds('plain') * 1e3:.0f} ms"
         yield f"{name}: time over the unguarded step's", f"{ratio:.3f}", verdict(ratio, 1.02)
         yield (
-            "the same with a memory_limit that is never reached",
+            "the same under a memory_limit with 500 MiB to spare",
             f"{times.ratio('limited', 'plain'):.3f}",
             "",
         )

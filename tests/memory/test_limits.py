@@ -174,8 +174,14 @@ def is_watching(limit, batch_bytes=0):
         return torch.overrides.has_torch_function((images(),))
 
 
-def test_far_from_the_default_it_watches_only_new_sizes_and_now_and_then(memory):
-    limit = Limit(None)
+def test_near_a_limit_it_always_watches(memory):
+    limit = Limit(400 * MIB)
+    assert all(is_watching(limit) for _ in range(3))
+
+
+@pytest.mark.parametrize("size", [None, 8 * GIB])
+def test_far_from_a_limit_it_watches_only_new_sizes_and_now_and_then(memory, size):
+    limit = Limit(size)
     assert [is_watching(limit, size) for size in (5, 5, 4, 6, 6)] == [True, False, False, True, False]
     assert sum(is_watching(limit) for _ in range(250)) == 1
 
@@ -184,7 +190,7 @@ def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):
     limit = Limit(None)
     assert [is_watching(limit), is_watching(limit)] == [True, False]
     memory.total = 100 * MIB
-    later = limits.time.monotonic() + 1
+    later = limits.time.monotonic() + 2
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: later))
     assert is_watching(limit)
 

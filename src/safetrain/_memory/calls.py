@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ BACKWARD_PASSES: frozenset[Function] = frozenset(
     {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 )
 
+_CONTAINERS = (tuple, list, dict)
 _OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _ASSIGNMENTS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())})
 _EXPOSE_THE_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"})
@@ -25,13 +26,15 @@ def name_of(func: Function) -> str:
     return getattr(func, "__name__", "")
 
 
-def leaves(value: object) -> Iterator[object]:
+def leaves(values: Iterable[object]) -> list[object]:
     """Everything in nested tuples, lists and dicts."""
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+    found: list[object] = []
+    for value in values:
+        if isinstance(value, _CONTAINERS):
+            found += leaves(value.values() if isinstance(value, dict) else value)
+        else:
+            found.append(value)
+    return found
 
 
 def tensors_in(*values: object) -> list[Tensor]:

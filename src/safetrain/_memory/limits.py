@@ -56,19 +56,20 @@ class Limit:
         """Inside this block, going over the limit raises `torch.OutOfMemoryError`."""
         if device.type != "cpu":
             return nullcontext() if self.limit is None else _allocator_capped(device, self.limit)
-        if self.limit is None and batch_bytes <= self._batch_bytes and self._is_far():
+        if batch_bytes <= self._batch_bytes and self._is_far():
             return nullcontext()
         return self._watched(modules, batch_bytes)
 
     def _is_far(self) -> bool:
-        """Whether the host has room for many times what such an attempt took, so that watching is a waste."""
+        """Whether there is room for many times what such an attempt took, so that watching is a waste."""
         self._unwatched += 1
         if self._unwatched > 200:  # a model may grow while its batch doesn't
             return False
         if time.monotonic() > self._far_until:
-            if math.isinf(self._growth) or host_room() < 8 * self._growth + 2**29:
+            held = resident()
+            if self._ceiling(held) - held < 8 * self._growth + 2**29:
                 return False
-            self._far_until = time.monotonic() + 0.5
+            self._far_until = time.monotonic() + 1
         return True
 
     @contextmanager

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from safetrain._guards.scope import eager
 from safetrain._internals.activations import gradient_bytes, viewed
 from safetrain._internals.guard_hooks import never_compile_alone
 from safetrain._memory import host
@@ -99,13 +100,13 @@ class Watch(TorchFunctionMode):
                 f"holds {host.format_size(resident)} of the {host.format_size(self._ceiling)} that it may."
             )
 
-    @torch.compiler.disable
+    @eager
     def _before_step(self, weights: int, *_: object) -> None:
         self._stepping = True
         if host.resident() + 3 * weights > self._ceiling:
             host.trim()  # a step can't be stopped halfway, and Adam's first one builds its state
 
-    @torch.compiler.disable
+    @eager
     def _after_step(self, *_: object) -> None:
         self._stepping, self._resting = False, True
 
@@ -121,23 +122,21 @@ class Watch(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         return self._watched(func, args, kwargs or {})
 
-    @torch.compiler.disable
+    @eager
     def _watched(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if func in BACKWARD_PASSES:
             _check_nodes_behind(tensors_in(args[0]))
             return func(*args, **kwargs)
-        if written_by(
-            func, args, kwargs
-        ):  # stopping a loop of these, such as an EMA, would leave it half done
+        # Stopping a loop of changes in place, such as an EMA, would leave it half done.
+        if written_by(func, args, kwargs):
             return func(*args, **kwargs)
-        given = tensors_in(args, kwargs)
+        given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if name_of(func) in EXPANDING:
             self._resting = self._resting and not given
             needed = bytes_needed(func, args, kwargs, _bytes_of(given))
         else:
             # A result is seldom larger than its operands. But an operand may be a whole data set.
-            operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-            sizes = [min(_bytes_of([tensor]), 2 * self._largest) for tensor in operands]
+            sizes = [min(_bytes_of([tensor]), 2 * self._largest) for tensor in given]
             needed = sum(sizes) if name_of(func) in _JOINS else max(sizes, default=0)
         if not self._resting:
             self._expect(needed)
