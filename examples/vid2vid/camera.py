@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from examples.common import images
-from examples.vid2vid.footage import Pixels
+from examples.vid2vid.footage import Pixels, read_frame
 
 TRAINING = ("astronaut.png", "motorcycle_left.png", "rocket.jpg", "ihc.png")
 HELD_OUT = ("coffee.png", "chelsea.png")
@@ -45,7 +45,7 @@ class Scene:
 def load_scenes(size: int) -> tuple[list[Scene], list[Scene]]:
     """The scenes to train on, and those held out."""
     training, held_out = (
-        [Scene(images.read_rgb(images.bundled(name), short_side=2 * size), size, vary) for name in names]
+        [Scene(read_frame(images.bundled(name), 2 * size), size, vary) for name in names]
         for names, vary in ((TRAINING, True), (HELD_OUT, False))
     )
     return training, held_out

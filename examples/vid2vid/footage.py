@@ -52,6 +52,17 @@ class Maps:
         return np.array(Image.fromarray(pixels).resize((width, height), method))
 
 
+def read_frame(path: Path, size: int) -> Pixels:
+    """An RGB picture with a shorter side of `size`."""
+    return _scaled(images.read_rgb(path, short_side=size), size)
+
+
+def _scaled(pixels: Pixels, size: int) -> Pixels:
+    scale = size / min(pixels.shape[:2])
+    shape = [round(side * scale) for side in pixels.shape[1::-1]]
+    return cv2.resize(pixels, shape, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
+
+
 def class_numbers(pixels: Pixels, path: Path, classes: int, ignore: int | None = None) -> NDArray[np.int32]:
     """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal."""
     labels = np.atleast_3d(pixels)
@@ -83,7 +94,7 @@ class Clip:
 
     def read(self) -> tuple[Pixels, Pixels | None]:
         """The frames as (time, height, width, 3) with a shorter side of `size`, and their maps."""
-        frames = [images.read_rgb(x, short_side=self.size) if isinstance(x, Path) else x for x in self.frames]
+        frames = [read_frame(x, self.size) if isinstance(x, Path) else x for x in self.frames]
         for name, frame in zip(self.frames, frames, strict=True):
             if frame.shape != frames[0].shape:
                 raise InputError(f"{name} and {self.frames[0]} differ in shape, but are frames of one clip.")
@@ -175,9 +186,7 @@ def _read_video(path: Path, size: int) -> list[Pixels]:
     room = psutil.virtual_memory().available // 2
     try:
         while (frame := video.read()[1]) is not None:
-            scale = size / min(frame.shape[:2])
-            shape = frames[0].shape[1::-1] if frames else [round(side * scale) for side in frame.shape[1::-1]]
-            frames.append(cv2.resize(frame, shape, interpolation=cv2.INTER_AREA)[..., ::-1])
+            frames.append(_scaled(np.ascontiguousarray(frame[..., ::-1]), size))
             if len(frames) * frames[0].nbytes > room:
                 raise InputError(
                     f"{path} doesn't fit in memory after {len(frames)} frames. Extract its frames into a "

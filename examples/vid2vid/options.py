@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, object]] = {
     },
     "demo": {
         "out": Path("runs/vid2vid-demo"),
-        "steps": 300,
+        "steps": 200,
         "minutes": 2.7,
         "save_every": 100,
         "size": 48,

@@ -18,6 +18,7 @@ from examples.vid2vid.chunks import run_chunks
 from examples.vid2vid.wrap_script import HOOK, Names, Script, take_apart
 
 SIZE_MULTIPLE = 64  # Its flow module rounds sizes down to this.
+_LIST = "<list>"
 
 
 def run_training(path: Path, arguments: Sequence[str], options: Namespace) -> None:
@@ -51,12 +52,12 @@ class Loop:
         def train(start: int, fresh: bool) -> None:
             nonlocal history, first
             if fresh:
-                history, first = script.history.run(scope), start
+                history, first = _pack(script.history.run(scope)), start
             inputs = script.inputs.run(scope | {script.index: start})
             # The script takes index 0 to mean that there is no history.
             scope[script.index] = start - first
             history = self.guard(inputs, history)
-            scope.update(self.shown | history)
+            scope.update(_unpack(self.shown | history))
 
         try:
             run_chunks(self.guard, starts, train)
@@ -98,19 +99,33 @@ class Loop:
             updates[name] = loss, optimizer
 
         # A copy, since the script appends to its history in place and a retry must start from the old one.
-        results = self.script.body.run(self.scope | _copy(inputs | history) | {"loss_backward": gather})
+        results = self.script.body.run(
+            self.scope | _unpack(_pack(inputs) | history) | {"loss_backward": gather}
+        )
         safetrain.gan_step(updates)
-        results = _copy(results)
+        results = _pack(results)
         history = {name: results.pop(name) for name in history}
         # Pictures and figures aren't all per sample, so they don't go through the guard's merging.
         self.shown = results
         return history
 
 
-def _copy(value: Any) -> Any:
-    """New containers of detached tensors, laid out as the script's `.view` calls need."""
+def _pack(value: Any) -> Any:
+    """A detached copy, with each list as a dict: the guard would split `[None, None]` in a batch of two."""
+    if isinstance(value, list):
+        return {_LIST: _pack(tuple(value))}
     if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_copy, value))
-    return value.detach().contiguous() if isinstance(value, Tensor) else value
+        return {key: _pack(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_pack, value))
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _unpack(value: Any) -> Any:
+    """Undoes `_pack`, with the tensors laid out as the script's `.view` calls need."""
+    if isinstance(value, dict):
+        items = {key: _unpack(item) for key, item in value.items()}
+        return list(items[_LIST]) if _LIST in items else items
+    if isinstance(value, tuple):
+        return tuple(map(_unpack, value))
+    return value.contiguous() if isinstance(value, Tensor) else value

@@ -81,9 +81,11 @@ def repair_checkout(patches: Patches) -> None:
         patches.set(import_module("util.html"), "HTML", lambda *_, **__: mock.Mock())
     patches.set(import_module("models.flownet").FlowNet, "initialize", _initialize_flow)
     patches.wrap(import_module("models.vid2vid_model_G").Vid2VidModelG, "encode_input", _encode_checked)
+    patches.wrap(import_module("models.base_model").BaseModel, "build_pyr", _pyramid_of_any_batch)
     for name in ("models", "base_model", "networks", "flownet", "vid2vid_model_G", "vid2vid_model_D"):
         patches.set(import_module(f"models.{name}"), "torch", TorchWithCheckedCat())
-    # Before the datasets import it by name.
+    # Before the datasets import these by name.
+    patches.wrap(import_module("data.image_folder"), "make_grouped_dataset", _check_folder)
     patches.wrap(import_module("data.image_folder"), "check_path_valid", _check_counts)
     patches.wrap(import_module("data.temporal_dataset").TemporalDataset, "initialize", _check_lengths)
     for module, dataset in (("temporal_dataset", "TemporalDataset"), ("test_dataset", "TestDataset")):
@@ -108,6 +110,11 @@ def _initialize_flow(self: Any, opt: argparse.Namespace) -> None:
     self.flowNet, self.resample = estimate, warp
 
 
+def _pyramid_of_any_batch(original: Original, self: Any, frames: Tensor | None, **named: Any) -> Any:
+    # It calls .view on a slice in time, which works only with one sample on each GPU.
+    return original(self, None if frames is None else frames.contiguous(), **named)
+
+
 def _encode_checked(original: Original, self: Any, labels: Tensor, *args: Any, **named: Any) -> Any:
     if self.opt.label_nc:
         safetrain.check_labels(labels, self.opt.label_nc)
@@ -130,9 +137,17 @@ def _get_checked_image(
     return labels[:1]  # Grey may be saved as three equal colours.
 
 
+def _check_folder(original: Original, folder: str) -> list[list[str]]:
+    sequences: list[list[str]] = original(folder) if Path(folder).is_dir() else []
+    if not sequences:
+        raise InputError(
+            f"There are no frames in {Path(folder).resolve()}. Set --dataroot to the folder that holds "
+            f"{Path(folder).name}. Relative paths start in the checkout."
+        )
+    return sequences
+
+
 def _check_counts(original: Original, these: list[list[str]], those: list[list[str]]) -> None:
-    if not these or not those:
-        raise InputError("A folder under --dataroot, such as train_A or train_B, holds no images.")
     if len(these) != len(those):
         a, b = (Path(clips[0][0]).parents[1] for clips in (these, those))
         raise InputError(f"{a} holds {len(these)} sequences, but {b} holds {len(those)}.")

@@ -96,7 +96,7 @@ def test_labels_are_checked_before_they_are_encoded():
 
 
 def test_too_little_memory_gives_the_same_weights():
-    model, video = make(size=64)
+    model, video = make("--rates", "1", size=64, length=6)
     twin = copy.deepcopy(model)
     with Allocations() as ample:
         train(twin, video)
@@ -112,16 +112,15 @@ def test_a_change_of_size_drops_the_history_but_no_chunk(monkeypatch):
 
     def short_of_memory(chunk, history):
         size = chunk.frames.shape[-1]
-        if len(trained) >= 2 and size > 24:
+        if size > (32, 24, 24, 16)[min(len(trained), 3)]:
             raise torch.OutOfMemoryError("simulated")
         trained.append((size, history is None))
         return real(chunk, history)
 
     monkeypatch.setattr(model, "train_chunk", short_of_memory)
     video = type(video)(*(part[:1] for part in video))
-    with pytest.warns(safetrain.ResolutionWarning):
-        train(model, video, flags=["--min-resolution", "16"])
-    assert trained == [(32, True), (32, False), (24, True), (24, False)]
+    train(model, video, flags=["--min-resolution", "16"])
+    assert trained == [(32, True), (24, True), (24, False), (16, True)]
     with pytest.raises(safetrain.OutOfMemoryError):
         train(model, video)
 

@@ -49,6 +49,13 @@ def test_one_clip_is_read_in_order_and_its_end_is_held_out(tmp_path, data):
         assert frames.shape[1:] == (16, 24, 3) and (labels == LABELS[::2, ::2]).all()
 
 
+def test_small_pictures_are_scaled_up(tmp_path):
+    write_clip(tmp_path)
+    clips = load_clips(tmp_path / "frames", Maps(tmp_path / "labels", 3), size=256, length=5)[0]
+    for footage in clips + camera.load_scenes(256)[1]:
+        assert footage.shoot(np.random.default_rng(0), 2)[0].shape == (2, 256, 256, 3)
+
+
 def test_several_clips_hold_out_the_last(tmp_path):
     for name in ("clip2", "clip10", "clip1"):
         write_clip(tmp_path, name, 5)

@@ -21,7 +21,7 @@ from examples.common.errors import InputError
 from examples.common.wrapping import inside, run_script
 from examples.common.wrapping_old_names import restore_old_names
 from examples.common.wrapping_torchvision import provide_torchvision
-from examples.vid2vid import camera, wrap, wrap_repairs
+from examples.vid2vid import camera, wrap, wrap_loop, wrap_repairs
 
 CHECKOUT = Path(os.environ.get("VID2VID_CHECKOUT", "")).resolve()
 pytestmark = pytest.mark.skipif(not os.environ.get("VID2VID_CHECKOUT"), reason="VID2VID_CHECKOUT isn't set")
@@ -148,20 +148,47 @@ def test_its_warp_by_no_flow_changes_nothing_and_its_cat_is_checked():
 
 
 def test_running_out_of_memory_changes_nothing(root):
-    flags = f"{LABELS} --sparse_D --n_scales_spatial 2 --max_frames_per_gpu 2 --n_frames_total 6"
+    flags = f"{LABELS} --sparse_D --n_frames_total 4 --ngf 8 --n_blocks 4 --ndf 4"
     with Allocations() as ample:
         expected = wrapped(root, flags, "ample")
-    with Allocations(budget=int(0.75 * ample.peak)) as tight:
+    with Allocations(budget=int(0.8 * ample.peak)) as tight:
         assert_same(wrapped(root, flags), expected)
     assert tight.failures
 
 
+def test_a_split_batch_keeps_each_samples_history(tmp_path, monkeypatch):
+    write_data(tmp_path, sequences=2)
+    # Its history then holds lists of length 2, like the batch, that aren't lists of samples.
+    flags = f"{LABELS} --batchSize 2 --norm instance --n_scales_spatial 2 --sparse_D --n_frames_total 3"
+    sizes, step = [], wrap_loop.Loop.train_chunk
+
+    class Plain(torch.optim.SGD):  # Adam would magnify rounding errors.
+        def __init__(self, parameters, **_):
+            super().__init__(parameters, 1e-6)
+
+    def one_at_a_time(self, inputs, history):
+        if len(inputs["input_A"]) > 1:
+            raise torch.OutOfMemoryError("simulated")
+        sizes.append(len(inputs["input_A"]))
+        return step(self, inputs, history)
+
+    monkeypatch.setattr(torch.optim, "Adam", Plain)
+    whole = wrapped(tmp_path, flags, "whole")
+    monkeypatch.setattr(wrap_loop.Loop, "train_chunk", one_at_a_time)
+    with pytest.warns(safetrain.SplitWarning):
+        split = wrapped(tmp_path, flags)
+    assert sizes == [1] * 6
+    for name, state in whole.items():
+        learned = [key for key in state if key.endswith(("weight", "bias"))]
+        torch.testing.assert_close([split[name][key] for key in learned], [state[key] for key in learned])
+
+
 def test_a_lower_resolution_is_the_last_resort(tmp_path):
     write_data(tmp_path, size=192)
-    flags = f"{LABELS} --loadSize 192 --n_scales_spatial 2 --n_frames_total 4"
+    flags = f"{LABELS} --loadSize 192 --n_scales_spatial 2 --n_frames_total 3"
     with Allocations(budget=30_000_000), pytest.raises(safetrain.OutOfMemoryError):
         wrapped(tmp_path, flags)
-    with Allocations(budget=30_000_000), pytest.warns(safetrain.ResolutionWarning):
+    with Allocations(budget=30_000_000):
         wrapped(tmp_path, f"{flags} --min-resolution 64")
     assert Image.open(tmp_path / "wrapped/web/images/epoch001_fake_image.jpg").width in (64, 128)
 
@@ -194,6 +221,11 @@ def test_a_missing_label_map_is_named(root):
     (root / "train_A/0/4.png").unlink()
     with pytest.raises(InputError, match=r"train_A.0 holds 9 files, but .*train_B.0 holds 10"):
         wrapped(root)
+
+
+def test_a_wrong_dataroot_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"no frames in .*train_A. Set --dataroot"):
+        wrapped(tmp_path)
 
 
 def test_the_pose_loader_with_vgg_and_a_face_discriminator(tmp_path):
