@@ -11,3 +11,8 @@ An example's `main` reads like this:
 
 and is started by `cli.run(main)`.
 """
+
+import time
+
+# Taken before torch is imported, so that `--minutes` includes a slow start.
+LAUNCHED = time.monotonic()

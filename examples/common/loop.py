@@ -22,12 +22,11 @@ from pathlib import Path
 from typing import Generic, SupportsFloat, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from examples.common import saving
+from examples.common import LAUNCHED, saving
 from examples.common.errors import InputError
 from examples.common.world import World
 
@@ -72,7 +71,7 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
     if done:
         world.say(f"Resuming from step {done} of {path}.")
 
-    deadline = psutil.Process().create_time() + 60 * options.minutes if options.minutes else float("inf")
+    deadline = LAUNCHED + 60 * options.minutes if options.minutes else float("inf")
     batches = DataLoader(
         _Batches(job.batch), None, sampler=range(done, options.steps), num_workers=options.workers
     )
@@ -82,7 +81,13 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
             _seed(options.seed, done, world.rank)
             progress.advance(job.step(batch))
             done += 1
-            wish = _Stop.SIGNAL if signalled.is_set() else _Stop.TIME if time.time() > deadline else _Stop.NO
+            wish = (
+                _Stop.SIGNAL
+                if signalled.is_set()
+                else _Stop.TIME
+                if time.monotonic() > deadline
+                else _Stop.NO
+            )
             stop = _Stop(world.highest(wish))
             last = bool(stop) or done == options.steps
             if world.leads and (last or done % options.save_every == 0):

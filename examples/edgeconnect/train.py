@@ -18,7 +18,6 @@ from examples.edgeconnect.evaluation import Evaluator
 from examples.edgeconnect.networks import MULTIPLE_OF
 from examples.edgeconnect.options import RECIPE, parse
 
-PICTURE = "held-out.png"
 FIGURES = "held-out.json"
 
 
@@ -74,11 +73,11 @@ def train(options: Namespace, here: world.World) -> None:
         state={**networks, **optimizers, "guard": guarded},
         batch=sampler.training_batch,
         step=step,
-        preview=lambda: evaluator.draw(options.out / PICTURE),
+        preview=lambda: evaluator.draw(options.out / data.PICTURE),
     )
     done = loop.train(job, options, here)
     if here.leads:
-        evaluator.draw(options.out / PICTURE)
+        evaluator.draw(options.out / data.PICTURE)
         report(evaluator.figures(), done, photos, options.out)
 
 
@@ -113,4 +112,4 @@ def report(figures: Mapping[str, float], step: int, photos: data.Photos, out: Pa
         print(f"  filled with mean colour    {figures['baseline']:.4f}")
     if "precision" in figures:
         print(f"  edge precision, recall     {figures['precision']:.2f}, {figures['recall']:.2f}")
-    print(f"Masked input, edges, result and truth: {out / PICTURE}")
+    print(f"Masked input, edges, result and truth: {out / data.PICTURE}")

@@ -58,7 +58,7 @@ class _Steps:
             memory_limit=limit,
             min_resolution=options.min_resolution,
             multiple_of=MULTIPLE_OF,
-        )(self._train_step)
+        )(self.train_step)
         self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self._call)
 
     def without_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +109,7 @@ class _Steps:
                 patches.set(model, "iteration", model.iteration)
             yield
 
-    def _train_step(
+    def train_step(
         self, images: Tensor, grey: Tensor, edges: Tensor, masks: Tensor
     ) -> tuple[tuple[Tensor, ...], dict[str, Call]]:
         calls: dict[str, Call] = {}

@@ -76,10 +76,11 @@ def test_the_four_modes_build_on_each_other(tmp_path, capsys):
 
 def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, capsys):
     Image.open(images.bundled("coins.png")).save(tmp_path / "only.JPEG")
-    run(tmp_path / ".out", "--data", tmp_path, "--mode", "edge-inpaint")
+    for steps in (1, 2):  # The second time, the folder also holds the run's own picture.
+        run(tmp_path / "out", "--data", tmp_path, "--mode", "edge-inpaint", "--steps", steps)
     output = capsys.readouterr().out
     assert "on the training photograph" in output
-    assert "The edge generator is untrained" in output
+    assert output.count("The edge generator is untrained") == 1
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
