@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from typing import Literal
 
 import psutil
 import torch
 from torch import nn
 
 MIB = 2**20
+
+Rung = Literal["split", "recompute", "offload", "resolution"]
 
 
 def limit(options: Namespace, device: torch.device) -> str | int | None:
@@ -28,12 +31,13 @@ def limit(options: Namespace, device: torch.device) -> str | int | None:
     return used + options.memory_allowance * MIB
 
 
-def rungs(options: Namespace) -> tuple[str, ...]:
+def rungs(options: Namespace) -> tuple[Rung, ...]:
     """The ladder for a step that splits exactly.
 
     Splitting then comes first, since it repeats no work. Naming it tells the guard not to warn of it.
     """
-    return ("split", "recompute", "offload", *(("resolution",) if options.min_resolution else ()))
+    exact: tuple[Rung, ...] = ("split", "recompute", "offload")
+    return (*exact, "resolution") if options.min_resolution else exact
 
 
 def _warm_up(device: torch.device) -> None:

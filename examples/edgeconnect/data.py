@@ -154,7 +154,7 @@ class Sampler:
     def _draw(self, rng: np.random.Generator) -> NDArray[np.uint8]:
         paths = self.photos.training
         for _ in range(1000):
-            pixels = self.photos.reader.read(paths[rng.integers(len(paths))])
+            pixels = self.photos.reader.read(paths[int(rng.integers(len(paths)))])
             if pixels is not None:
                 return pixels
         raise InputError("None of the last 1000 images tried could be read. Has the folder moved?")
@@ -164,7 +164,8 @@ class Sampler:
         side = max(1, round(min(height, width) / self.zoom ** rng.random()))
         top, left = rng.integers(height - side + 1), rng.integers(width - side + 1)
         square = Image.fromarray(pixels[top : top + side, left : left + side])
-        return np.asarray(square.resize((self.size, self.size), Image.Resampling.BICUBIC), np.float32) / 255
+        square = square.resize((self.size, self.size), Image.Resampling.BICUBIC)
+        return np.divide(np.asarray(square), 255, dtype=np.float32)
 
     def _sample(self, image: NDArray[np.float32], rng: np.random.Generator, *, blind: bool) -> Batch:
         grey, mask = rgb2gray(image), masks.irregular(self.size, rng)
