@@ -62,14 +62,14 @@ def counting_once(trainer: Any) -> Iterator[set[int]]:
                 stack.enter_context(replaced(wrapper, "_on_after_step", lambda i=index: stepped.add(i)))
             yield stepped
     finally:
+        loop = trainer.fit_loop.epoch_loop
+        manual = loop.manual_optimization.optim_step_progress
         if stepped:
-            loop = trainer.fit_loop.epoch_loop
-            manual = loop.manual_optimization.optim_step_progress
             manual.increment_ready()
             manual.increment_completed()
-            # `global_step` reads this one once the module has its own kind of optimization back.
-            automatic = loop.automatic_optimization.optim_progress.optimizer.step.total
-            automatic.ready = automatic.completed = manual.total.completed
+        # `global_step` reads this one whenever the module has its own kind of optimization back.
+        automatic = loop.automatic_optimization.optim_progress.optimizer.step.total
+        automatic.ready = automatic.completed = manual.total.completed
 
 
 def logger_step(trainer: Any) -> int:
@@ -85,6 +85,23 @@ def logging_by_step(trainer: Any, stepped: Callable[[], bool]) -> Iterator[None]
         replaced(trainer.fit_loop.epoch_loop, "_should_accumulate", lambda: not stepped()),
         replaced(connector, "update_train_step_metrics", lambda: write() if stepped() else None),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def checkpointing_by_step(trainer: Any) -> Iterator[None]:
+    """Under manual optimization, ModelCheckpoint ignores `train_time_interval` and warns of `every_n_train_steps`."""
+
+    def as_automatic(hook: Callable[..., None]) -> Callable[..., None]:
+        def on_train_batch_end(*args: Any, **kwargs: Any) -> None:
+            with optimizing(trainer.lightning_module, automatic=True):
+                hook(*args, **kwargs)
+
+        return on_train_batch_end
+
+    with contextlib.ExitStack() as stack:
+        for saver in trainer.checkpoint_callbacks:
+            stack.enter_context(replaced(saver, "on_train_batch_end", as_automatic(saver.on_train_batch_end)))
         yield
 
 
@@ -137,6 +154,13 @@ def scheduling(trainer: Any, steps_after: Callable[[Any], int | None]) -> Iterat
 def log_sink(trainer: Any) -> Any:
     """What `self.log` hands its checked arguments to, as `sink.log(hook, name, value, **options)`."""
     return trainer._results
+
+
+def log_for_step(trainer: Any, name: str, value: Tensor, *, prog_bar: bool = False) -> None:
+    """In an epoch's first batch, `self.log` would wipe what `training_step` had logged before a hook logged."""
+    log_sink(trainer).log(
+        "safetrain", name, value, prog_bar=prog_bar, on_step=True, on_epoch=False, batch_size=1
+    )
 
 
 def running_hook(module: Any) -> contextlib.AbstractContextManager[None]:

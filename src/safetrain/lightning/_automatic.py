@@ -22,6 +22,7 @@ from safetrain._step import gradients, piece, ranks
 from safetrain._step.gradients import Gradients
 from safetrain._step.ledger import Ledger, parameters_of
 from safetrain.lightning._base import Step
+from safetrain.lightning._once import Progress
 from safetrain.lightning._windows import scaler_of
 
 _SUM = Ledger("loss")  # the key of the pieces' sum in the guard's tally
@@ -30,8 +31,8 @@ _SUM = Ledger("loss")  # the key of the pieces' sum in the guard's tally
 class Backward:
     """The backward passes of one batch."""
 
-    def __init__(self, trainer: Any, history: History) -> None:
-        self._trainer, self._history = trainer, history
+    def __init__(self, trainer: Any, history: History, progress: Progress) -> None:
+        self._trainer, self._history, self._progress = trainer, history, progress
         module = trainer.lightning_module
         self._optimized = parameters_of(trainer.optimizers[0])
         self._parameters: dict[int, Tensor] = {id(p): p for p in module.parameters()} | self._optimized
@@ -73,8 +74,10 @@ class Backward:
             return None
         part = piece.current.get()
         assert part is not None
-        # This makes the ranks meet as the guarded call ends, before any of them enters DDP's all-reduce.
-        part.begin(ranks.team_for(self._parameters) if ranks.in_a_group() else None)
+        if ranks.in_a_group():
+            # So the ranks meet as the guarded call ends, before any of them enters DDP's all-reduce.
+            work = self._progress.call.work
+            work.team = work.team or ranks.team_for(self._parameters)
         self._sum = part.tally.gradients.setdefault(_SUM, {})
         if self._history.plan != Plan():
             self._free_spent()

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from safetrain._errors import UsageError
@@ -25,9 +26,13 @@ FORMAT = 1
 
 def _callback_classes() -> list[type]:
     """A Trainer takes a bare callback only if it derives from its own package's class."""
-    classes = [importlib.import_module("pytorch_lightning").Callback]
-    with suppress(ImportError):
-        classes.append(importlib.import_module("lightning.pytorch").Callback)
+    # Both packages print through one logger, which each replaces with its own as it is imported.
+    printing = importlib.import_module("lightning_utilities.core.rank_zero")
+    in_use = not sys.modules.keys().isdisjoint(("pytorch_lightning", "lightning.pytorch"))
+    with replaced(printing, "log", printing.log) if in_use else nullcontext():
+        classes = [importlib.import_module("pytorch_lightning").Callback]
+        with suppress(ImportError):
+            classes.append(importlib.import_module("lightning.pytorch").Callback)
     return list(dict.fromkeys(classes))
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -81,6 +82,7 @@ class GANStep(Layer):
         self._undo.enter_context(internals.optimizing(pl_module, automatic=False))
         self._undo.enter_context(internals.scheduling(trainer, steps_after))
         self._undo.enter_context(internals.logging_by_step(trainer, lambda: bool(self._stepped)))
+        self._undo.enter_context(internals.checkpointing_by_step(trainer))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         count = len(trainer.optimizers)
@@ -144,12 +146,12 @@ class GANStep(Layer):
         if self._broadcasts and isinstance(trainer.strategy.model, DistributedDataParallel):
             parallel.broadcast_buffers(trainer.strategy.model)
         if not trainer.barebones:
-            log = functools.partial(trainer.lightning_module.log, batch_size=1)
+            log = functools.partial(internals.log_for_step, trainer)
             for name, loss in self.report.losses.items():
                 log(f"loss/{name}", loss, prog_bar=True)
                 log(f"grad_norm/{name}", self.report.grad_norms[name])
             for name, count in self._skips.items():
-                log(f"skipped/{name}", float(count))
+                log(f"skipped/{name}", torch.tensor(float(count)))
         return {**extras, **self.report.losses}
 
     def state_dict(self) -> dict[str, Any]:

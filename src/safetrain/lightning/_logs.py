@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safetrain._guards.scope import eager
 from safetrain._internals.trainer import replaced
 from safetrain._memory.work import Span
 from safetrain.lightning._once import Progress, Saved
@@ -39,7 +40,7 @@ class Logs:
     def deferred(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext() if self._sink is None else replaced(self._sink, "log", self._record)
 
-    @torch.compiler.disable
+    @eager
     def _record(self, hook: str, name: str, value: Any, **options: Any) -> None:
         entries = self._final if self._progress.stepping else self._entries
         entries.append(_Entry(hook, name, value, options, self._progress.span))

@@ -6,12 +6,15 @@ Each thing here is one of the guard's `state=` objects, and so is rolled back as
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from safetrain._guards.scope import eager
 from safetrain._internals.trainer import metric_attributes, replaced
 from safetrain._memory.call import Call
 from safetrain._memory.work import Span, StepsItself
@@ -54,10 +57,10 @@ class Saved:
 
 
 def _copied(value: Any) -> Any:
-    # A metric's lists only grow, so their items can be shared.
-    return (
-        value.detach().clone() if isinstance(value, Tensor) else list(value) if type(value) is list else value
-    )
+    if isinstance(value, Tensor):
+        with torch.inference_mode(value.is_inference()):  # or training couldn't update it after a validation
+            return value.detach().clone()
+    return list(value) if type(value) is list else value  # a metric's lists only grow, so items can be shared
 
 
 def metrics_in(module: nn.Module) -> list[Metric]:
@@ -65,23 +68,47 @@ def metrics_in(module: nn.Module) -> list[Metric]:
 
 
 class Metrics:
-    """The states of torchmetrics objects, which aren't buffers."""
+    """The states of torchmetrics objects, which aren't buffers.
+
+    Only those that the step uses are copied. An idle FID holds 64 MiB.
+    """
 
     def __init__(self, metrics: list[Metric]) -> None:
-        self._slots = [(metric, name) for metric in metrics for name in metric_attributes(metric)]
+        self._metrics = metrics
+        self._initial: dict[int, dict[str, Any]] = {}  # by index, from just before the metric was first used
 
-    def _copy(self, values: list[Any]) -> list[Any]:
-        # The members of a MetricCollection's compute group share their state, and must go on sharing it.
-        copies = {id(value): value for value in values}
-        copies = {key: _copied(value) for key, value in copies.items()}
-        return [copies[id(value)] for value in values]
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for index, metric in enumerate(self._metrics):
+                for name in ("forward", "update", "reset"):
+                    stack.enter_context(replaced(metric, name, self._noting(index, getattr(metric, name))))
+            yield
+
+    def _noting(self, index: int, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self._note(index)
+            return method(*args, **kwargs)
+
+        return noting
+
+    @eager
+    def _note(self, index: int) -> None:
+        if index not in self._initial:
+            self._initial[index] = self._copy(index)
+
+    def _copy(self, index: int) -> dict[str, Any]:
+        metric = self._metrics[index]
+        return {name: _copied(getattr(metric, name)) for name in metric_attributes(metric)}
 
     def state_dict(self) -> Saved:
-        return Saved(self._copy([getattr(metric, name) for metric, name in self._slots]))
+        return Saved({index: self._copy(index) for index in self._initial})
 
     def load_state_dict(self, state: Saved) -> None:
-        for (metric, name), value in zip(self._slots, self._copy(state.value), strict=True):
-            setattr(metric, name, value)
+        for index, values in (self._initial | state.value).items():
+            for name, value in values.items():
+                setattr(self._metrics[index], name, _copied(value))
 
 
 class Schedulers:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal
 
-from safetrain._errors import RecoveryWarning, UsageError
+from safetrain._errors import RecoveryWarning
 from safetrain._internals import trainer as internals
 from safetrain._memory.batch import Batch
 from safetrain._memory.call import Call
@@ -48,11 +48,11 @@ class OOMGuard(Layer):
     ) -> None:
         super().__init__()
         self._state = listed(state)
-        self._options = read_options(
+        self._read = functools.partial(
+            read_options,
             (),
             rungs=rungs,
             memory_limit=memory_limit,
-            state=[thing for thing in self._state if not isinstance(thing, str)],
             batch_dim=batch_dim,
             min_batch=min_batch,
             batch_multiple=batch_multiple,
@@ -61,6 +61,7 @@ class OOMGuard(Layer):
             multiple_of=multiple_of,
             shrink=shrink,
         )
+        self._options = self._read(state=[thing for thing in self._state if not isinstance(thing, str)])
         self._histories = {name: History(name, self._options) for name in STEPS}
         self._guarded: dict[str, _GuardedStep] = {}
 
@@ -90,7 +91,7 @@ class OOMGuard(Layer):
     def _around(self, trainer: Any, name: str, step: Step) -> Step:
         if name not in self._guarded:
             state = resolve(trainer.lightning_module, self._state, "OOMGuard's state=")
-            self._guarded[name] = _GuardedStep(trainer, self._histories[name], state)
+            self._guarded[name] = _GuardedStep(trainer, self._histories[name], self._read(state=state).state)
         return functools.partial(self._guarded[name].run, step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,15 +105,10 @@ class OOMGuard(Layer):
 class _GuardedStep:
     """One kind of step, for one run of a Trainer."""
 
-    def __init__(self, trainer: Any, history: History, state: list[Any]) -> None:
+    def __init__(self, trainer: Any, history: History, state: tuple[Any, ...]) -> None:
         self._trainer, self._module, self._history = trainer, trainer.lightning_module, history
         self._trains = history.name == TRAINING
         self._signature = check_function(getattr(self._module, history.name), history.options)
-        for thing in state:
-            if not hasattr(thing, "load_state_dict") and not hasattr(thing, "get_state"):
-                raise UsageError(
-                    f"OOMGuard's state= names a {type(thing).__name__}, which has no load_state_dict."
-                )
         self._state = state
         self._metrics = metrics_in(self._module)
         self._shown: Plan | None = None if self._trains else Plan()
@@ -132,14 +128,19 @@ class _GuardedStep:
             )
             return step(*args)
 
+        automatic = self._trains and module.automatic_optimization
+        if automatic and history.together.obstacle is not None:  # the first call has warned of it
+            return step(*args)
+
         progress = Progress()
-        logs = Logs(internals.log_sink(trainer), progress)
-        state = [*self._state, logs, *([Metrics(self._metrics)] if self._metrics else [])]
+        logs, metrics = Logs(internals.log_sink(trainer), progress), Metrics(self._metrics)
+        state = [*self._state, logs, metrics]
         backward = None
         with ExitStack() as stack:
             stack.enter_context(logs.deferred())
-            if self._trains and module.automatic_optimization:
-                backward = Backward(trainer, history)
+            stack.enter_context(metrics.watched())
+            if automatic:
+                backward = Backward(trainer, history, progress)
                 stack.enter_context(backward.gradients_aside())
                 step = functools.partial(backward.piece, step)
             elif self._trains:
