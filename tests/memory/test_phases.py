@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import safetrain
+from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
 from tests.memory.games import Pair, batch, fits, limit_layer, oom, seed_all
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
@@ -264,3 +265,23 @@ def test_hold_fixes_size_and_window_until_the_next_hold():
         assert {step(IMAGE, IMAGE)[0].shape[-1] for _ in range(110)} == {16}
     with step.hold():
         assert step(IMAGE, IMAGE)[0].shape[-1] == 24
+
+
+def test_a_failure_in_backward_leaves_no_branch_of_the_graph_alive():
+    network, live = mlp(), []
+    optimizer, x = sgd(network), data(1000)
+
+    def fail(_):
+        if len(live) == 1:
+            raise oom()
+
+    @oom_guard(network)
+    def step(x):
+        live.append(memory.live)
+        first, second = network(x), network(x)
+        second.register_hook(fail)
+        gan_step(net=(first.sin().mean() + second.sin().mean(), optimizer))
+
+    with Allocations() as memory:
+        step(x)
+    assert live == [0, 0]

@@ -70,7 +70,11 @@ def train_and_compare(pair, step, schedule, steps=3):
 
 
 @scenario(
-    *((s, o) for s in SCHEDULES for o in ("init_sync", "find_unused_parameters", "gradient_as_bucket_view"))
+    *(
+        (s, o)
+        for s in SCHEDULES
+        for o in ("bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view")
+    )
 )
 def a_wrapper_for_each_network(schedule, option):
     pair = wrapped(**{option: True})

@@ -111,7 +111,12 @@ def test_a_callable_may_use_what_an_earlier_phase_ran_through():
     encoder, decoder, x = mlp(), mlp(), data()
     error = (decoder(encoder(x)) - x).square()
     expected = after_step(error.mean(), encoder) + after_step(error.sum(), decoder)
-    gan_step(E=(error.mean(), sgd(encoder)), G=(lambda error=error: error.sum(), sgd(decoder)))
+    other = mlp()
+    gan_step(
+        E=(error.mean(), sgd(encoder)),
+        between=(lambda: other(x).mean(), sgd(other)),
+        G=(lambda error=error: error.sum(), sgd(decoder)),
+    )
     assert_weights(expected, encoder, decoder)
     with pytest.raises(RuntimeError, match="a second time"):
         error.sum().backward()

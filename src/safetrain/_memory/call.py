@@ -25,7 +25,7 @@ from safetrain._memory.offload import can_offload, offloading
 from safetrain._memory.options import Size
 from safetrain._memory.recompute import can_recompute, recomputing
 from safetrain._memory.snapshot import Scope
-from safetrain._memory.work import Job, Span, StepsItself, Work
+from safetrain._memory.work import Job, Span, StepsItself, Work, drain_autograd
 from safetrain._shortage import is_out_of_memory
 from safetrain._step.report import StepReport, extend
 
@@ -197,9 +197,10 @@ class Call:
             history.together.note_own_backward()
         if history.together.obstacle is not None:
             raise self._error(f"{head}, and can't be retried: {history.together.obstacle}.", shortage)
+        drain_autograd()
+        torch.clear_autocast_cache()
         free_memory(self.scope.device)
         work.undo()
-        torch.clear_autocast_cache()
 
         if history.ladder.on_trial:
             largest = max(stop - start for start, stop in pieces) if pieces else None
@@ -275,7 +276,7 @@ class Call:
     def _abandon(self, error: BaseException) -> None:
         work = self.work
         try:
-            if not work.committed:
+            with contextlib.suppress(RuntimeError):  # the device may be beyond use; `error` says why
                 work.undo()
             if isinstance(error, OutOfMemoryError):
                 error.report = StepReport()

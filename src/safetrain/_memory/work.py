@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -45,6 +46,13 @@ def _different_calls() -> UsageError:
         "same calls for any samples, with a loss of None where an update doesn't apply, and keep counters that "
         "decide on them outside the guarded function."
     )
+
+
+def drain_autograd() -> None:
+    """After an error, autograd's queue holds the graph's other branches until the next backward pass."""
+    with torch.inference_mode(False):
+        nothing = torch.empty(0, device="cpu", requires_grad=True)
+        torch.autograd.grad(nothing, nothing, nothing.detach())
 
 
 @dataclass

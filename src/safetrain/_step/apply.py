@@ -67,7 +67,8 @@ class Phase:
             return
         for engine, found in self.gradients.items():
             if engine.ledger.count:
-                gradients.add(found, engine.ledger.window, borrowed=True)
+                held = {key: value for key, value in engine.ledger.window.items() if key in engine.parameters}
+                gradients.add(found, held, borrowed=True)
         self.measure()
 
         overflowed: list[Engine] = []
@@ -182,7 +183,8 @@ class Phase:
             torch.clear_autocast_cache()  # or an enclosing autocast region keeps serving the old weights
 
     def _names(self, engines: list[Engine]) -> tuple[str, ...]:
-        return tuple(update.name for update in self.updates if any(e in engines for e in update.engines))
+        chosen = set(engines)
+        return tuple([update.name for update in self.updates if not chosen.isdisjoint(update.engines)])
 
     def _clipping(self, due: list[Engine], sound: list[Engine]) -> dict[Engine, Tensor]:
         """Each optimizer's factor. One that several updates name gets the smallest of theirs."""

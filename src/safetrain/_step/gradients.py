@@ -13,6 +13,7 @@ from safetrain._internals import foreach
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
 _NARROW = (torch.float16, torch.bfloat16)
+_SMALL = 2**16  # values. Up to here, copying them into one vector is quicker than a norm for each tensor
 
 
 def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False) -> None:
@@ -59,9 +60,12 @@ def norm(gradients: Gradients) -> Tensor:
     parts = []
     for group in _alike(gradients.values()):
         first = group[0]
-        each = foreach.norms(group, dtype=torch.float32) if first.dtype in _NARROW else foreach.norms(group)
-        part: Any = torch.linalg.vector_norm(torch.stack(each))
-        parts.append(part if type(part) is Tensor or not hasattr(part, "full_tensor") else part.full_tensor())
+        wide = torch.float32 if first.dtype in _NARROW else None
+        if type(first) is Tensor and sum(map(Tensor.numel, group)) <= _SMALL:
+            parts.append(torch.linalg.vector_norm(foreach.flatten(group), dtype=wide))
+            continue
+        part: Any = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
+        parts.append(part.full_tensor() if hasattr(part, "device_mesh") else part)
     return joint_norm(parts) if parts else torch.zeros(())
 
 

@@ -28,6 +28,8 @@ _TRANSPARENT = frozenset(
 # The operand that is the weight, even if a parametrization such as spectral norm computed it.
 _WEIGHT_SLOT = {"ConvolutionBackward0": 1, "AddmmBackward0": 2, "MmBackward0": 1}
 
+_BUILT_IN: set[type] = set()  # the kinds of node seen so far that aren't Python Functions
+
 
 class Graph:
     """Everything that some tensors were computed from."""
@@ -59,8 +61,9 @@ class Graph:
         """The kind of node at the end of every edge."""
         self.custom: list[Node] = []
         """The nodes of Python Functions, compiled code among them."""
-        if any(issubclass(kind, Custom) for kind in set(self.shape)):
+        if not _BUILT_IN.issuperset(self.shape):
             self.custom = [node for node in edges if isinstance(node, Custom)]
+            _BUILT_IN.update(kind for kind in self.shape if not issubclass(kind, Custom))
         self._parents: dict[Node, list[Node]] | None = None
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -27,7 +27,7 @@ class Ledger:
     skips: int = 0
     """Non-finite phases since the last step."""
 
-    moved: Collection[int] = ()
+    moved: frozenset[int] = frozenset()
     """The ids of the parameters that the last step moved."""
     moved_at: int = 0
     moved_by: object = None
@@ -40,7 +40,7 @@ class Ledger:
     shapes: set[int] = field(default_factory=set)
     said: set[tuple[type, Hashable]] = field(default_factory=set)
 
-    def stamp(self, moved: Collection[int]) -> None:
+    def stamp(self, moved: frozenset[int]) -> None:
         self.moved, self.moved_at, self.moved_by = moved, nodes.now(), this_thread()
 
     def drop_window(self) -> None:

@@ -14,16 +14,22 @@ from safetrain._step.route import Route
 class Retention:
     """What one call's backward passes ran through and haven't freed."""
 
-    __slots__ = ("_retained",)
+    __slots__ = ("_kept", "_retained")
 
     def __init__(self) -> None:
         self._retained: set[Node] = set()
+        self._kept: set[Node] = set()
+
+    def _keep(self, routes: Sequence[Route], later: Collection[int]) -> set[Node]:
+        """What this phase and those before it leave for later ones."""
+        self._kept = self._kept | _for_later_phases(routes, later) if later else set()
+        return self._kept
 
     def differentiate(
         self, routes: Sequence[Route], seeds: dict[Route, Tensor | None], later: Collection[int]
     ) -> Iterator[tuple[Route, dict[int, Tensor]]]:
         """Each route's gradients. `later` has the ids of the parameters that only later phases step."""
-        kept = _for_later_phases(routes, later)
+        kept = self._keep(routes, later)
         overlapping = len(routes) > 1 and _overlap(routes)
         if overlapping:
             # The largest goes last, so that torch frees it as it runs.
@@ -48,7 +54,7 @@ class Retention:
         """Free what `differentiate` would have."""
         for route in routes:
             self._retained |= route.graph.above(route.reached.values())
-        self.release(but=_for_later_phases(routes, later))
+        self.release(but=self._keep(routes, later))
 
     def release(self, but: Collection[Node] = ()) -> None:
         if self._retained:
@@ -72,7 +78,7 @@ def _for_later_phases(routes: Sequence[Route], later: Collection[int]) -> set[No
     Layers that this phase steps will be stale, so the discriminator's pass over an undetached fake isn't kept.
     """
     kept: set[Node] = set()
-    for route in routes if later else ():
+    for route in routes:
         graph = route.graph
         if starts := graph.leaves_of(later):
             stepped = graph.layers({key for other in routes for key in other.update.parameters})

@@ -34,9 +34,7 @@ def _steps_since(age: int, parameters: Collection[int]) -> list[Ledger]:
     return [
         ledger
         for ledger in LEDGERS.values()
-        if ledger.moved_at > age
-        and ledger.moved_by is thread
-        and any(key in parameters for key in ledger.moved)
+        if ledger.moved_at > age and ledger.moved_by is thread and not ledger.moved.isdisjoint(parameters)
     ]
 
 

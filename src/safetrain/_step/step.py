@@ -12,7 +12,7 @@ from torch import Tensor
 
 from safetrain._diagnose.notes import annotate
 from safetrain._errors import UnsupportedError
-from safetrain._internals.foreach import uncompiled
+from safetrain._internals.foreach import in_autocast, uncompiled
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.advice import advise, discard_gradients
 from safetrain._step.apply import Phase
@@ -136,8 +136,7 @@ class _Call:
             ):  # its backward pass communicates, so a rank that won't join it must say so now
                 self.team.check_reduces()
                 self.team.agree("backward of " + ", ".join(repr(route.update.name) for route in routes))
-        # A copy, since a loss can be a view of something large.
-        losses = {route.update.name: route.loss.detach().reshape(()).clone() for route in routes}
+        losses = {route.update.name: _value_of(route.loss) for route in routes}
         seeds = {route: self._seed(route.loss, share) for route in routes}
         for route, found in self.retention.differentiate(routes, seeds, later):
             update = route.update
@@ -184,10 +183,17 @@ def _parameters(engines: list[Engine]) -> dict[int, Tensor]:
     return {key: parameter for engine in engines for key, parameter in engine.parameters.items()}
 
 
+def _value_of(loss: Tensor) -> Tensor:
+    value = loss.detach()
+    # The mean that mse_loss returns sits in the storage of all the errors.
+    if loss.is_leaf or value.dim() or type(value) is not Tensor or value.untyped_storage().nbytes() > 8:
+        return value.reshape(()).clone()
+    return value
+
+
 def _without_autocast(routes: list[Route]) -> contextlib.AbstractContextManager[Any]:
     """A backward pass or an optimizer that runs inside an autocast region would lose precision."""
-    kind = routes[0].loss.device.type if routes else "cpu"
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if routes and in_autocast() and torch.amp.is_autocast_available(kind := routes[0].loss.device.type):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 

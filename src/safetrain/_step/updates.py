@@ -17,6 +17,8 @@ Loss: TypeAlias = Tensor | Callable[[], Tensor | None] | None
 Given: TypeAlias = tuple[Loss, Optimizer | Sequence[Optimizer]]
 NonFinite: TypeAlias = Literal["skip", "raise", "ignore"]
 
+_SEQUENCES = (tuple, list)
+_NOT_LOSSES = (Optimizer, nn.Module)
 _SHAPE = "Write gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g)); an update may list several optimizers."
 
 
@@ -70,16 +72,16 @@ def read_updates(
 def _read_update(name: object, given: object, known: dict[int, Engine]) -> Update:
     if not isinstance(name, str):
         raise UsageError(f"An update's name must be a string, not {name!r}. {_SHAPE}")
-    if not isinstance(given, tuple | list) or len(given) != 2:
+    if not isinstance(given, _SEQUENCES) or len(given) != 2:
         raise UsageError(
             f"{name!r} is {_describe(given)}, but is neither an update, which is a (loss, optimizer) pair, nor one "
             f"of the options accumulate, clip_norm, scaler and nonfinite. {_SHAPE}"
         )
     loss, listed = given
-    if isinstance(loss, Optimizer | nn.Module):
+    if isinstance(loss, _NOT_LOSSES):
         raise UsageError(f"{name!r} has {_describe(loss)} where its loss belongs. {_SHAPE}")
     engines: list[Engine] = []
-    for optimizer in listed if isinstance(listed, tuple | list) else (listed,):
+    for optimizer in listed if isinstance(listed, _SEQUENCES) else (listed,):
         engine = engine_for(name, optimizer, known)
         if engine is None:
             raise UsageError(f"{name!r} has {_describe(optimizer)} where its optimizer belongs. {_SHAPE}")
@@ -93,7 +95,7 @@ def _read_update(name: object, given: object, known: dict[int, Engine]) -> Updat
 
 
 def _describe(value: object) -> str:
-    size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    size = f" of {len(value)}" if isinstance(value, _SEQUENCES) else ""
     return "None" if value is None else f"a {type(value).__name__}{size}"
 
 
