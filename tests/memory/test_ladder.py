@@ -125,6 +125,7 @@ def test_the_final_error():
     with pytest.raises(torch.OutOfMemoryError) as caught:
         step(*batch())
     assert isinstance(caught.value, safetrain.SafeTrainError)
+    assert (step.plan.micro_batch, step.plan.recompute) == (None, False)
     for part in (
         "games.py",
         "as written; recomputing",

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("safetrain")
 
+_SMALL_PIECES = " If pieces can't be that small, set min_batch or batch_multiple."
 _MORE = {
     "recompute": "add 'recompute' to rungs",
     "split": "add 'split' to rungs",
@@ -54,7 +55,7 @@ class Call:
         self.work = Work(self.scope)
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
-        self._runs = 0
+        self._runs = self._moves = 0
 
     def run(self) -> Any:
         history = self.history
@@ -217,6 +218,7 @@ class Call:
         if not history.deferred and (lower := self._below(plan)) is not None:
             log.warning("%s (%s); now %s.", head, shortage.reason(), lower.describe())
             history.descend(lower)
+            self._moves += 1
             if not history.deferred:
                 return
         if history.deferred:
@@ -225,6 +227,7 @@ class Call:
                 "hold(): catch this error outside the `with`, and go on to the next sequence.",
                 shortage,
             )
+        history.ladder.forget(self._moves)  # none of them helped, and the next batch may fit as before
         tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
         ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
         ways += ["raise memory_limit"] * (self.options.memory_limit is not None)
@@ -285,9 +288,7 @@ class Call:
             elif isinstance(error, Exception):
                 annotate(error)
                 if (plan := self.history.plan) != Plan():
-                    hint = " If pieces can't be that small, set min_batch or batch_multiple." * bool(
-                        plan.micro_batch
-                    )
+                    hint = _SMALL_PIECES if plan.micro_batch else ""
                     error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
         finally:
             self.history.together.give_up(work, error)

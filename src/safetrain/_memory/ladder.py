@@ -85,6 +85,10 @@ class Ladder:
         self._too_large = None
         self._wait(longer=self._climbed)
 
+    def forget(self, moves: int) -> None:
+        """Take back the last moves down."""
+        del self._trail[len(self._trail) - moves :]
+
     def _wait(self, *, longer: bool) -> None:
         self._clean, self._climbed = 0, False
         self._pause = min(self._pause * 2, _LONGEST_PAUSE) if longer else self._pause
