@@ -1,16 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: test lint demo demo-vid2vid
-
-$(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	touch $@
+.PHONY: test lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
 test: $(VENV)/.installed
 	$(BIN)/pytest
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PINS) --editable ".[dev]"
+	touch $@
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -22,3 +23,19 @@ demo: $(VENV)/.installed
 
 demo-vid2vid: $(VENV)/.installed
 	$(BIN)/python -m examples.vid2vid --preset demo
+
+# Each in its own process, so that none inherits another's heap or hooks.
+bench: $(VENV)/.installed
+	for name in step memory guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+
+scoreboard: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.scoreboard
+
+# The two ends of the ranges in pyproject.toml. Each downloads a CUDA build of several GB.
+test-versions: test-oldest test-newest
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.6.0 pytorch-lightning==2.5.0.post0 lightning==2.5.0.post0"
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PINS="'torch==2.14.*'"
