@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,6 +85,17 @@ def test_scalars_merge_by_share():
 def test_a_result_without_a_batch_dimension_is_announced():
     with pytest.warns(safetrain.SplitWarning, match="no batch dimension"):
         assert split(2)(lambda x: x.mean(0))(torch.arange(12.0).view(4, 3)).tolist() == [4.5, 5.5, 6.5]
+
+
+def test_an_object_that_cannot_be_merged_is_announced():
+    with pytest.warns(safetrain.SplitWarning, match="a Normal"):
+        split(2)(lambda x: torch.distributions.Normal(x, 1))(torch.zeros(4))
+
+
+def test_namespaces_and_arrays_of_strings():
+    given = SimpleNamespace(x=torch.arange(3), names=np.array(["a", "b", "c"]))
+    result = split(2)(lambda batch: fits(2, batch.names) or batch)(given)
+    assert (result.x.tolist(), result.names.tolist()) == ([0, 1, 2], ["a", "b", "c"])
 
 
 def test_batch_dim_by_name():

@@ -118,6 +118,31 @@ def test_a_stale_graph(run, bias):
     assert gan_step(D=(D(x).mean(), opt_d), G=(lambda: run(D, G(x)).mean(), opt_g)).stepped == ("D", "G")
 
 
+@pytest.mark.parametrize(
+    "norm", [nn.utils.parametrizations.spectral_norm, nn.utils.parametrizations.weight_norm]
+)
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.Linear(4, 2, bias=False), lambda: nn.Conv1d(5, 2, 1, bias=False)]
+)
+def test_a_stale_graph_through_a_normalised_weight(norm, layer):
+    game = Game()
+    game.D = norm(layer().double())
+    game.opt_d = sgd(game.D)
+    updates = game.updates()
+    gan_step(D=updates["D"])
+    with pytest.raises(safetrain.StaleGraphError):
+        gan_step(G=updates["G"])
+
+
+def test_another_networks_old_output_as_a_factor_is_not_stale():
+    a, b, x = mlp(), mlp(), data()
+    theirs = b(x)
+    loss = (a(x) @ theirs.T).sin().mean()
+    expected = after_step(loss, a)
+    gan_step(b=(theirs.mean(), sgd(b)), a=(lambda: loss, sgd(a)))
+    assert_weights(expected, a)
+
+
 def test_a_plain_backward_after_our_fused_step_raises():
     game = Game(fused=True)
     updates = game.updates()

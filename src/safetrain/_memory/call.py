@@ -230,6 +230,7 @@ class Call:
         history.ladder.forget(self._moves)  # none of them helped, and the next batch may fit as before
         tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
         ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
+        ways += ["pass the batch in as tensors, so that it can be split"] * (not self.arguments.tensors)
         ways += ["raise memory_limit"] * (self.options.memory_limit is not None)
         ways += ["use autocast or a smaller network"]
         raise self._error(
@@ -306,6 +307,6 @@ class Call:
         self.history.warn_once(
             SplitWarning,
             "merge",
-            f"{self.name} returned {what}. It has no batch dimension, so the pieces' values were averaged, or summed "
-            "if they are integers. To have them concatenated, put the samples in the first dimension.",
+            f"oom_guard split a batch of {self.name}, which returned {what}. To have results concatenated, return "
+            "tensors with the samples in their first dimension, in tuples, lists, dicts or dataclasses.",
         )

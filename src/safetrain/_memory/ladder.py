@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from safetrain._memory.options import Options, Size, is_count, is_size
+from safetrain._memory.options import Options, Size, is_size
+from safetrain._step.updates import is_count
 
 FIRST_PAUSE = 100
 _LONGEST_PAUSE = FIRST_PAUSE * 2**8
@@ -159,9 +160,8 @@ class Ladder:
             raise ValueError(plan)
         if size is not None and floor is not None and "resolution" in rungs:
             step = self._options.multiple_of
-            floors = (floor, floor) if isinstance(floor, int) else floor
             height, width = (
-                s if s >= low else math.ceil(low / step) * step for s, low in zip(size, floors, strict=True)
+                s if s >= low else math.ceil(low / step) * step for s, low in zip(size, floor, strict=True)
             )
             size = height, width
         else:

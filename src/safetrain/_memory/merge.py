@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -25,7 +26,7 @@ def detached(result: Any) -> Any:
 
 class Merger:
     def __init__(self, options: Options, unsure: Callable[[str], None]) -> None:
-        """`unsure` is told of a tensor that is averaged for want of a batch dimension."""
+        """`unsure` is told of a result that may not be merged as was meant."""
         given = options.batch_dim.values() if isinstance(options.batch_dim, Mapping) else (options.batch_dim,)
         self._dims = [*(dim for dim in given if dim is not None), 0]
         self._mean = options.reduction == "mean"
@@ -44,6 +45,8 @@ class Merger:
         if isinstance(last, Tensor) and all(isinstance(value, Tensor) for value in values):
             return self._tensors(parts)
         if is_array(last):
+            if all(len(value) == count for value, count in parts):  # they may hold strings
+                return sys.modules["numpy"].concatenate(values)
             return self._tensors([(torch.from_numpy(value.copy()), count) for value, count in parts]).numpy()
         if all(isinstance(value, Real | Tensor) for value in values):
             return (
@@ -53,6 +56,10 @@ class Merger:
         if samples or (isinstance(last, list) and len(set(map(len, values))) > 1):
             return type(last)(item for value in values for item in value)
         if trees.children(last) is None:
+            if hasattr(last, "__dict__") and any(value is not last for value in values):
+                self._unsure(
+                    f"a {type(last).__name__}, which it can't look into, so only the last piece's is kept"
+                )
             return last
         items = [(trees.children(value) or {}, count) for value, count in parts]
         keys = dict.fromkeys(key for each, _ in items for key in each)
@@ -75,7 +82,9 @@ class Merger:
         if first.dtype is torch.bool:
             return torch.stack(values).any(0)
         if first.numel() > 1 and not all(torch.equal(first, value) for value in values):
-            self._unsure(f"a tensor of shape {tuple(first.shape)} for {parts[0][1]} samples")
+            self._unsure(
+                f"a tensor of shape {tuple(first.shape)} with no batch dimension, so it is merged like a scalar"
+            )
         return (
             self._average(parts)
             if first.is_floating_point() or first.is_complex()

@@ -12,6 +12,7 @@ from torch import nn
 
 from safetrain._errors import UsageError
 from safetrain._memory.limits import parse_size
+from safetrain._step.updates import is_count
 
 Size: TypeAlias = tuple[int, int]
 Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution"]
@@ -31,7 +32,7 @@ class Options:
     min_batch: int
     batch_multiple: int
     reduction: Literal["mean", "sum"]
-    min_resolution: int | Size | None
+    min_resolution: Size | None
     multiple_of: int
     shrink: Shrink
 
@@ -42,10 +43,6 @@ class Options:
 def _require(good: bool, name: str, value: object, wanted: str) -> None:
     if not good:
         raise UsageError(f"oom_guard: {name} must be {wanted}, not {value!r}.")
-
-
-def is_count(value: object) -> bool:
-    return type(value) is int and value >= 1
 
 
 def is_size(value: object) -> bool:
@@ -109,13 +106,18 @@ def read_options(
         memory_limit=None if memory_limit is None else parse_size(memory_limit),
         state=state,
         batch_dim=dict(batch_dim) if isinstance(batch_dim, Mapping) else batch_dim,
-        min_batch=min_batch,
-        batch_multiple=batch_multiple,
+        min_batch=int(min_batch),
+        batch_multiple=int(batch_multiple),
         reduction=reduction,
-        min_resolution=tuple(min_resolution) if isinstance(min_resolution, list) else min_resolution,
-        multiple_of=multiple_of,
+        min_resolution=None if min_resolution is None else _as_size(min_resolution),
+        multiple_of=int(multiple_of),
         shrink=shrink,
     )
+
+
+def _as_size(value: Any) -> Size:
+    height, width = value if is_size(value) else (value, value)
+    return int(height), int(width)
 
 
 def _read_rungs(rungs: Any, *, has_floor: bool) -> tuple[Rung, ...]:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 
 def children(value: Any) -> dict[Any, Any] | None:
     """What a container holds, by index, key or field name. None for anything else."""
-    if isinstance(value, Tensor | nn.Module | type):
+    if isinstance(value, (Tensor, Size, nn.Module, type)):
         return None
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, SimpleNamespace):
+        return dict(vars(value))
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
@@ -44,6 +47,8 @@ def refill(container: Any, items: dict[Any, Any]) -> None:
             del container[key]
         for key, item in items.items():
             container[key] = item
+    elif isinstance(container, SimpleNamespace):
+        refill(vars(container), items)
     elif dataclasses.is_dataclass(container):
         for name, item in items.items():
             object.__setattr__(container, name, item)  # it may be frozen

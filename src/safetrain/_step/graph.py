@@ -25,7 +25,7 @@ _TRANSPARENT = frozenset(
     )
 ) | {"BroadcastBackward"}
 
-# The operand that is the weight, even if a parametrization such as spectral norm computed it.
+# Which operand is the weight.
 _WEIGHT_SLOT = {"ConvolutionBackward0": 1, "AddmmBackward0": 2, "MmBackward0": 1}
 
 _BUILT_IN: set[type] = set()  # the kinds of node seen so far that aren't Python Functions
@@ -93,22 +93,24 @@ class Graph:
                     todo.append(parent)
         return found
 
-    def users(self, parameters: Collection[int]) -> set[Node]:
-        """The nodes that take one of these parameters as an operand, as it is or reshaped or cast."""
-        weights = self.above(self.leaves_of(parameters), is_transparent)
-        return {user for weight in weights for user in self.parents[weight]} - weights
-
     def layers(self, parameters: Collection[int]) -> set[Node]:
-        """`users`, and the convolutions and products whose weight was computed from these parameters alone."""
-        mine = self.above(self.leaves_of(parameters))
-        mixed = self.above(node for key, node in self.leaves.items() if key not in parameters)
-        found = self.users(parameters)
-        for node in mine:
-            slot = _WEIGHT_SLOT.get(type(node).__name__)
-            if slot is not None and (weight := self.edges[node][slot][0]) in mine and weight not in mixed:
-                found.add(node)
+        """The nodes that take one of these parameters as an operand, or a normalised one as their weight."""
+        weights = self.above(self.leaves_of(parameters), _is_transparent)
+        found = {user for weight in weights for user in self.parents[weight]} - weights
+        normalised = self.above((node for node in found if self._normalises(node, weights)), _is_transparent)
+        for weight in normalised:
+            for user in self.parents[weight]:
+                slot = _WEIGHT_SLOT.get(type(user).__name__)
+                if slot is not None and self.edges[user][slot][0] is weight:
+                    found.add(user)
         return found
 
+    def _normalises(self, node: Node, weights: set[Node]) -> bool:
+        """Spectral norm, weight norm, or an equalised learning rate."""
+        kind, operands = type(node).__name__, [child for child, _ in self.edges[node] if child is not None]
+        scales = kind.startswith("MulBackward") and len(operands) == 1
+        return operands[0] in weights and (scales or kind.startswith(("DivBackward", "WeightNorm")))
 
-def is_transparent(node: Node) -> bool:
+
+def _is_transparent(node: Node) -> bool:
     return type(node).__name__ in _TRANSPARENT

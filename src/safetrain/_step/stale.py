@@ -47,7 +47,7 @@ def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> Non
         direct = {node for node in old for child, _ in graph.edges[node] if child in weights}
         if not direct or _from_several_threads(graph):
             continue
-        users = graph.users(ledger.moved).intersection(old)
+        users = graph.layers(ledger.moved).intersection(old)
         if not users.isdisjoint(needed()):
             raise stale_error(name, ledger.name)
         checkpoints = set(map(nodes.checkpoint_of, users)) - {None}

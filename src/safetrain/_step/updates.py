@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor, nn
@@ -99,8 +99,14 @@ def _describe(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}{size}"
 
 
+def is_count(value: Any) -> bool:
+    """A whole number from 1 up. NumPy's count, and bools don't."""
+    whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    return whole and value >= 1
+
+
 def read_options(names: Sequence[str], accumulate: Any, clip_norm: Any, nonfinite: Any) -> Options:
-    if type(accumulate) is not int or accumulate < 1:
+    if not is_count(accumulate):
         raise UsageError(f"accumulate must be a whole number of losses, 1 or more, not {accumulate!r}.")
     if nonfinite not in ("skip", "raise", "ignore"):
         raise UsageError(f"nonfinite must be 'skip', 'raise' or 'ignore', not {nonfinite!r}.")
