@@ -13,7 +13,7 @@ from torch import nn
 
 import safetrain
 
-torch.manual_seed(SEED)
+torch.manual_seed(0)
 
 
 def mlp(inputs, outputs, *middle):
@@ -45,11 +45,11 @@ G, D = mlp(4, 6), mlp(6, 1)
 OPTIMIZERS = "opt_g, opt_d = adam(G), adam(D)"
 
 
-def script(body, setup=OPTIMIZERS, seed=0):
+def script(body, setup=OPTIMIZERS):
     """`body` is one iteration, given `step`, `z` and `real`."""
     loop = "for step in range(1000):\n    z, real = torch.randn(8, 4), torch.randn(8, 6) + 1\n"
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
-    return f"{SETUP.replace('SEED', str(seed))}{textwrap.dedent(setup).strip()}\n{loop}{body}\n"
+    return f"{SETUP}{textwrap.dedent(setup).strip()}\n{loop}{body}\n"
 
 
 def checked(folder, source, *arguments, steps=8):

@@ -118,7 +118,7 @@ def test_a_crash_shows_its_traceback_and_then_the_explanation(tmp_path, capfd):
 
 
 def test_names_come_from_the_user_s_objects(tmp_path):
-    source = f"""{SETUP.replace("SEED", "0")}
+    source = f"""{SETUP}
 class Trainer:
     def __init__(self):
         self.nets = {{"gen": mlp(4, 6), "critic": mlp(6, 1)}}
@@ -182,7 +182,7 @@ MANUAL = """opt_g, opt_d = self.optimizers()
     ids=["manual", "manual, leaking", "automatic", "automatic, a network left out"],
 )
 def test_lightning(automatic, step, expected, tmp_path):
-    source = SETUP.replace("SEED", "0") + LIGHTNING.replace("AUTOMATIC", str(automatic)).replace("STEP", step)
+    source = SETUP + LIGHTNING.replace("AUTOMATIC", str(automatic)).replace("STEP", step)
     report = checked(tmp_path, source)
     found = [(finding.kind, finding.network, finding.line) for finding in report.findings]
     assert found == ([(expected, "model.critic", *marked_lines(source))] if expected else [])
@@ -201,7 +201,7 @@ def test_lightning_with_safetrain_s_callbacks(automatic, tmp_path):
     source = source.replace(
         "barebones=True", f"barebones=True, callbacks=[{'' if automatic else 'GANStep(G=0, D=1), '}*guards()]"
     )
-    report = checked(tmp_path, SETUP.replace("SEED", "0") + "from safetrain.lightning import *" + source)
+    report = checked(tmp_path, SETUP + "from safetrain.lightning import *" + source)
     assert (report.status, max(report.steps.values())) == (0, 8), str(report)
 
 

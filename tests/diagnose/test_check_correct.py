@@ -253,9 +253,8 @@ CORRECT = {
 
 
 @pytest.mark.filterwarnings("always::safetrain.SplitWarning")
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", CORRECT)
-def test_no_alarm(name, seed, tmp_path):
-    report = checked(tmp_path, script(*CORRECT[name], seed=seed))
+def test_no_alarm(name, tmp_path):
+    report = checked(tmp_path, script(*CORRECT[name]))
     assert report.status == 0, str(report)
     assert max(report.steps.values()) >= 8

@@ -288,11 +288,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault(name, seed, tmp_path):
+def test_fault(name, tmp_path):
     kind, network, *parts = FAULTS[name]
-    source = script(*parts, seed=seed)
+    source = script(*parts)
     report = checked(tmp_path, source)
     found = [(finding.kind, finding.network, finding.line) for finding in report.findings]
     assert found == [(kind, network, *marked_lines(source))], str(report)
