@@ -1,0 +1,1 @@
+"""Runs each kind of fault under each tool, and judges what happened."""
