@@ -149,6 +149,10 @@ CORRECT = {
         TUTORIAL,
         "D[0].load_state_dict(nn.Linear(6, 16).state_dict()); opt_g, opt_d = adam(G), adam(D[2])",
     ),
+    "a frozen norm layer with no weights": (
+        TUTORIAL,
+        f"G = mlp(4, 6, nn.BatchNorm1d(16, affine=False).eval()); {OPTIMIZERS}",
+    ),
     "D in eval mode for G's update": (D_STEP + "D.eval()\n" + G_STEP + "D.train()", WITH_NORM),
     "EMA copy and validation": (
         TUTORIAL + "with torch.no_grad():\n"

@@ -18,7 +18,7 @@ from safetrain._guards.mode_flags import is_held
 from safetrain._guards.mode_rules import DifferentiableRNN, cudnn_would_refuse, eval_effect
 from safetrain._guards.mode_watch import ModeWatch, Place
 from safetrain._guards.operands import tensors_in
-from safetrain._internals.guard_hooks import backward_id, children
+from safetrain._internals.guard_hooks import NormBase, backward_id, children
 from safetrain._internals.watching import function_modes, output_position, unobserved
 
 CALLS = "safetrain.calls"
@@ -71,7 +71,8 @@ class ForwardWatcher:
             isinstance(mode, DifferentiableRNN) for mode in function_modes()
         )
         with unobserved():
-            self._modes.after(module, output, self._place(module, network), excused=is_held(module))
+            place = self._place(module, network)
+            self._modes.after(module, output, place, excused=is_held(module) or _is_singled_out(place))
             # What runs during a backward pass is a checkpoint's second run, and was seen the first time.
             if network is not None and backward_id() is None:
                 is_head = isinstance(output, Tensor) and _is_score(output, network) and _is_layer(module)
@@ -146,6 +147,13 @@ class ForwardWatcher:
         self._scene.findings.setdefault(
             ("eval-mode", name), Finding.at(line, "eval-mode", name, message, fix)
         )
+
+
+def _is_singled_out(place: Place | None) -> bool:
+    """A norm layer with no weights to freeze, set to eval mode inside a part that trains, is frozen too."""
+    if place is None or place.parent is None or not isinstance(place.module, NormBase):
+        return False
+    return place.parent.module.training and not place.module.affine
 
 
 def _is_layer(module: nn.Module) -> bool:
