@@ -25,12 +25,12 @@ from torch.nn import functional as F
 
 import safetrain
 from benchmarks.allocations import Allocations
-from benchmarks.guards import LATENT, dcgan
+from benchmarks.step import conv_pair
 from benchmarks.timing import DEVICE, race, table, verdict
 from examples.edgeconnect import losses
 from examples.edgeconnect.networks import InpaintGenerator, PatchDiscriminator
-from safetrain._memory.host import resident
-from safetrain._memory.recompute import recomputing
+from safetrain._memory.activations.recompute import recomputing
+from safetrain._memory.limits.host import resident
 
 MIB = 2**20
 Row = tuple[str, str, str]
@@ -228,29 +228,21 @@ def adversarial_step(
 
 
 def overhead() -> Iterator[Row]:
-    for width, samples, rounds in ((32, 16, 30), (8, 8, 150)):
-        G, D = dcgan(width)
-        # A rate of zero does all the work and keeps the weights, so every contender computes the same thing.
-        opt_g, opt_d = (torch.optim.Adam(net.parameters(), 0.0) for net in (G, D))
-        step = partial(adversarial_step, G, D, opt_g, opt_d)
-        batch = (
-            torch.randn(samples, LATENT, 1, 1, device=DEVICE),
-            torch.randn(samples, 3, 64, 64, device=DEVICE),
-        )
-        steps: dict[str, Callable[..., object]] = {
-            "plain": step,
-            "default": safetrain.oom_guard(G, D)(step),
-            "limited": safetrain.oom_guard(G, D, memory_limit=resident() + 500 * MIB)(step),
-        }
-        times = race({name: partial(run, *batch) for name, run in steps.items()}, rounds=rounds)
-        ratio = times.ratio("default", "plain")
-        name = f"nothing to do, on a conv pair's step of {times.seconds('plain') * 1e3:.0f} ms"
-        yield f"{name}: time over the unguarded step's", f"{ratio:.3f}", verdict(ratio, 1.02)
-        yield (
-            "the same under a memory_limit with 500 MiB to spare",
-            f"{times.ratio('limited', 'plain'):.3f}",
-            "",
-        )
+    pair = conv_pair()
+
+    def step(*_batch: Tensor) -> None:
+        pair.alternating()
+
+    steps: dict[str, Callable[..., object]] = {
+        "plain": step,
+        "default": safetrain.oom_guard(pair.G, pair.D)(step),
+        "limited": safetrain.oom_guard(pair.G, pair.D, memory_limit=resident() + 500 * MIB)(step),
+    }
+    times = race({name: partial(run, *pair.inputs, pair.real) for name, run in steps.items()}, rounds=100)
+    ratio = times.ratio("default", "plain")
+    name = f"nothing to do, on the conv pair's step of {times.seconds('plain') * 1e3:.0f} ms"
+    yield f"{name}: time over the unguarded step's", f"{ratio:.3f}", verdict(ratio, 1.02)
+    yield "the same under a memory_limit with 500 MiB to spare", f"{times.ratio('limited', 'plain'):.3f}", ""
 
 
 SECTIONS = {section.__name__: section for section in (recompute, split, settling, limit, endurance, overhead)}

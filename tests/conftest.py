@@ -17,5 +17,5 @@ def _seeded():
 @pytest.fixture
 def quick_guard(monkeypatch):
     """For tests whose shortages are simulated: no watching of resident memory, and no garbage collection."""
-    monkeypatch.setattr("safetrain._memory.limits.Limit.enforced", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("safetrain._memory.limits.cap.Limit.enforced", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr("safetrain._memory.call.free_memory", lambda _: None)

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from safetrain._memory.offload import can_offload, offloading
-from safetrain._memory.recompute import recomputing
+from safetrain._memory.activations.offload import can_offload, offloading
+from safetrain._memory.activations.recompute import recomputing
 from tests.guards.second_device import FAR, Far, install
 
 DEVICE_TENSORS = weakref.WeakValueDictionary()

@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import pickle
+import random
 
 import pytest
 import torch
@@ -67,16 +68,16 @@ def test_from_128_to_a_fit_of_15(caplog):
         step(torch.zeros(128))
         step(torch.zeros(128))
     assert [(warning.filename) for warning in caught] == [__file__]
-    assert calls == [128, 128, 128, 64, 32, 16] + [8] * 32
+    assert calls == [128, 128, 128, 64, 32, 19] + ([12] * 7 + [11] * 4) * 2
     assert (step.plan.micro_batch, step.plan.recompute, step.plan.offload, step.plan.resolution) == (
-        8,
+        12,
         True,
         False,
         None,
     )
     assert len(caplog.messages) == 6
     assert "Tried to allocate 2.00 GiB" in caplog.messages[0]
-    assert "recomputing activations, 8 samples at a time" in caplog.messages[-1]
+    assert "recomputing activations, 12 samples at a time" in caplog.messages[-1]
 
 
 def test_it_climbs_back_after_a_spike():
@@ -115,6 +116,22 @@ def test_pieces_are_even_and_keep_groups_whole():
     with pytest.raises(safetrain.OutOfMemoryError):
         step(torch.zeros(36))
     assert min(calls) >= 8
+
+
+def test_pieces_cover_any_batch_within_the_limits():
+    rng = random.Random(0)
+    for _ in range(150):
+        count, group, least = rng.randint(1, 40), rng.choice([1, 1, 2, 4]), rng.choice([1, 1, 2, 5])
+        step, room, calls = probe(rungs=["split"], batch_multiple=group, min_batch=least)
+        room[0] = rng.randint(1, count)
+        # The smallest that a piece can be, with the most that one may have to take on top.
+        floor = -(-least // group) * group
+        try:
+            assert step(torch.arange(count)).tolist() == list(range(count))
+        except safetrain.OutOfMemoryError:
+            assert room[0] < 2 * floor
+            assert room[0] < floor or count % floor
+        assert all(size >= min(least, count) and size % group in (0, count % group) for size in calls)
 
 
 def test_the_final_error():

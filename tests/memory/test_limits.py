@@ -8,9 +8,9 @@ from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory import host, limits
-from safetrain._memory.limits import Limit, describe_memory, free_memory, parse_size
-from safetrain._memory.recompute import recomputing
+from safetrain._memory.activations.recompute import recomputing
+from safetrain._memory.limits import cap, host
+from safetrain._memory.limits.cap import Limit, describe_memory, free_memory, parse_size
 
 CPU = torch.device("cpu")
 MIB, GIB = 2**20, 2**30
@@ -65,7 +65,7 @@ def memory(monkeypatch):
     with Allocations() as memory:
         memory.total = 64 * GIB
         monkeypatch.setattr(host, "resident", lambda: memory.live)
-        monkeypatch.setattr(limits, "host_room", lambda: memory.total - memory.live)
+        monkeypatch.setattr(cap, "host_room", lambda: memory.total - memory.live)
         yield memory
 
 
@@ -133,7 +133,7 @@ def test_steps_and_what_lies_between_them_are_never_stopped(memory, monkeypatch)
     with Limit(None).enforced(CPU, layers), monkeypatch.context() as patch:
         sum(layer(x).sum() for layer in layers).backward()
         patch.setattr(host, "resident", lambda: memory.total)
-        patch.setattr(limits, "host_room", lambda: 0)
+        patch.setattr(cap, "host_room", lambda: 0)
         for layer in layers:
             nn.utils.clip_grad_norm_(layer.parameters(), 1)
             torch.optim.Adam(layer.parameters()).step()
@@ -190,8 +190,8 @@ def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):
     limit = Limit(None)
     assert [is_watching(limit), is_watching(limit)] == [True, False]
     memory.total = 100 * MIB
-    later = limits.time.monotonic() + 2
-    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: later))
+    later = cap.time.monotonic() + 2
+    monkeypatch.setattr(cap, "time", SimpleNamespace(monotonic=lambda: later))
     assert is_watching(limit)
 
 

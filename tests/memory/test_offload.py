@@ -12,9 +12,9 @@ from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory import offload
-from safetrain._memory.offload import can_offload, offloading
-from safetrain._memory.recompute import recomputing
+from safetrain._memory.activations import offload
+from safetrain._memory.activations.offload import can_offload, offloading
+from safetrain._memory.activations.recompute import recomputing
 from tests.memory import test_recompute as scenarios
 from tests.memory.recompute_models import AWKWARD, ORDINARY, stateful
 

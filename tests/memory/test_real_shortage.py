@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import safetrain
-from safetrain._memory.limits import free_memory
+from safetrain._memory.limits.cap import free_memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and counters")
 

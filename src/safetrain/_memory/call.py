@@ -14,16 +14,16 @@ import torch
 from safetrain._diagnose.notes import annotate
 from safetrain._errors import SplitWarning
 from safetrain._memory import resolution
+from safetrain._memory.activations.offload import can_offload, offloading
+from safetrain._memory.activations.recompute import can_recompute, recomputing
 from safetrain._memory.arguments import Arguments
 from safetrain._memory.batch import Batch
 from safetrain._memory.failure import OutOfMemoryError, Shortage, holders
-from safetrain._memory.ladder import Plan, halved, piece_sizes, spans
-from safetrain._memory.limits import free_memory
+from safetrain._memory.ladder import Plan, finer, piece_sizes, spans
+from safetrain._memory.limits.cap import free_memory
 from safetrain._memory.lone import lone_sample_mended
 from safetrain._memory.merge import Merger
-from safetrain._memory.offload import can_offload, offloading
 from safetrain._memory.options import Size
-from safetrain._memory.recompute import can_recompute, recomputing
 from safetrain._memory.snapshot import Scope
 from safetrain._memory.work import Job, Span, StepsItself, Work, drain_autograd
 from safetrain._shortage import is_out_of_memory
@@ -152,6 +152,7 @@ class Call:
         def run(span: Span | None) -> Any:
             if self._runs:
                 arguments.restore()
+                torch.clear_autocast_cache()  # an enclosing region would serve weights from before a run's own step
             self._runs += 1
             part = batch if span is None else batch.take(*span)
             with contextlib.ExitStack() as stack:
@@ -247,8 +248,8 @@ class Call:
         for rung in options.rungs:
             if rung == "recompute" and not plan.recompute and saves and can_recompute(self.modules):
                 return replace(plan, recompute=True)
-            if rung == "split" and (half := halved(self._count(), plan.micro_batch, options)) is not None:
-                return replace(plan, micro_batch=half)
+            if rung == "split" and (fewer := finer(self._count(), plan.micro_batch, options)) is not None:
+                return replace(plan, micro_batch=fewer)
             if rung == "offload" and not plan.offload and saves and can_offload(self.scope.device):
                 return replace(plan, offload=True)
             if rung == "resolution" and options.min_resolution and (full := self.given.spatial_size()):

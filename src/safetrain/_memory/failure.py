@@ -11,7 +11,8 @@ from torch import Tensor
 
 from safetrain._errors import SafeTrainError
 from safetrain._memory import trees
-from safetrain._memory.limits import describe_memory, format_size
+from safetrain._memory.limits.cap import describe_memory
+from safetrain._memory.limits.host import format_size
 from safetrain._memory.snapshot import Scope
 from safetrain._step.ledger import LEDGERS
 from safetrain._where import is_library

@@ -12,7 +12,7 @@ import torch
 
 from safetrain._errors import SafeTrainWarning, UsageError
 from safetrain._memory.ladder import Ladder, Plan
-from safetrain._memory.limits import Limit
+from safetrain._memory.limits.cap import Limit
 from safetrain._memory.options import Options
 from safetrain._memory.together import Together
 from safetrain._where import warn

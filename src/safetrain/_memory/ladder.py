@@ -54,11 +54,16 @@ def spans(start: int, sizes: list[int]) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate(sizes, initial=start)))
 
 
-def halved(count: int, micro_batch: int | None, options: Options) -> int | None:
-    """The next micro-batch down, or None if no piece can get smaller."""
-    group, largest = options.batch_multiple, max(piece_sizes(count, micro_batch, options))
-    half = math.ceil(max(largest // group / 2, options.min_batch / group)) * group
-    return half if max(piece_sizes(count, half, options)) < largest else None
+def finer(count: int, micro_batch: int | None, options: Options) -> int | None:
+    """The next micro-batch down, or None if no piece can get smaller.
+
+    The batch goes into 2, 4, 7, 11, 17... pieces. Each piece costs time, so the more there are, the more it costs
+    to overshoot, and the less to fail, which happens in the first one.
+    """
+    group, sizes = options.batch_multiple, piece_sizes(count, micro_batch, options)
+    groups = min(math.ceil(count // group / (3 * len(sizes) // 2 + 1)), max(sizes) // group - 1)
+    lower = max(groups, math.ceil(options.min_batch / group)) * group
+    return lower if max(piece_sizes(count, lower, options)) < max(sizes) else None
 
 
 class Ladder:
@@ -103,7 +108,7 @@ class Ladder:
                 self._trial = trial
 
     def _between(self) -> Plan | None:
-        """Halving overshoots. Once twice the size has failed, what lies between is tried."""
+        """Once the size above has failed again, what lies between is tried."""
         plan, group = self._trail[-1], self._options.batch_multiple
         if self._too_large is None or plan.micro_batch is None:
             return None

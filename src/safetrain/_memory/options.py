@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from safetrain._errors import UsageError
-from safetrain._memory.limits import parse_size
+from safetrain._memory.limits.cap import parse_size
 from safetrain._step.updates import is_count
 
 Size: TypeAlias = tuple[int, int]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from safetrain._internals import foreach
 from safetrain._memory import trees
 
 # Power-iteration vectors, as both of torch's spectral norms and the common hand-written ones name them.
@@ -54,18 +55,51 @@ def _layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return found
 
 
+class _Copies:
+    """Tensors' values. This is made on every step, so plain ones are copied with one call for each dtype."""
+
+    __slots__ = ("_groups", "_others", "_values", "tensors")
+
+    def __init__(self, tensors: list[Tensor | None]) -> None:
+        self.tensors = tensors
+        self._others: dict[int, Tensor] = {}
+        self._values: dict[int, Tensor] | None = None
+        alike: dict[object, list[Tensor]] = {}
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad:
+                alike.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+            elif tensor is not None and not is_lazy(tensor):
+                self._others[id(tensor)] = tensor.detach().clone()
+        self._groups = [
+            (
+                foreach.flatten(group) if len(group) > 1 else group[0].flatten().clone(),
+                group,
+                [t.shape for t in group],
+            )
+            for group in alike.values()
+        ]
+
+    def value_of(self, tensor: Tensor) -> Tensor | None:
+        if self._values is None:
+            self._values = dict(self._others)
+            for flat, group, shapes in self._groups:
+                parts = flat.split([shape.numel() for shape in shapes])
+                self._values.update((id(t), p.view(s)) for t, p, s in zip(group, parts, shapes, strict=True))
+        return self._values.get(id(tensor))
+
+
 class Snapshot:
     __slots__ = ("_buffers", "_random", "_scope", "_state")
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, *, random: bool = True) -> None:
         self._scope = scope
-        tensors = [holder.get(name) for holder, name in scope.slots]
-        self._buffers = [(t, None if t is None or is_lazy(t) else t.detach().clone()) for t in tensors]
+        self._buffers = _Copies([holder.get(name) for holder, name in scope.slots])
         self._state = [None if isinstance(s, torch.Generator) else _copy(s.state_dict()) for s in scope.state]
-        self._random = _Random(scope)
+        self._random = _Random(scope) if random else None
 
     def with_generators_now(self) -> Snapshot:
-        twin = copy.copy(self)
+        twin = object.__new__(Snapshot)
+        twin._scope, twin._buffers, twin._state = self._scope, self._buffers, self._state
         twin._random = _Random(self._scope)
         return twin
 
@@ -73,9 +107,8 @@ class Snapshot:
         """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
         for index, (holder, name) in enumerate(self._scope.slots):
             source = spectral_from if spectral_from is not None and _SPECTRAL.search(name) else self
-            tensor, value = source._buffers[index]
-            holder[name] = tensor
-            if tensor is None or value is None:
+            tensor = holder[name] = source._buffers.tensors[index]
+            if tensor is None or (value := source._buffers.value_of(tensor)) is None:
                 continue
             if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):
                 with torch.inference_mode(tensor.is_inference()):
@@ -85,7 +118,7 @@ class Snapshot:
         for thing, state in zip(self._scope.state, self._state, strict=True):
             if not isinstance(thing, torch.Generator):
                 thing.load_state_dict(_copy(state))
-        if random:
+        if random and self._random is not None:
             self._random.restore()
 
 

@@ -225,7 +225,7 @@ class _Run:
 
     def commit(self) -> None:
         # The next segment's entry is taken now, while running out of memory can still be undone.
-        self._exit = self._exit or Snapshot(self._work.scope)
+        self._exit = self._exit or Snapshot(self._work.scope, random=False)
         self._work.committed = True
 
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:

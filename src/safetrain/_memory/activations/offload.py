@@ -11,9 +11,9 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from safetrain._internals.activations import version, viewed
-from safetrain._memory.calls import is_dense
-from safetrain._memory.host import host_room
-from safetrain._memory.kept import KEEP, Kept, changed, freed
+from safetrain._memory.activations.kept import KEEP, Kept, changed, freed
+from safetrain._memory.limits.host import host_room
+from safetrain._memory.torch_calls import is_dense
 from safetrain._shortage import is_out_of_memory
 
 _RESERVE = 2**30  # left on the host for data loaders and everyone else

@@ -21,7 +21,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from safetrain._internals.activations import version
-from safetrain._memory.calls import (
+from safetrain._memory.activations.kept import KEEP, Kept
+from safetrain._memory.activations.settings import Settings
+from safetrain._memory.activations.tape import Call, Input, Saved, Tape, Value, may_be_statistics
+from safetrain._memory.torch_calls import (
     BACKWARD_PASSES,
     Function,
     is_dense,
@@ -31,9 +34,6 @@ from safetrain._memory.calls import (
     tensors_in,
     written_by,
 )
-from safetrain._memory.kept import KEEP, Kept
-from safetrain._memory.settings import Settings
-from safetrain._memory.tape import Call, Input, Saved, Tape, Value, may_be_statistics
 
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _TORCH_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional"})

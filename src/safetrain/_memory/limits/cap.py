@@ -15,10 +15,8 @@ from torch import nn
 
 from safetrain._errors import UnsupportedError, UsageError
 from safetrain._internals.activations import graphs_compiled
-from safetrain._memory.host import format_size, host_room, resident, trim
-from safetrain._memory.resident import Watch
-
-__all__ = ["Limit", "describe_memory", "format_size", "free_memory", "host_room", "parse_size"]
+from safetrain._memory.limits.host import format_size, host_room, resident, trim
+from safetrain._memory.limits.resident import Watch
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGNORECASE)
 

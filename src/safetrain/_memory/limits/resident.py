@@ -20,8 +20,9 @@ from torch.overrides import TorchFunctionMode
 from safetrain._guards.scope import eager
 from safetrain._internals.activations import gradient_bytes, viewed
 from safetrain._internals.guard_hooks import never_compile_alone
-from safetrain._memory import host
-from safetrain._memory.calls import (
+from safetrain._memory.limits import host
+from safetrain._memory.limits.forecast import EXPANDING, bytes_needed
+from safetrain._memory.torch_calls import (
     BACKWARD_PASSES,
     Function,
     is_dense,
@@ -30,7 +31,6 @@ from safetrain._memory.calls import (
     tensors_in,
     written_by,
 )
-from safetrain._memory.forecast import EXPANDING, bytes_needed
 
 _BETWEEN_LOOKS = 2**20  # bytes allocated
 _ALLOCATE_NOTHING = frozenset(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from safetrain._memory.calls import Function, name_of, substitute, tensors_in
+from safetrain._memory.torch_calls import Function, name_of, substitute, tensors_in
 
 _CONVOLUTIONS = frozenset(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
 _FACTORIES = frozenset({"zeros", "ones", "full", "rand", "randn", "randint"})

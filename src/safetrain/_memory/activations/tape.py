@@ -23,10 +23,10 @@ from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from safetrain._errors import StaleGraphError
 from safetrain._internals.activations import version
-from safetrain._memory.calls import Function, name_of, substitute, tensors_in
-from safetrain._memory.kept import Kept, freed
-from safetrain._memory.resident import make_room
-from safetrain._memory.settings import Settings
+from safetrain._memory.activations.kept import Kept, freed
+from safetrain._memory.activations.settings import Settings
+from safetrain._memory.limits.resident import make_room
+from safetrain._memory.torch_calls import Function, name_of, substitute, tensors_in
 from safetrain._packed import Packed
 
 

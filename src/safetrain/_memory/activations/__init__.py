@@ -1,0 +1,1 @@
+"""Where saved activations go: dropped and recomputed, or offloaded to the host."""

@@ -1,0 +1,1 @@
+"""Caps on a device's memory, and what the host has left."""
