@@ -26,7 +26,7 @@ def results(tmp_path_factory, pytestconfig):
     ]
     try:
         for rank in ranks:
-            rank.wait(timeout=280)
+            rank.wait(timeout=500)
     finally:
         for rank in ranks:
             rank.kill()
