@@ -229,6 +229,17 @@ def test_a_module_that_steps_itself_gets_smaller_real_steps(scaler):
     assert all(parameter.requires_grad for parameter in module.parameters())
 
 
+def test_a_second_real_step_sees_the_first_under_a_caching_autocast():
+    module, data, plugin = ClassicGAN(Tight(4)), batches(3), scaled()
+    plugin.autocast_context_manager = lambda: torch.autocast(
+        "cpu", dtype=torch.float16
+    )  # as Lightning 2.5.0 has it
+    with pytest.warns(safetrain.SplitWarning, match="real step"):
+        fit(module, OOMGuard(**SPLIT), data=data, plugins=plugin)
+    halves = [[tensor[part] for tensor in batch] for batch in data for part in (slice(4), slice(4, 8))]
+    assert_same(weights(module), by_hand(halves, alternate=True, cast=torch.float16), 5e-4)
+
+
 def test_what_fails_after_a_real_step_is_dropped():
     module, guard = ClassicGAN(Tight(4, "backward")), OOMGuard(**SPLIT)
     with pytest.warns(safetrain.SplitWarning):
