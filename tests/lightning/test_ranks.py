@@ -42,6 +42,8 @@ def ranks(tmp_path_factory):
 def agreed(ranks, name, warnings=()):
     """Rank 0's result, once both are seen to have finished with the same weights."""
     first, second = (rank[name] for rank in ranks)
+    if "sharded" in name and "no attribute 'record_event'" in first.get("traceback", ""):
+        pytest.skip("this torch can't run FSDP2 on a CPU")
     for result in (first, second):
         assert "error" not in result, result["traceback"]
         assert result["warnings"] == list(warnings)
