@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,8 @@ def run(*command, cwd, **options):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A copy of the working tree, since setuptools builds in place."""
+    if int(version("setuptools").partition(".")[0]) < 77:
+        pytest.skip("needs setuptools 77, from the dev extra")
     folder = tmp_path_factory.mktemp("source")
     for name in SOURCES:
         if (pages.ROOT / name).is_dir():
@@ -85,8 +88,10 @@ def test_it_installs_and_runs(origin, request, tmp_path):
     assert Path(where.strip()).resolve().is_relative_to(home.resolve())
     (tmp_path / "train.py").write_text(pages.python_blocks(pages.README)[0], encoding="utf-8")
     run(python, "train.py", cwd=tmp_path)
-    report = json.loads(run(safetrain, "check", "--json", "--steps", "5", "train.py", cwd=tmp_path))
-    assert report["steps"]
-    assert report["findings"] == []
     log = "RuntimeError: Trying to backward through the graph a second time"
-    assert "gan_step" in run(python, "-m", "safetrain", "explain", cwd=tmp_path, input=log)
+    for command in [safetrain], [python, "-m", "safetrain"]:
+        assert "gan_step" in run(*command, "explain", cwd=tmp_path, input=log)
+    if origin == "wheel":  # Once is enough, since importing torch is slow.
+        report = json.loads(run(safetrain, "check", "--json", "train.py", cwd=tmp_path))
+        assert report["steps"]
+        assert report["findings"] == []

@@ -46,7 +46,7 @@ class Game(nn.Module):
     samples = False
     """The job is to generate, not to train."""
     validates = False
-    bfloat16 = False
+    autocasts = False
     scaled = False
     clip: float | None = None
     memory: float | None = None
@@ -160,7 +160,7 @@ def reference(game: Game) -> None:
             with torch.no_grad():
                 game.outputs.append(game.generate(batch))
             continue
-        with torch.autocast("cpu", enabled=game.bfloat16, cache_enabled=False):
+        with torch.autocast("cpu", enabled=game.autocasts, cache_enabled=False):
             for name, loss in game.losses(batch).items():
                 weights = optimizers[name].param_groups[0]["params"]
                 for weight, gradient in zip(weights, torch.autograd.grad(loss(), weights), strict=True):

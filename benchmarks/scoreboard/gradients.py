@@ -207,7 +207,7 @@ class WedgedScaler(NaNStep):
 class AutocastCache(Game):
     title = "Autocast serves D's old weights after its step"
     cause = "autocast|stale"
-    bfloat16 = True
+    autocasts = True
     steps, rate, tolerance = 5, 0.5, (0.02, 0.005)  # bfloat16 rounds coarsely.
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import enum
-import functools
 import io
 import logging
 import multiprocessing
@@ -107,7 +106,6 @@ def _play_rank(row: type[Game], column: str, faulty: bool, rank: int, folder: Pa
     os.environ.update(LOCAL_WORLD_SIZE=str(row.ranks), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    _meant(row)  # before the clock starts
     dist.init_process_group("gloo", (folder / "store").as_uri(), 12 * PATIENCE, row.ranks, rank)
     if faulty and row.may_hang:
         dist.distributed_c10d._set_pg_timeout(PATIENCE)
@@ -140,7 +138,6 @@ def _tool(game: Game, column: str) -> tools.Plain:
     return kinds.get(column, tools.Plain)(game)
 
 
-@functools.cache
 def _meant(row: type[Game]) -> tuple[dict[str, Tensor], dict[str, Tensor], int]:
     """The values before and after the reference run, and the memory that it needs."""
     game = row(faulty=False)

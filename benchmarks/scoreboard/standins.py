@@ -23,7 +23,7 @@ class SmallMemory(Allocations):
 class Elsewhere(Tensor):
     """A tensor on a second device, which can be moved here and can't be mixed with tensors that are here."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     content: Tensor
 
     def __new__(cls, content: Tensor) -> Any:

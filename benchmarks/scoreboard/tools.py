@@ -54,7 +54,7 @@ class Plain:
         return loader
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast("cpu", enabled=self.game.bfloat16, cache_enabled=self.game.faulty)
+        return torch.autocast("cpu", enabled=self.game.autocasts, cache_enabled=self.game.faulty)
 
     def iterate(self, batch: Batch) -> None:
         # The correct twin has the usual loop.
@@ -118,7 +118,7 @@ class Accelerate(Plain):
 
         game = self.game
         AcceleratorState._reset_state(reset_partial_state=True)  # It allows one precision for each process.
-        precision = "bf16" if game.bfloat16 else "fp16" if game.scaled else "no"
+        precision = "bf16" if game.autocasts else "fp16" if game.scaled else "no"
         self.accelerator = accelerator = Accelerator(cpu=True, mixed_precision=precision)
         if game.scaled:  # It would make a scaler for a GPU only.
             accelerator.scaler = self.scaler

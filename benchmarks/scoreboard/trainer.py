@@ -74,7 +74,7 @@ class Lightning(Plain):
         options |= {"use_distributed_sampler": False, "plugins": [LightningEnvironment()]}
         if game.scaled:
             options["plugins"].append(_ScalingOnly("16-mixed", "cpu", self.scaler))
-        if game.bfloat16:
+        if game.autocasts:
             options["precision"] = "bf16-mixed"
         options |= self.options()
         if game.memory and game.faulty:
