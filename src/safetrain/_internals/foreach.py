@@ -10,7 +10,7 @@ from torch import Tensor
 
 norms: Callable[..., tuple[Tensor, ...]] = torch._foreach_norm
 multiply_: Callable[[list[Tensor], Any], None] = torch._foreach_mul_
-flatten: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
+flatten: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 copy_: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
 
 in_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
