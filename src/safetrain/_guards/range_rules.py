@@ -172,10 +172,8 @@ def _classes(call: Call, low: int, ignore: Any) -> list[Limit]:
     scores, target = call.source(), call.get(1, "target")
     if not _is_dense(scores) or scores.dim() == 0 or not isinstance(target, Tensor):
         return []
-    if target.dtype not in (
-        torch.int64,
-        torch.uint8,
-    ):  # Float targets are probabilities, which torch takes as given.
+    # Float targets are probabilities, which torch takes as given.
+    if target.dtype not in (torch.int64, torch.uint8):
         return []
     return [Limit(target, "target", low, scores.shape[min(scores.dim() - 1, 1)] - 1, ignore)]
 

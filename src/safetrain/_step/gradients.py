@@ -13,7 +13,7 @@ from safetrain._internals import foreach
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
 _NARROW = (torch.float16, torch.bfloat16)
-_SMALL = 2**16  # values. Up to here, copying them into one vector is quicker than a norm for each tensor
+_SMALL = 2**16
 
 
 def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False) -> None:
@@ -55,15 +55,26 @@ def _local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
 
 
+def _is_small(gradients: list[Tensor]) -> bool:
+    """A CPU takes the norms of a list one by one, so for few values it is quicker to join them first."""
+    size = 0
+    for gradient in gradients:
+        size += gradient.numel()
+        if size > _SMALL or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
+            return False
+    return size > 0
+
+
 def norm(gradients: Gradients) -> Tensor:
     """The 2-norm of all the values, in at least single precision."""
+    values = list(gradients.values())
+    if _is_small(values):
+        flat = foreach.flatten(values)
+        return torch.linalg.vector_norm(flat.float() if flat.dtype in _NARROW else flat)
     parts = []
-    for group in _alike(gradients.values()):
+    for group in _alike(values):
         first = group[0]
         wide = torch.float32 if first.dtype in _NARROW else None
-        if type(first) is Tensor and sum(map(Tensor.numel, group)) <= _SMALL:
-            parts.append(torch.linalg.vector_norm(foreach.flatten(group), dtype=wide))
-            continue
         part: Any = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
         parts.append(part.full_tensor() if hasattr(part, "device_mesh") else part)
     return joint_norm(parts) if parts else torch.zeros(())
@@ -81,8 +92,7 @@ def joint_norm(norms: Sequence[Tensor]) -> Tensor:
 
 def gather(scalars: Sequence[Tensor]) -> Tensor:
     """One vector, on an accelerator if any of them is."""
-    devices = {scalar.device for scalar in scalars}
-    if len(devices) > 1:
+    if len({scalar.device for scalar in scalars}) > 1:
         device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
         scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
     return torch.stack(tuple(scalars))

@@ -42,22 +42,25 @@ class Graph:
         # This loop runs for every node of every step.
         edges: dict[Node, tuple[tuple[Node, int], ...]] = {None: ()}
         leaves: dict[int, Node] = {}
-        todo = [tuple((root, 0) for root in self.roots)]
+        kinds = []
+        todo = [tuple([(root, 0) for root in self.roots])]
         for pairs in todo:
             for node, _ in pairs:
-                if node not in edges:
-                    if type(node) is Leaf:
-                        edges[node] = ()
-                        leaves[id(node.variable)] = node
-                    else:
-                        edges[node] = below = node.next_functions
-                        todo.append(below)
+                kinds.append(kind := type(node))
+                if node in edges:
+                    continue
+                if kind is Leaf:
+                    edges[node] = ()
+                    leaves[id(node.variable)] = node
+                else:
+                    edges[node] = below = node.next_functions
+                    todo.append(below)
         del edges[None]
         self.edges = edges
         """Each node's operands, which are None where they need no gradient."""
         self.leaves = {aliases.get(key, key): node for key, node in leaves.items()} if aliases else leaves
         """The node that accumulates each parameter's gradient, by the parameter's id."""
-        self.shape = tuple([type(node) for pairs in todo for node, _ in pairs])  # a list is built faster
+        self.shape = tuple(kinds)
         """The kind of node at the end of every edge."""
         self.custom: list[Node] = []
         """The nodes of Python Functions, compiled code among them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,7 +15,7 @@ from safetrain._internals import nodes
 from safetrain._where import warn
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Ledger:
     name: str
     """The update that last listed the optimizer."""
@@ -30,8 +30,7 @@ class Ledger:
     moved: frozenset[int] = frozenset()
     """The ids of the parameters that the last step moved."""
     moved_at: int = 0
-    moved_by: object = None
-    """Node ages only compare within a thread, so this names the one that stepped."""
+    """The age that the next node was to have then."""
 
     examined: bool = False
     """Whether the warnings have seen a loss of this optimizer."""
@@ -41,7 +40,12 @@ class Ledger:
     said: set[tuple[type, Hashable]] = field(default_factory=set)
 
     def stamp(self, moved: frozenset[int]) -> None:
-        self.moved, self.moved_at, self.moved_by = moved, nodes.now(), this_thread()
+        self.moved, self.moved_at = moved, nodes.now()
+        order, reference = _THREAD.steps, ref(self)
+        if order.pop(reference, None) is None:
+            for dead in [other for other in order if other() is None]:
+                del order[dead]
+        order[reference] = self.moved_at
 
     def drop_window(self) -> None:
         self.window, self.count = {}, 0
@@ -54,7 +58,26 @@ class Ledger:
 
 LEDGERS: WeakKeyDictionary[Optimizer, Ledger] = WeakKeyDictionary()
 
-this_thread = threading.current_thread
+
+class _Thread(threading.local):
+    """Nodes' ages only compare within a thread."""
+
+    def __init__(self) -> None:
+        self.steps: dict[ref[Ledger], int] = {}  # when this thread last stepped each optimizer, in that order
+
+
+_THREAD = _Thread()
+
+
+def steps_since(age: int) -> list[Ledger]:
+    """The optimizers whose last step was this thread's, and came after it made the node of this age."""
+    found = []
+    for reference, moved_at in reversed(_THREAD.steps.items()):
+        if moved_at <= age:
+            break
+        if (ledger := reference()) is not None and ledger.moved_at == moved_at:
+            found.append(ledger)
+    return found
 
 
 def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:

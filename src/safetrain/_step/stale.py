@@ -12,7 +12,7 @@ from safetrain._errors import StaleGraphError
 from safetrain._internals import nodes
 from safetrain._internals.nodes import Leaf, Node
 from safetrain._step.graph import Graph
-from safetrain._step.ledger import LEDGERS, Ledger, this_thread
+from safetrain._step.ledger import steps_since
 
 
 def stale_error(name: str, stepped: str | None) -> StaleGraphError:
@@ -29,24 +29,20 @@ def stale_error(name: str, stepped: str | None) -> StaleGraphError:
     )
 
 
-def _steps_since(age: int, parameters: Collection[int]) -> list[Ledger]:
-    thread = this_thread()
-    return [
-        ledger
-        for ledger in LEDGERS.values()
-        if ledger.moved_at > age and ledger.moved_by is thread and not ledger.moved.isdisjoint(parameters)
-    ]
-
-
 def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
     """Raise if a node that the backward pass needs used a weight that has stepped since."""
     ages = list(map(nodes.age, graph.edges))
-    for ledger in _steps_since(min(ages), graph.leaves):
-        old = [node for node, age in zip(graph.edges, ages, strict=True) if age < ledger.moved_at]
-        weights = set(graph.leaves_of(ledger.moved))
-        direct = {node for node in old for child, _ in graph.edges[node] if child in weights}
-        if not direct or _from_several_threads(graph):
+    for ledger in steps_since(min(ages)):
+        moved_at, weights = ledger.moved_at, set(graph.leaves_of(ledger.moved))
+        old = {
+            node: pairs
+            for (node, pairs), age in zip(graph.edges.items(), ages, strict=True)
+            if age < moved_at
+        }
+        if weights.isdisjoint([child for pairs in old.values() for child, _ in pairs]):
             continue
+        if _from_several_threads(graph):
+            return
         users = graph.layers(ledger.moved).intersection(old)
         if not users.isdisjoint(needed()):
             raise stale_error(name, ledger.name)
@@ -57,8 +53,9 @@ def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> Non
 
 def check_fresh_inside(name: str, checkpoint: Node, parameters: Collection[int]) -> None:
     """The same for the parameters that a reentrant checkpoint turns out to use."""
-    for ledger in _steps_since(nodes.age(checkpoint), parameters):
-        raise stale_error(name, ledger.name)
+    for ledger in steps_since(nodes.age(checkpoint)):
+        if not ledger.moved.isdisjoint(parameters):
+            raise stale_error(name, ledger.name)
 
 
 def _from_several_threads(graph: Graph) -> bool:

@@ -131,9 +131,8 @@ class _Call:
         share = 1.0 if self.piece is None else self.piece.share
         if self.team is not None:
             self.team.disarm()
-            if (
-                self.team.shards
-            ):  # its backward pass communicates, so a rank that won't join it must say so now
+            # FSDP's backward pass communicates, so a rank that won't join it must say so now.
+            if self.team.shards:
                 self.team.check_reduces()
                 self.team.agree("backward of " + ", ".join(repr(route.update.name) for route in routes))
         losses = {route.update.name: _value_of(route.loss) for route in routes}

@@ -67,9 +67,8 @@ class Backward:
             self._aside = {key: held for key, held in self._aside.items() if key not in self._optimized}
 
     def piece(self, step: Step, *args: Any) -> Any:
-        if (
-            self._history.together.obstacle is not None
-        ):  # nothing will be retried, so Lightning may as well do it
+        # Nothing will be retried, so Lightning may as well do it.
+        if self._history.together.obstacle is not None:
             self._untouched.append(step(*args))
             return None
         part = piece.current.get()
