@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import safetrain
+from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
 from tests.memory.games import fits, oom
 from tests.step.tools import after_step, assert_weights, data, gradient, mlp, sgd
@@ -96,6 +97,18 @@ def test_namespaces_and_arrays_of_strings():
     given = SimpleNamespace(x=torch.arange(3), names=np.array(["a", "b", "c"]))
     result = split(2)(lambda batch: fits(2, batch.names) or batch)(given)
     assert (result.x.tolist(), result.names.tolist()) == ([0, 1, 2], ["a", "b", "c"])
+
+
+def test_results_too_large_to_join():
+    x = torch.zeros(4, 100)
+    step = split(2)(lambda x: x + 1)
+    with Allocations(fail_at={3}):
+        assert step(x).sum() == 400
+    with (
+        Allocations(budget=x.nbytes + 100),
+        pytest.raises(safetrain.OutOfMemoryError, match="join its results"),
+    ):
+        step(x)
 
 
 def test_batch_dim_by_name():

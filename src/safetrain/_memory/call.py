@@ -70,7 +70,22 @@ class Call:
             history.writes_to_arguments |= self.arguments.written()
         history.together.finish(self.work)
         history.succeed()
-        return results[0][0] if len(results) == 1 else Merger(self.options, self._unsure).merge(results)
+        return results[0][0] if len(results) == 1 else self._merge(results)
+
+    def _merge(self, results: list[tuple[Any, int]]) -> Any:
+        for _ in range(2):
+            try:
+                return Merger(self.options, self._unsure).merge(results)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                shortage = Shortage.of(error)
+            free_memory(self.scope.device)
+        raise self._error(
+            f"{self.name} finished every piece, and its updates are applied, but there is no room to join its "
+            "results. Return less, or move the results to the CPU inside the function.",
+            shortage,
+        )
 
     def _attempts(self) -> list[tuple[Any, int]]:
         history = self.history
@@ -274,20 +289,20 @@ class Call:
         )
 
     def _error(self, message: str, shortage: Shortage) -> OutOfMemoryError:
-        return OutOfMemoryError(
+        error = OutOfMemoryError(
             f"{message}\n{holders(self.scope, self.arguments.tensors)}\nThe last attempt ended with: {shortage.message}"
         )
+        error.report = StepReport()
+        for report in self.work.applied:
+            extend(error.report, report)
+        return error
 
     def _abandon(self, error: BaseException) -> None:
         work = self.work
         try:
             with contextlib.suppress(RuntimeError):  # the device may be beyond use; `error` says why
                 work.undo()
-            if isinstance(error, OutOfMemoryError):
-                error.report = StepReport()
-                for report in work.applied:
-                    extend(error.report, report)
-            elif isinstance(error, Exception):
+            if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):
                 annotate(error)
                 if (plan := self.history.plan) != Plan():
                     hint = _SMALL_PIECES if plan.micro_batch else ""

@@ -28,12 +28,16 @@ class Phase:
     """The updates of a phase that have a loss, with each optimizer's gradient."""
 
     def __init__(self, updates: Sequence[Update], tally: Tally, options: Options) -> None:
-        self.updates = [update for update in updates if update.name in tally.losses]
         self.options = options
-        self.gradients: dict[Engine, Gradients] = {
-            engine: tally.gradients[engine.ledger] for update in self.updates for engine in update.engines
-        }
-        self.report = StepReport({update.name: tally.losses[update.name] for update in self.updates})
+        self.updates: list[Update] = []
+        self.gradients: dict[Engine, Gradients] = {}
+        self.report = StepReport({}, {})
+        for update in updates:
+            if update.name in tally.losses:
+                self.updates.append(update)
+                self.report.losses[update.name] = tally.losses[update.name]
+                for engine in update.engines:
+                    self.gradients[engine] = tally.gradients[engine.ledger]
         self.norms: dict[Engine, Tensor] = {}
         self.moved: list[Tensor] = []
         self.nonfinite = False
@@ -41,7 +45,8 @@ class Phase:
     def measure(self) -> None:
         """Take the norm of each optimizer's mean gradient."""
         for engine, found in self.gradients.items():
-            _check_layouts(engine, gradients.coalesce(found), found)
+            if gradients.coalesce(found) or isinstance(engine.optimizer, SparseAdam):
+                _check_layouts(engine, found)
             count = engine.ledger.count + 1
             self.norms[engine] = gradients.norm(found) if count == 1 else gradients.norm(found) / count
         self._name_norms()
@@ -232,13 +237,13 @@ class Phase:
                 parameter.grad = None
 
 
-def _check_layouts(engine: Engine, any_sparse: bool, found: Gradients) -> None:
+def _check_layouts(engine: Engine, found: Gradients) -> None:
     """torch's optimizers only find these out in `step`, when the phase's other optimizers may have stepped."""
     optimizer = engine.optimizer
     if isinstance(optimizer, SparseAdam):
         wrong = not all(gradient.is_sparse for gradient in found.values())
     else:
-        torchs_own = any_sparse and type(optimizer).__module__.startswith("torch.optim.")
+        torchs_own = type(optimizer).__module__.startswith("torch.optim.")
         wrong = torchs_own and not isinstance(optimizer, SGD | Adagrad)
     if wrong:
         raise UnsupportedError(

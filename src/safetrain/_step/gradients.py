@@ -40,9 +40,11 @@ def _alike(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def coalesce(gradients: Gradients) -> bool:
     """Sum the repeated rows of sparse gradients, as `norm` and `scale` need. Says whether there are any."""
-    sparse = {key: gradient.coalesce() for key, gradient in gradients.items() if gradient.is_sparse}
-    gradients.update(sparse)
-    return bool(sparse)
+    sparse = False
+    for key, gradient in gradients.items():
+        if gradient.is_sparse:
+            gradients[key], sparse = gradient.coalesce(), True
+    return sparse
 
 
 def scale(gradients: Gradients, factor: Tensor | float) -> None:

@@ -52,7 +52,7 @@ class Route:
         self.reached = {
             key: node for key, node in graph.leaves.items() if key in own and own[key].requires_grad
         }
-        self.hidden = [node for node in graph.custom if nodes.hides_a_graph(node)]
+        self.hidden = list(filter(nodes.hides_a_graph, graph.custom))
         """Reentrant checkpoints, whose parameters only show once they run."""
         self._needed: set[Node] | None = None
 

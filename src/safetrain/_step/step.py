@@ -89,9 +89,10 @@ class _Call:
         applied = None if part is None else part.begin(self.team, [update.name for update in updates])
         routes = self._routes(updates)
         later: set[int] = set()
-        if rest:
-            later.update(*(update.parameters for phase in rest for update in phase))
-            later.difference_update(*(route.update.parameters for route in routes))
+        for (waiting,) in rest:
+            later.update(waiting.parameters)
+        for route in routes if later else ():
+            later.difference_update(route.update.parameters)
         if part is not None and applied is not None:
             self.retention.pass_over(routes, later)
             extend(self.report, applied)
@@ -100,7 +101,8 @@ class _Call:
 
         for route in routes:
             route.check()
-        discard_gradients(self.engines)
+        for update in updates:
+            discard_gradients(update.engines)
         if routes:
             advise(routes)
         if part is not None:
@@ -122,9 +124,12 @@ class _Call:
             part.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
 
     def _routes(self, updates: list[Update]) -> list[Route]:
-        losses = [(update, update.loss() if callable(update.loss) else update.loss) for update in updates]
-        aliases = ranks.sharded_aliases() if self.distributed else None
-        return [Route(u, check_loss(u.name, loss), aliases) for u, loss in losses if loss is not None]
+        routes = []
+        for update in updates:
+            if (loss := update.loss() if callable(update.loss) else update.loss) is not None:
+                aliases = ranks.sharded_aliases() if self.distributed else None
+                routes.append(Route(update, check_loss(update.name, loss), aliases))
+        return routes
 
     def _differentiate(self, routes: list[Route], later: set[int], tally: Tally) -> dict[str, Tensor]:
         """Add the routes' gradients to the tally, and return their losses as they were given."""
@@ -135,8 +140,9 @@ class _Call:
             if self.team.shards:
                 self.team.check_reduces()
                 self.team.agree("backward of " + ", ".join(repr(route.update.name) for route in routes))
-        losses = {route.update.name: _value_of(route.loss) for route in routes}
-        seeds = {route: self._seed(route.loss, share) for route in routes}
+        losses, seeds = {}, {}
+        for route in routes:
+            losses[route.update.name], seeds[route] = _value_of(route.loss), self._seed(route.loss, share)
         for route, found in self.retention.differentiate(routes, seeds, later):
             update = route.update
             if self.scaling is not None:
