@@ -57,7 +57,7 @@ def _watched(program: Program) -> None:
 def _check_rows(script: Path) -> list[list[str]]:
     script.write_text(DCGAN)
     rows = []
-    for width, batch, whole in (("64", "16", True), ("64", "16", False), ("16", "16", False)):
+    for width, batch, whole in (("32", "16", True), ("32", "16", False)):
         words, program = (str(script), width, batch), Program(str(script), (width, batch))
         if whole:
             plain, watched = partial(_python, *words), partial(_python, "-m", "safetrain", "check", *words)

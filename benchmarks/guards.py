@@ -139,7 +139,7 @@ def call_rows(rounds: int) -> list[Sequence[object]]:
 
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description="Time the guards.")
-    parser.add_argument("--width", type=int, default=64, help="channels of the DCGAN's outer layers")
+    parser.add_argument("--width", type=int, default=32, help="channels of the DCGAN's outer layers")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args(argv)

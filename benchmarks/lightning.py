@@ -123,7 +123,7 @@ class Turns(pl.Callback):
 
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description="Time GANStep with guards() in a Trainer.")
-    parser.add_argument("--width", type=int, default=64, help="channels of the DCGAN's outer layers")
+    parser.add_argument("--width", type=int, default=32, help="channels of the DCGAN's outer layers")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args(argv)

@@ -13,7 +13,3 @@ class Packed(ABC):
     @abstractmethod
     def release(self) -> None:
         """Drop every reference through which this keeps tensors alive. It won't be unpacked again."""
-
-    @property
-    @abstractmethod
-    def released(self) -> bool: ...

@@ -155,10 +155,6 @@ class _Copied(Packed):
     def release(self) -> None:
         self.tensor = None
 
-    @property
-    def released(self) -> bool:
-        return self.tensor is None
-
 
 @contextlib.contextmanager
 def retainable(nodes: Iterable[Node], again: set[Node]) -> Iterator[None]:

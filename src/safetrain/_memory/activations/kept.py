@@ -41,10 +41,6 @@ class Kept(Packed):
     def release(self) -> None:
         self._tensor = None
 
-    @property
-    def released(self) -> bool:
-        return self._tensor is None
-
 
 Keep = Callable[[Tensor], Kept]
 

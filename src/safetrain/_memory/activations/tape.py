@@ -234,7 +234,3 @@ class Saved(Packed):
     def release(self) -> None:
         self._content = None
         self._tape.known.clear()  # or a loss that the caller holds would keep the calls behind it
-
-    @property
-    def released(self) -> bool:
-        return self._content is None
