@@ -147,7 +147,7 @@ WORKS = {
         calls=1,
         targets={("alternating", "tutorial"): 1.0},
     ),
-    "mlp": Work("tiny MLP pair", mlp_pair, rounds=200, calls=10, targets={("alternating", "tutorial"): 1.1}),
+    "mlp": Work("tiny MLP pair", mlp_pair, rounds=600, calls=2, targets={("alternating", "tutorial"): 1.1}),
 }
 
 LOOPS = {

@@ -383,6 +383,8 @@ def test_ddp_is_recomputed_and_fsdp_is_not(tmp_path):
 
         assert_exact(make, once)
         assert held_and_peak(make, True)[0] < 0.3 * held_and_peak(make, False)[0]
+        if not hasattr(torch.cpu.Stream, "record_event"):
+            pytest.skip("this torch's FSDP2 needs a GPU")
         sharded = fully_shard(conv(), mesh=init_device_mesh("cpu", (1,)))
         sharded.unshard()
         assert not can_recompute([nn.Sequential(sharded)])
