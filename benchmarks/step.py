@@ -183,7 +183,7 @@ def rows_of(work: Work) -> Iterator[Sequence[object]]:
         yield (
             work.title if name == "tutorial" else "",
             label,
-            f"{times.seconds(name) * 1e3:.3g}",
+            f"{times.seconds(name) * 1e3:.4g}",
             *(f"{times.ratio(name, base):.3f}" for base in ("tutorial", "expert")),
             f"{peaks[name] / 2**20:.4g}",
             "; ".join(targets),
