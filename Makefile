@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 
 .PHONY: test lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
+# The tests' tensors are tiny, and some tests run two processes, so more threads only get in the way.
 test: $(VENV)/.installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
