@@ -36,6 +36,12 @@ def update(loss, *optimizers):
         optimizer.step()
 
 
+def reassign(network):
+    flat = torch.cat([p.grad.flatten() for p in network.parameters()]) / 3
+    for p, piece in zip(network.parameters(), flat.split([p.numel() for p in network.parameters()])):
+        p.grad = piece.reshape(p.shape)
+
+
 def d_loss(real, fake):
     return bce(D(real), 1) + bce(D(fake), 0)
 

@@ -107,6 +107,13 @@ def test_gradients_that_cannot_be_followed_get_a_note(tmp_path):
     assert checked(tmp_path, script(TUTORIAL)).notes == []
 
 
+@pytest.mark.parametrize(("new", "notes"), [("p.grad.sign()", ["not-followed"]), ("p.grad.nan_to_num()", [])])
+def test_a_gradient_that_is_replaced_with_other_values_gets_a_note(new, notes, tmp_path):
+    body = f"D.zero_grad()\nbce(D(real), 1).backward()\nfor p in D.parameters(): p.grad = {new}\nopt_d.step()"
+    report = checked(tmp_path, script(body, "opt_d = adam(D)"))
+    assert (report.status, [note.kind for note in report.notes]) == (0, notes)
+
+
 def test_a_crash_shows_its_traceback_and_then_the_explanation(tmp_path, capfd):
     source = script("fake = G(z)\nupdate(d_loss(real, fake), opt_d)\nupdate(bce(D(fake), 1), opt_g)")
     report = checked(tmp_path, source)

@@ -182,6 +182,23 @@ CORRECT = {
         "opt_g.step()\nfor master, p in zip(masters, G.parameters()): p.data.copy_(master)",
         "masters = [p.detach().clone() for p in G.parameters()]\nopt_g, opt_d = torch.optim.Adam(masters), adam(D)",
     ),
+    "gradients flattened and put back": (
+        "opt_d.zero_grad()\nd_loss(real, G(z)).backward()\nreassign(D), opt_d.step()\n" + G_STEP,
+    ),
+    "D's gradients put aside during G's faint pass": (
+        """
+        opt_g.zero_grad(), opt_d.zero_grad()
+        d_loss(real, G(z).detach()).backward()
+        saved = [p.grad.clone() for p in D.parameters()]
+        (1e-4 * bce(D(G(z)), 1)).backward()
+        for p, gradient in zip(D.parameters(), saved): p.grad = gradient
+        opt_d.step(), opt_g.step()
+        """,
+    ),
+    "never cleared, but overwritten": (
+        "for p in D.parameters(): (p.grad,) = torch.autograd.grad(d_loss(real, G(z)), p)\nopt_d.step()\n"
+        + G_STEP,
+    ),
     "a sharpness-aware probe": ("d_loss(real, G(z).detach()).backward()\n" + TUTORIAL,),
     "a closure": (
         D_STEP + "opt_g.step(lambda: (opt_g.zero_grad(), (loss := bce(D(G(z)), 1)).backward(), loss)[2])",

@@ -63,6 +63,13 @@ FAULTS = {
         ),
         f"D = mlp(6, 6); {OPTIMIZERS}",
     ),
+    "both steps last, gradients flattened and put back": (
+        "rival-gradient",
+        "D",
+        SWAPPED.format(d="d_loss(real, fake.detach())", g="bce(D(fake), 1)").replace(
+            "opt_d.step()", "reassign(D), opt_d.step()"
+        ),
+    ),
     "the two losses are added": (
         "rival-gradient",
         "D",
@@ -127,6 +134,16 @@ FAULTS = {
         d_loss(real, G(z).detach()).backward()
         opt_d.step()  # <-
         update(bce(D(G(z)), 1), opt_g)
+        """,
+    ),
+    "never cleared, but assigned anew": (
+        "reused-gradient",
+        "G",
+        """
+        update(d_loss(real, G(z).detach()), opt_d)
+        bce(D(G(z)), 1).backward()
+        for p in G.parameters(): p.grad = p.grad.nan_to_num()
+        opt_g.step()  # <-
         """,
     ),
     "cleared once for two D steps": (

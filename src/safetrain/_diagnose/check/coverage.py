@@ -158,10 +158,10 @@ def judge_idle(scene: Scene, result: Coverage, *, has_dead_term: bool) -> None:
     for owner in scene.owners.values():
         keys = set(map(id, owner.parameters()))
         weights = [scene.weights[key] for key in keys & scene.weights.keys()]
-        if owner.had_gradients and not owner.followed:
+        if owner.had_gradients and (not owner.followed or owner.bit & scene.overwritten):
             message = (
                 f"The gradients of {scene.label(owner)} don't come straight from `backward()` (as with FSDP, "
-                "master weights or `autograd.grad`), so which losses they hold wasn't judged."
+                "master weights or a `.grad` that is assigned), so which losses they hold wasn't judged."
             )
             result.notes.append(Finding.at(owner.built, "not-followed", scene.trained_by(owner), message))
         if owner.bit & result.explained or owner.had_gradients or owner.wrapped:

@@ -1,6 +1,7 @@
 """Keeps track of which backward passes are in each `.grad`, and judges what an optimizer is about to use.
 
-Clearing is recognised by its result, so `zero_grad`, `.grad = None` and `.grad.data.zero_()` all count.
+Clearing is recognised by its result, so `zero_grad`, `.grad = None` and `.grad.data.zero_()` all count. So is a
+gradient that the script assigns: it holds what the old one held if it has the same values, up to one factor.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from safetrain._internals.guard_hooks import readable
 
 _SAMPLE = 1024
 _MOST_PASSES = 256
+_ROUNDING = 1e-5
 
 
 def _values(tensor: Tensor) -> Tensor | None:
@@ -55,6 +57,23 @@ def is_finite(gradient: Tensor) -> bool:
     return values is None or bool(values.sum().isfinite() or values.isfinite().all())
 
 
+def _are_rescaled(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    """Whether each new gradient is its old one, all times one positive number. NaNs may have been replaced."""
+    olds, news = [], []
+    for old, new in ((sample(old), sample(new)) for old, new in pairs):
+        if old is None or new is None or old.shape != new.shape or old.is_complex():
+            return False
+        olds.append(old.cpu().double())
+        news.append(new.cpu().double())
+    before, after = torch.cat(olds), torch.cat(news)
+    known = before.isfinite()
+    before, after = before[known], after[known]
+    if before.count_nonzero() < 2:
+        return False
+    factor = after.norm() / before.norm()
+    return bool(factor > 0) and torch.allclose(after, factor * before, rtol=_ROUNDING, atol=0)
+
+
 @dataclass(eq=False)
 class _Entry:
     gradient: Tensor
@@ -69,11 +88,27 @@ class Ledger:
         self._entries: dict[int, _Entry] = {}
 
     def drop_cleared(self, parameters: Iterable[Tensor]) -> None:
-        """Forget gradients that are gone, and those that the script has replaced with its own."""
+        """Forget gradients that are gone, and those that the script has replaced with other values."""
+        assigned: dict[int, Tensor] = {}
         for parameter in parameters:
-            entry = self._entries.get(id(parameter))
-            if entry is not None and (parameter.grad is not entry.gradient or is_zero(entry.gradient)):
+            if (entry := self._entries.get(id(parameter))) is None:
+                continue
+            if parameter.grad is None or is_zero(parameter.grad):
                 del self._entries[id(parameter)]
+            elif parameter.grad is not entry.gradient:
+                assigned[id(parameter)] = parameter.grad
+        if assigned:
+            self._follow(assigned)
+
+    def _follow(self, assigned: dict[int, Tensor]) -> None:
+        """All or none, since one small gradient can be a multiple of another by chance."""
+        is_same = _are_rescaled([(self._entries[key].gradient, new) for key, new in assigned.items()])
+        for key, new in assigned.items():
+            if is_same:
+                self._entries[key].gradient, self._entries[key].version_spent = new, -1
+            else:
+                del self._entries[key]
+                self._scene.overwritten |= self._scene.masks.get(key, 0)
 
     def deposit(self, record: Pass | None, parameters: Iterable[Tensor]) -> None:
         """After a pass. With no record, it was `gan_step`'s, which discards what was there."""

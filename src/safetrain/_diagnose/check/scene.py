@@ -138,6 +138,7 @@ class Scene:
         self.weights: dict[int, Weight] = {}
         self.modules: dict[int, Sighting] = {}
         self.loaded: set[int] = set()  # The parameters that came from a checkpoint.
+        self.overwritten = 0  # The optimizers whose gradients the script has replaced with other values.
         self.passes: deque[Pass] = deque(maxlen=_REMEMBERED)
         self.updates: deque[Update] = deque(maxlen=_REMEMBERED)
         self.findings: dict[Hashable, Finding] = {}  # Those that are certain at once, by cause.
