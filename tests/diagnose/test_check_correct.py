@@ -258,6 +258,14 @@ CORRECT = {
         """,
     ),
     "gan_step": (GAN_STEP.format(""), WITH_NORM),
+    "a fused step by hand, then gan_step": (
+        D_STEP + "safetrain.gan_step(G=(bce(D(G(z)), 1), opt_g))",
+        "opt_g, opt_d = adam(G), adam(D, fused=True)",
+    ),
+    "gan_step, with G stepped before D's undetached loss": (
+        "fake = G(z)\nupdate(bce(D(fake), 1), opt_g), opt_d.zero_grad()\n"
+        "safetrain.gan_step(D=(d_loss(real, fake), opt_d))",
+    ),
     "gan_step, accumulating": (GAN_STEP.format(", accumulate=2, clip_norm=1.0"),),
     "oom_guard, recomputing": ("train(z, real)", GUARDED.format("recompute", GAN_STEP.format(""))),
     "oom_guard, splitting": ("train(z, real)", GUARDED.format("split", GAN_STEP.format(""))),

@@ -344,3 +344,18 @@ def test_a_warning_of_the_script_s_own_gan_step_counts(tmp_path):
     body = "safetrain.gan_step(G=(bce(D(G(z).detach()), 1) + F.l1_loss(G(z), real), opt_g))"
     report = checked(tmp_path, script(body))
     assert [finding.kind for finding in report.findings] == ["DeadTermWarning"]
+
+
+@pytest.mark.parametrize("options", ["", "fused=True"])
+@pytest.mark.parametrize("judge", ["D", "D.requires_grad_(False)"])
+def test_a_step_by_hand_before_gan_step_is_reported_once(judge, options, tmp_path):
+    body = f"""
+        g_loss = bce({judge}(G(z)), 1)
+        D.requires_grad_(True)
+        update(d_loss(real, G(z).detach()), opt_d)
+        safetrain.gan_step(G=(g_loss, opt_g))
+    """
+    report = checked(tmp_path, script(body, f"opt_g, opt_d = adam(G), adam(D, {options})"))
+    found = [(finding.kind, finding.network) for finding in report.findings]
+    refused = report.crash is not None and "StaleGraphError" in report.crash.error
+    assert (report.status, found) == (1, [] if refused else [("stale-graph", "D")])

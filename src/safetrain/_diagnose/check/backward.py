@@ -92,7 +92,9 @@ class BackwardWatcher:
                 for node, found in calls:
                     if found.cudnn_refuses:
                         hooks.enter_context(node.register_prehook(partial(self._refused, found)))
-                if not managed:  # gan_step routes its gradients, and judges its own graphs.
+                if managed:  # gan_step routes its gradients, but a step outside it may escape its notice.
+                    record.stale = self._stale_on_the_way(graph, calls, receivers)
+                else:
                     self._read(record, graph, calls, hooks)
                     scene.passes.append(record)
             self._running, record.failed = (record, receivers), True
@@ -112,6 +114,9 @@ class BackwardWatcher:
                     weight.spoiled = not is_finite(parameter.grad)
             for owner in scene.among(filled):
                 owner.followed = True
+            if managed and record.stale:  # Had the pass failed, gan_step would have said why.
+                record.used_by = filled
+                scene.passes.append(record)
             if managed:  # It computes no gradient for a network that is in no optimizer, but one is due.
                 for key in graph.leaves.keys() & scene.weights.keys() - scene.masks.keys():
                     scene.weights[key].pulled = True
@@ -154,6 +159,15 @@ class BackwardWatcher:
         stack = tuple((frame.f_code, frame.f_lineno) for frame in user_frames())
         record.kind = stack, frozenset((call.line, mask) for call, mask in record.calls)
         record.terms = list(self._terms(graph, calls, reaches))
+
+    def _stale_on_the_way(
+        self, graph: Graph, calls: list[tuple[Node, Call]], receivers: list[Tensor]
+    ) -> list[tuple[Call, int, Owner]]:
+        """The stale calls that lie between the loss and these parameters, and so reach whatever is filled."""
+        whole = [(node, call) for node, call in calls if call.module is call.network]
+        stale = [(node, call, owner) for node, call in whole for owner in self._stepped_since(call)]
+        needed = graph.above(graph.leaves_of(set(map(id, receivers)))) if stale else ()
+        return [(call, -1, owner) for node, call, owner in stale if node in needed]
 
     def _stepped_since(self, call: Call) -> list[Owner]:
         scene = self._scene

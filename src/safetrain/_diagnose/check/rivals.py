@@ -159,6 +159,6 @@ def stale_graphs(scene: Scene) -> Iterator[Finding]:
                 fix = (
                     f"Run {name} again after its step, or detach its output if this loss isn't meant to "
                     "train it. Merely moving both steps to the end lets one loss leak into the other "
-                    "network. `safetrain.gan_step` differentiates every loss before it steps."
+                    "network. Given both losses, `safetrain.gan_step` differentiates them before it steps."
                 )
                 yield Finding.at(record.line, "stale-graph", name, message, fix)
