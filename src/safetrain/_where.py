@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from safetrain._errors import SafeTrainWarning
@@ -13,6 +14,9 @@ _LIBRARIES = frozenset(
     {"safetrain", "torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate"}
     | {"contextlib", "functools", "runpy"}
 )
+
+Listener = Callable[[type[SafeTrainWarning], str], None]
+_LISTENERS: list[Listener] = []
 
 
 def is_library(frame: FrameType) -> bool:
@@ -36,6 +40,18 @@ def user_line() -> tuple[str, int]:
 
 def warn(category: type[SafeTrainWarning], message: str) -> None:
     """Warn at the user's line. Callers see to it that a cause is reported once."""
+    for listener in _LISTENERS:
+        listener(category, message)
     frame = next(user_frames(), None) or sys._getframe(1)
     module = str(frame.f_globals.get("__name__"))
     warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+@contextmanager
+def overhearing(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of every warning of ours, whatever the filters then do with it."""
+    _LISTENERS.append(listener)
+    try:
+        yield
+    finally:
+        _LISTENERS.remove(listener)

@@ -4,13 +4,13 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
+from safetrain import _where
 from safetrain._cli import main
 from tests.diagnose.loops import OPTIMIZERS, SETUP, checked, marked_lines, script
 
@@ -52,7 +52,7 @@ def test_it_leaves_nothing_behind(body, tmp_path):
         return [
             *map(dict, hooks),
             torch.overrides._get_current_function_mode_stack(),
-            (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, warnings.showwarning),
+            (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, list(_where._LISTENERS)),
             (list(sys.argv), list(sys.path), sys.modules["__main__"]),
         ]
 

@@ -266,6 +266,10 @@ CORRECT = {
         "fake = G(z)\nupdate(bce(D(fake), 1), opt_g), opt_d.zero_grad()\n"
         "safetrain.gan_step(D=(d_loss(real, fake), opt_d))",
     ),
+    "gan_step, with warnings off": (
+        GAN_STEP.format(""),
+        f"import warnings; warnings.filterwarnings('ignore'); {OPTIMIZERS}",
+    ),
     "gan_step, accumulating": (GAN_STEP.format(", accumulate=2, clip_norm=1.0"),),
     "oom_guard, recomputing": ("train(z, real)", GUARDED.format("recompute", GAN_STEP.format(""))),
     "oom_guard, splitting": ("train(z, real)", GUARDED.format("split", GAN_STEP.format(""))),

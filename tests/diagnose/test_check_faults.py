@@ -339,11 +339,30 @@ def test_kept_graphs_name_their_holder(start, keep, tmp_path):
     assert "held by history" in finding.message
 
 
+DEAD_IN_GAN_STEP = "safetrain.gan_step(G=(bce(D(G(z).detach()), 1) + F.l1_loss(G(z), real), opt_g))  # <-"
+
+
 @pytest.mark.filterwarnings("always::safetrain.SafeTrainWarning")
-def test_a_warning_of_the_script_s_own_gan_step_counts(tmp_path):
-    body = "safetrain.gan_step(G=(bce(D(G(z).detach()), 1) + F.l1_loss(G(z), real), opt_g))"
-    report = checked(tmp_path, script(body))
-    assert [finding.kind for finding in report.findings] == ["DeadTermWarning"]
+@pytest.mark.parametrize(
+    "start",
+    [
+        "",
+        "warnings.filterwarnings('ignore')",
+        "warnings.simplefilter('error')",
+        "warnings.showwarning = print",
+    ],
+)
+def test_a_warning_of_the_script_s_own_gan_step_counts(start, tmp_path):
+    source = script(DEAD_IN_GAN_STEP, f"import warnings; {OPTIMIZERS}\n{start}")
+    found = [(finding.kind, finding.line) for finding in checked(tmp_path, source).findings]
+    assert found == [("DeadTermWarning", *marked_lines(source))]
+
+
+def test_a_warning_that_is_silenced_by_name_is_a_note(tmp_path):
+    start = "import warnings; warnings.simplefilter('ignore', safetrain.DeadTermWarning)"
+    report = checked(tmp_path, script(DEAD_IN_GAN_STEP, f"{start}; opt_g = adam(G); D.eval()"))
+    assert report.status == 0
+    assert "DeadTermWarning" in [note.kind for note in report.notes]
 
 
 @pytest.mark.parametrize("options", ["", "fused=True"])

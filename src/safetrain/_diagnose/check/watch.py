@@ -25,7 +25,7 @@ from safetrain._diagnose.check.cuts import CallWatcher
 from safetrain._diagnose.check.forward import ForwardWatcher
 from safetrain._diagnose.check.kept import KeptGraphs
 from safetrain._diagnose.check.ledger import Ledger
-from safetrain._diagnose.check.report import Finding, Line
+from safetrain._diagnose.check.report import Finding
 from safetrain._diagnose.check.scene import Owner, Scene, here
 from safetrain._errors import (
     ChainedGeneratorWarning,
@@ -41,6 +41,7 @@ from safetrain._guards import mode_pending
 from safetrain._guards.calls import watching
 from safetrain._guards.scope import Patch
 from safetrain._internals.watching import EngineCall, intercepting_engine, unobserved
+from safetrain._where import overhearing
 
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
 _MOST_PASSES = 1000  # With no step between them.
@@ -87,7 +88,7 @@ class Watch:
             stack.enter_context(intercepting_engine(self._differentiate))
             stack.enter_context(_followed_by(Optimizer, "__init__", self._built))
             stack.enter_context(_followed_by(nn.Module, "load_state_dict", self._loaded))
-            stack.enter_context(_followed_by(warnings, "showwarning", self._warned))
+            stack.enter_context(overhearing(self._warned))
             homes: list[Any] = [torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]]
             for home in homes:
                 stack.enter_context(Patch(home, "start_processes", self._spawning))
@@ -100,13 +101,11 @@ class Watch:
     def _loaded(self, module: nn.Module, *_: Any, **__: Any) -> None:
         self._scene.loaded.update(map(id, module.parameters()))
 
-    def _warned(
-        self, message: Warning | str, category: type, file: str, line: int, *_: Any, **__: Any
-    ) -> None:
+    def _warned(self, category: type[SafeTrainWarning], message: str) -> None:
         """The script's own `gan_step` has found something, so the run isn't clean."""
-        if issubclass(category, SafeTrainWarning):
-            table = self._scene.findings if issubclass(category, _FAULTS) else self._scene.notes
-            table.setdefault(str(message), Finding.at(Line(file, line), category.__name__, "", str(message)))
+        is_fault = issubclass(category, _FAULTS) and not _is_silenced_by_name(category, message)
+        table = self._scene.findings if is_fault else self._scene.notes
+        table.setdefault(message, Finding.at(here(), category.__name__, "", message))
 
     def _spawning(self, *_: Any, **__: Any) -> None:
         self._stop(_OTHER_PROCESSES, False)
@@ -212,6 +211,18 @@ def _end_other_ranks() -> None:
         with suppress(psutil.Error):
             if child.environ().get("LOCAL_RANK") != os.environ.get("LOCAL_RANK"):
                 child.kill()
+
+
+def _is_silenced_by_name(category: type[SafeTrainWarning], message: str) -> bool:
+    """A filter for one of our classes says that the script means it. One for all warnings doesn't."""
+    actions = (
+        action
+        for action, text, kind, *_ in warnings.filters
+        if issubclass(kind, SafeTrainWarning)
+        and issubclass(category, kind)
+        and (not text or text.match(message))
+    )
+    return next(actions, None) == "ignore"
 
 
 def _is_users(frame: Any) -> bool:
