@@ -99,6 +99,15 @@ CORRECT = {
         """,
         REVERSAL,
     ),
+    "gradient reversal, with label smoothing and a penalty on the score": (
+        "s = D(reverse(G(z)))\n"
+        "update(bce(D(real), 1) + 0.8 * bce(s, 0) + 0.2 * bce(s, 1) + 1e-3 * s.square().mean(), opt_g, opt_d)",
+        REVERSAL,
+    ),
+    "two terms that pull one score apart, and no rival": (
+        "s = D(G(z))\nupdate(bce(s, 0) + bce(s, 1), opt_g, opt_d)",
+    ),
+    "a confusion loss for G": (D_STEP + "s = D(G(z))\nupdate(bce(s, 0) + bce(s, 1), opt_g)",),
     "minimax": (D_STEP + "update(-d_loss(real, G(z)), opt_g)",),
     "relativistic, frozen D": (
         D_STEP

@@ -25,6 +25,12 @@ SWAPPED = """
     {g}.backward()  # <-
     opt_d.step(), opt_g.step()
 """
+ADDED = """
+    opt_g.zero_grad(), opt_d.zero_grad()
+    s = D(G(z)).view(-1)
+    (bce(D(real), 1) + {} + {}).backward()  # <-
+    opt_g.step(), opt_d.step()
+"""
 
 FAULTS = {
     "D steps between": ("stale-graph", "D", STEPS_BETWEEN),
@@ -79,6 +85,16 @@ FAULTS = {
         (d_loss(real, fake.detach()) + bce(D(fake), 1)).backward()  # <-
         opt_d.step(), opt_g.step()
         """,
+    ),
+    "the two losses are added, and share a score": (
+        "rival-gradient",
+        "D",
+        ADDED.format("bce(s, 0)", "bce(s, 1)"),
+    ),
+    "the same with losses that cancel": (
+        "rival-gradient",
+        "D",
+        ADDED.format("0.5 * (1 + s).relu().mean()", "-s.mean()"),
     ),
     "cleared after the step, five D steps to one": (
         "rival-gradient",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain._diagnose.check import dead
+from safetrain._diagnose.check import dead, shared
 from safetrain._diagnose.check.cuts import CONSTANT_TERM, CallWatcher, Cut, Stage
 from safetrain._diagnose.check.forward import CALLS
 from safetrain._diagnose.check.ledger import Ledger, is_finite, is_zero, sample
@@ -154,6 +154,8 @@ class BackwardWatcher:
                 record.stale += [(call, mask, owner) for owner in self._stepped_since(call)]
             if call.owners:
                 hooks.enter_context(node.register_prehook(partial(_note_pull, record, call, mask)))
+                if call.is_score and (feeders := mask & ~call.owners):
+                    shared.watch_terms(record, graph, node, call, feeders, hooks)
         for mask in above:
             record.reaches |= mask
         stack = tuple((frame.f_code, frame.f_lineno) for frame in user_frames())

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from safetrain._diagnose.check.report import Finding
 from safetrain._diagnose.check.scene import Owner, Pass, Pull, Scene, Slot
 
-_UNANIMOUS = 0.9
+UNANIMOUS = 0.9
 _SOME = 0.25  # Real and fake samples may share one batch.
 _MIRRORED = -0.7
 _FEWEST_VALUES = 8  # Short vectors point in opposite directions by chance.
-_OFTEN = 1 / 3  # Of the updates. Labels are sometimes flipped, and hinge losses go flat.
+OFTEN = 1 / 3  # Of the updates. Labels are sometimes flipped, and hinge losses go flat.
 
 
 class _Act(NamedTuple):
@@ -26,7 +26,7 @@ class _Act(NamedTuple):
 
     def sign(self) -> int:
         """1 or -1 if it pulls all samples' scores one way."""
-        return (self.pull.up >= _UNANIMOUS) - (self.pull.down >= _UNANIMOUS)
+        return (self.pull.up >= UNANIMOUS) - (self.pull.down >= UNANIMOUS)
 
     def pulls(self, sign: int) -> bool:
         return sign != 0 and (self.pull.up if sign > 0 else self.pull.down) >= _SOME
@@ -119,7 +119,7 @@ def leaks(scene: Scene) -> Iterator[Finding]:
     for (victim, rival), leak in first.items():
         # With several judge steps to each of the generator's, only one of them can hold the leak. An optimizer
         # that never clears its gradients has been told so, and the same line cures both.
-        if times[victim, rival] >= _OFTEN * min(updates[victim], updates[rival]) and not victim.reuses:
+        if times[victim, rival] >= OFTEN * min(updates[victim], updates[rival]) and not victim.reuses:
             yield _worded(scene, leak)
 
 

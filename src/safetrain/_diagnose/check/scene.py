@@ -97,6 +97,18 @@ class Pull(NamedTuple):
         return self.reaches & ~self.call.owners
 
 
+@dataclass(eq=False)
+class Tug:
+    """How one term of a loss pulls a score that other terms use too."""
+
+    call: Call
+    feeders: int
+    output: int  # Which result of the last node that the terms share.
+    term: int
+    weight: float = 0  # The term's factor in the loss.
+    pull: float = 0  # The sum of its gradient, or 0 if the samples are pulled different ways.
+
+
 class Term(NamedTuple):
     """One of the summands of a loss."""
 
@@ -119,6 +131,7 @@ class Pass:
     calls: list[tuple[Call, int]] = field(default_factory=list)  # With the optimizers that each reaches.
     stale: list[tuple[Call, int, Owner]] = field(default_factory=list)
     pulls: list[Pull] = field(default_factory=list)
+    tugs: list[Tug] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
 
 

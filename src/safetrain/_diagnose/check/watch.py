@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from safetrain._diagnose.check import coverage, dead, rivals
+from safetrain._diagnose.check import coverage, dead, rivals, shared
 from safetrain._diagnose.check.backward import BackwardWatcher
 from safetrain._diagnose.check.cuts import CallWatcher
 from safetrain._diagnose.check.forward import ForwardWatcher
@@ -189,7 +189,7 @@ class Watch:
         with unobserved():
             scene.read_optimizers()
             found = [*scene.findings.values(), *rivals.stale_graphs(scene), *rivals.leaks(scene)]
-            found += self._kept.findings()
+            found += [*shared.added_rivals(scene), *self._kept.findings()]
             self._ledger.note_changes()
             covered = coverage.judge(scene) if complete else coverage.Coverage()
             if complete and scene.tick:
