@@ -409,3 +409,11 @@ def test_no_batch_waits_for_the_garbage_collector():
     finally:
         gc.enable()
     assert len(alive) == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_module_that_holds_torchscript():
+    module, data = GAN(Tight(4), alternate=True), batches()
+    module.D = torch.jit.script(module.D)
+    fit(module, GANStep(G=0, D=1), OOMGuard(rungs=["recompute", "split"]), data=data)
+    assert_same(weights(module), by_hand(data, alternate=True))

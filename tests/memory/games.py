@@ -106,6 +106,17 @@ def fits(most, tensor):
         raise oom()
 
 
+def once():
+    """A function that runs out of memory when it is first called."""
+    failures = [oom]
+
+    def fail(*_):
+        if failures:
+            raise failures.pop()()
+
+    return fail
+
+
 def limit_layer(layer, most):
     """Make a layer run out of memory on more than `most` samples."""
     return layer.register_forward_pre_hook(lambda _, args: fits(most, args[0]))

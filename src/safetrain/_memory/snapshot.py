@@ -33,7 +33,7 @@ class Scope:
         self.accelerators = [device for device in places if device.type not in ("cpu", "meta")]
         self.device = self.accelerators[0] if self.accelerators else torch.device("cpu")
         self.slots: list[tuple[dict[str, Any], str]] = [
-            (layer._buffers, name) for layer in self.layers for name in layer._buffers
+            (layer._buffers, name) for layer in self.layers for name, _ in layer._buffers.items()
         ]
         self.slots += [
             (layer._parameters, name)
@@ -41,6 +41,10 @@ class Scope:
             for name, parameter in layer._parameters.items()
             if parameter is not None and not parameter.requires_grad and _SPECTRAL.search(name)
         ]
+
+    def buffers(self) -> list[Tensor | None]:
+        """What each slot holds now. TorchScript's tables have no `get`."""
+        return [holder[name] if name in holder else None for holder, name in self.slots]  # noqa: SIM401
 
 
 def _layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
@@ -93,7 +97,7 @@ class Snapshot:
 
     def __init__(self, scope: Scope, *, random: bool = True) -> None:
         self._scope = scope
-        self._buffers = _Copies([holder.get(name) for holder, name in scope.slots])
+        self._buffers = _Copies(scope.buffers())
         self._state = [None if isinstance(s, torch.Generator) else _copy(s.state_dict()) for s in scope.state]
         self._random = _Random(scope) if random else None
 
@@ -159,12 +163,13 @@ class Switches:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._training = [layer.training for layer in scope.layers]
+        self._training = [getattr(layer, "training", None) for layer in scope.layers]
         self._trainable = [parameter.requires_grad for parameter in scope.parameters.values()]
 
     def restore(self) -> None:
         for layer, training in zip(self._scope.layers, self._training, strict=True):
-            layer.training = training
+            if training is not None:  # a frozen script module has no flag
+                layer.training = training
         for parameter, trainable in zip(self._scope.parameters.values(), self._trainable, strict=True):
             if parameter.requires_grad != trainable:
                 parameter.requires_grad = trainable

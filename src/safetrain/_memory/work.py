@@ -191,12 +191,9 @@ class _Run:
             piece.current.reset(token)
 
     def _enter(self, segment: int) -> None:
-        scope = self._work.scope
         self._cursors[segment].restore(spectral_from=self._work.entries[segment])
         if self._rebuilt is not None:
-            self._rebuilt.reach(
-                segment, (t for holder, name in scope.slots if (t := holder.get(name)) is not None)
-            )
+            self._rebuilt.reach(segment, (t for t in self._work.scope.buffers() if t is not None))
 
     def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
         work, phase = self._work, self._phase
