@@ -36,3 +36,65 @@ def test_torchscript_layers(how):
     step(x)
     assert (step.plan.recompute, step.plan.micro_batch) == (how == "recompute", 4 if how == "split" else None)
     torch.testing.assert_close(network.state_dict(), right.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("room", [5, 3])
+def test_a_weight_that_was_frozen_when_the_call_began_keeps_its_step(room):
+    game, right = Game(), Game()
+    right.x, right.real = game.x, game.real = game.x, game.real[:1]
+    for each in game, right:
+        torch.manual_seed(0)
+        each.G, each.D = mlp(), nn.utils.weight_norm(nn.Linear(4, 1).double())
+    opt_g, opt_d, fail = sgd(game.G), sgd(game.D), once()
+
+    @oom_guard(game.G, game.D, rungs=["split"])
+    def step(x):
+        fits(room, x)
+        game.D.requires_grad_(True)
+        gan_step(D=(game.d_loss(game.G(x)), opt_d))
+        game.D.requires_grad_(False)
+        fail()
+        gan_step(G=(game.g_loss(game.G(x)), opt_g))
+
+    game.D.requires_grad_(False)
+    for _ in range(2):
+        step(game.x)
+        descend(right.d_loss(right.G(right.x)), right.D)
+        descend(right.g_loss(right.G(right.x)), right.G)
+    game.check(right.weights())
+
+
+def test_an_optimised_argument_keeps_its_step():
+    network, latent, room = mlp(), data(4).requires_grad_(), [4]
+    right, wanted = copy.deepcopy(network), nn.ParameterList([latent.detach().clone()])
+    opt_w, opt_g = torch.optim.SGD([latent], 1.0), sgd(network)
+
+    @oom_guard(network, rungs=["split"])
+    def step(w):
+        fits(room[0], w)
+        gan_step(w=(network(w).sin().mean(), opt_w), G=(lambda: network(w).sin().mean(), opt_g))
+
+    for room[0] in 4, 2, 2:
+        step(latent)
+        descend(right(wanted[0]).sin().mean(), wanted)
+        descend(right(wanted[0]).sin().mean(), right)
+    torch.testing.assert_close((latent, weights(network)), (wanted[0], weights(right)))
+
+
+def test_an_argument_that_the_function_steps_itself():
+    network, latent = mlp(), data(4).requires_grad_()
+    wanted, optimizer = nn.ParameterList([latent.detach().clone()]), torch.optim.SGD([latent], 1.0)
+    for half in slice(2), slice(2, 4):
+        descend(network(wanted[0][half]).sin().mean(), wanted)
+
+    @oom_guard(network, rungs=["split"])
+    def step(w):
+        network(w).sin().mean().backward()
+        fits(2, w)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with pytest.warns(safetrain.SplitWarning, match="real step"):
+        step(latent)
+    torch.testing.assert_close(latent, wanted[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,21 +21,26 @@ class Arguments:
         self._marks = [(tensor._version, tensor.requires_grad) for tensor in self._watched]
         self._backups = [tensor.detach().clone() for tensor in self._watched] if backed_up else None
 
-    def written(self) -> bool:
-        return any(t._version != version for t, (version, _) in zip(self._watched, self._marks, strict=True))
+    def written(self, stepped: Container[int]) -> bool:
+        """Whether any has changed, other than those that an optimizer has `stepped`."""
+        return any(
+            tensor._version != version and id(tensor) not in stepped
+            for tensor, (version, _) in zip(self._watched, self._marks, strict=True)
+        )
 
-    def restore(self) -> None:
+    def restore(self, stepped: Container[int]) -> None:
         for container, items in self._containers:
             if not trees.holds(container, items):
                 trees.refill(container, items)
-        if self.written():
+        if self.written(stepped):
             if self._backups is None:
                 raise UsageError(
                     "oom_guard needs to run this function again, but it has changed one of its tensor arguments in "
                     "place. Write x = x * 2 for x *= 2 or x.mul_(2), or clone() the argument first."
                 )
             for tensor, backup in zip(self._watched, self._backups, strict=True):
-                tensor.data.copy_(backup)
+                if id(tensor) not in stepped:
+                    tensor.data.copy_(backup)
         for tensor, (_, needed_grad) in zip(self._watched, self._marks, strict=True):
             if tensor.is_leaf and tensor.requires_grad and not needed_grad:  # a gradient penalty's doing
                 tensor.requires_grad, tensor.grad = False, None

@@ -67,7 +67,7 @@ class Call:
             self._abandon(error)
             raise
         finally:
-            history.writes_to_arguments |= self.arguments.written()
+            history.writes_to_arguments |= self.arguments.written(self.scope.stepped)
         history.together.finish(self.work)
         history.succeed()
         return results[0][0] if len(results) == 1 else self._merge(results)
@@ -136,7 +136,9 @@ class Call:
 
     def _span(self) -> Span:
         if self.work.span is None and self._runs:
-            self.arguments.restore()  # a failed attempt may have taken things out of the batch
+            self.arguments.restore(
+                self.scope.stepped
+            )  # a failed attempt may have taken things out of the batch
         return self.work.span or (0, self.given.size)
 
     def _announce_split(self, count: int, sizes: list[int]) -> None:
@@ -166,7 +168,7 @@ class Call:
 
         def run(span: Span | None) -> Any:
             if self._runs:
-                arguments.restore()
+                arguments.restore(self.scope.stepped)
                 torch.clear_autocast_cache()  # an enclosing region would serve weights from before a run's own step
             self._runs += 1
             part = batch if span is None else batch.take(*span)
@@ -189,7 +191,7 @@ class Call:
             return self.given, self.arguments
         if self._shrunk is None or self._shrunk[0] != size:
             self._shrunk = None
-            self.arguments.restore()
+            self.arguments.restore(self.scope.stepped)
             batch = self.given.shrunk(size, self.history.window(), held=self.history.holding)
             self._shrunk = (
                 size,

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from safetrain._internals.activations import viewed
 from safetrain._memory import trees
 
 _IGNORES_VALUES = (
@@ -45,7 +46,7 @@ class Rebuilt(TorchFunctionMode):
             self._marked.pop(buffer, None)
 
     def affects(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._early or tensor in self._marked
+        return id(viewed(tensor)) in self._early or tensor in self._marked
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -67,6 +68,7 @@ class Rebuilt(TorchFunctionMode):
         operands = args[:1] if name in _USES_ONLY_THE_FIRST else (args, kwargs)
         if any(map(self.affects, trees.tensors(operands))):
             for tensor in trees.tensors(args[0] if name == "__setitem__" else result):
-                if not isinstance(tensor, nn.Parameter):
+                # A view of a weight shows its value of the moment, whenever it was made.
+                if not isinstance(tensor, nn.Parameter) and id(viewed(tensor)) not in self._early:
                     self._marked[tensor] = True
         return result

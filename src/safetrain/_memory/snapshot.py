@@ -28,6 +28,9 @@ class Scope:
         self.parameters: dict[int, Tensor] = {
             id(p): p for layer in self.layers for p in layer._parameters.values() if p is not None
         }
+        self.parameters.update((id(t), t) for t in batch if t.requires_grad and t.is_leaf)  # a latent, say
+        self.stepped: set[int] = set()
+        """The ids of the tensors that an optimizer has stepped in this call. They are never put back."""
         self.state = state
         places = dict.fromkeys(tensor.device for tensor in (*self.parameters.values(), *batch))
         self.accelerators = [device for device in places if device.type not in ("cpu", "meta")]
@@ -111,7 +114,10 @@ class Snapshot:
         """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
         for index, (holder, name) in enumerate(self._scope.slots):
             source = spectral_from if spectral_from is not None and _SPECTRAL.search(name) else self
-            tensor = holder[name] = source._buffers.tensors[index]
+            tensor = source._buffers.tensors[index]
+            if id(tensor) in self._scope.stepped:
+                continue
+            holder[name] = tensor
             if tensor is None or (value := source._buffers.value_of(tensor)) is None:
                 continue
             if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):

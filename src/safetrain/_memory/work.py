@@ -18,13 +18,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from safetrain._errors import UsageError
 from safetrain._memory.merge import detached
 from safetrain._memory.rebuilt import Rebuilt
 from safetrain._memory.snapshot import HeldGradients, Scope, Snapshot, Switches
 from safetrain._step import gradients, piece
+from safetrain._step.ledger import parameters_of
 from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
 from safetrain._step.tally import Tally
@@ -240,6 +245,7 @@ class _Run:
             self._exit = None
             work.applied.append(report)
             work.moved.append(moved)
+            work.scope.stepped.update(map(id, moved))
             work.held.forget(moved)
             work.committed = False
 
@@ -251,7 +257,10 @@ class _Run:
             self._work.own_steps += 1
             self._work.committed = True
 
-    def _stepped(self, *_: object) -> None:
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
         if piece.current.get() is self and self._depth:
+            self._work.scope.stepped.update(
+                k for k, p in parameters_of(optimizer).items() if p.grad is not None
+            )
             self._depth -= 1
             self._work.committed = self._depth > 0
