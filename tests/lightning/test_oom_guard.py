@@ -417,3 +417,43 @@ def test_a_module_that_holds_torchscript():
     module.D = torch.jit.script(module.D)
     fit(module, GANStep(G=0, D=1), OOMGuard(rungs=["recompute", "split"]), data=data)
     assert_same(weights(module), by_hand(data, alternate=True))
+
+
+class Counting(torch.optim.SGD):
+    """It keeps its count of steps in param_groups, as Prodigy and apex's optimizers do."""
+
+    def step(self, closure=None):
+        self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+        return super().step(closure)
+
+
+class Averaged:
+    def configure_optimizers(self):
+        optimizers = [Counting(network.parameters(), lr=0.1, momentum=0.5) for network in (self.G, self.D)]
+        return optimizers, [lr_scheduler.StepLR(optimizers[0], 100)]
+
+
+def test_what_a_step_and_its_hooks_change_survives_a_later_phase():
+    class Module(Averaged, GAN):
+        def on_before_zero_grad(self, optimizer):
+            if optimizer is self.trainer.optimizers[1]:
+                self.ema.lerp_(weights(self.D), 0.1)
+
+    module, data = Module(Tight(4), alternate=True), batches()
+    module.register_buffer("ema", weights(module.D))
+    ema = module.ema.clone()
+
+    def average(name, optimizer):
+        if name == "D":
+            ema.lerp_(torch.cat([p.detach().flatten() for p in optimizer.param_groups[0]["params"]]), 0.1)
+
+    run, _ = fit(module, GANStep(G=0, D=1), OOMGuard(**SPLIT), data=data)
+    assert_same(weights(module), by_hand(data, alternate=True, after_step=average))
+    assert_same(module.ema, ema)
+    assert [optimizer.param_groups[0]["steps"] for optimizer in run.optimizers] == [4, 4]
+
+
+def test_a_real_step_stays_counted_when_the_rest_is_dropped():
+    with pytest.warns(safetrain.SplitWarning):
+        run, _ = fit(type("Module", (Averaged, ClassicGAN), {})(Tight(4, "backward")), OOMGuard(**SPLIT))
+    assert sum(optimizer.param_groups[0]["steps"] for optimizer in run.optimizers) == run.global_step

@@ -98,17 +98,11 @@ class _Copies:
 class Snapshot:
     __slots__ = ("_buffers", "_random", "_scope", "_state")
 
-    def __init__(self, scope: Scope, *, random: bool = True) -> None:
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._buffers = _Copies(scope.buffers())
         self._state = [None if isinstance(s, torch.Generator) else _copy(s.state_dict()) for s in scope.state]
-        self._random = _Random(scope) if random else None
-
-    def with_generators_now(self) -> Snapshot:
-        twin = object.__new__(Snapshot)
-        twin._scope, twin._buffers, twin._state = self._scope, self._buffers, self._state
-        twin._random = _Random(self._scope)
-        return twin
+        self._random = _Random(scope)
 
     def restore(self, *, spectral_from: Snapshot | None = None, random: bool = True) -> None:
         """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
@@ -128,7 +122,7 @@ class Snapshot:
         for thing, state in zip(self._scope.state, self._state, strict=True):
             if not isinstance(thing, torch.Generator):
                 thing.load_state_dict(_copy(state))
-        if random and self._random is not None:
+        if random:
             self._random.restore()
 
 

@@ -138,10 +138,16 @@ class Work:
         """Back to the end of the last phase that was applied."""
         self.switches.restore()
         del self.names[len(self.applied) :]
-        if self.entries:
-            # The function's own step has used up the gradients that it started with.
-            self.held.restore(empty=self.scope.parameters if self.own_steps else ())
-            self.entries[-1].restore(random=not self.own_steps)
+        if not self.entries:
+            return
+        # The function's own step has used up the gradients that it started with. What led up to it stands.
+        self.held.restore(empty=self.scope.parameters if self.own_steps else ())
+        if self.own_steps:
+            return
+        if len(self.entries) > len(self.applied):
+            self.entries[-1].restore()
+        else:  # there was no room for it after the step, and nothing has run since
+            self.entries.append(Snapshot(self.scope))
 
 
 class _Run:
@@ -166,7 +172,6 @@ class _Run:
         self._phase = 0
         self._depth = 0  # of the function's own optimizer steps, which can nest
         self._rebuilt: Rebuilt | None = None
-        self._exit: Snapshot | None = None
 
     def call(self, span: Span | None) -> Any:
         work, job = self._work, self._job
@@ -226,8 +231,6 @@ class _Run:
             self._job.followed.add(self._live)
 
     def commit(self) -> None:
-        # The next segment's entry is taken now, while running out of memory can still be undone.
-        self._exit = self._exit or Snapshot(self._work.scope, random=False)
         self._work.committed = True
 
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
@@ -239,15 +242,13 @@ class _Run:
             self._enter(phase + 1)
         elif self.last:
             if nonfinite:
-                self._exit = work.entries[phase]
-                self._exit.restore(random=False)
-            work.entries.append(self._exit.with_generators_now() if self._exit else Snapshot(work.scope))
-            self._exit = None
+                work.entries[phase].restore(random=False)
             work.applied.append(report)
             work.moved.append(moved)
             work.scope.stepped.update(map(id, moved))
             work.held.forget(moved)
             work.committed = False
+            work.entries.append(Snapshot(work.scope))  # with what the step and its hooks have changed
 
     def _stepping(self, *_: object) -> None:
         if piece.current.get() is self and (self._depth or not self._work.committed):
