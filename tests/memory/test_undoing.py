@@ -98,3 +98,27 @@ def test_an_argument_that_the_function_steps_itself():
     with pytest.warns(safetrain.SplitWarning, match="real step"):
         step(latent)
     torch.testing.assert_close(latent, wanted[0])
+
+
+@pytest.mark.parametrize("room", [8, 4])
+@pytest.mark.parametrize("trains_d", [False, True])
+def test_a_skipped_phase_whose_forward_pass_ran_before_an_earlier_one(trains_d, room):
+    G, other = (nn.Sequential(mlp(), nn.BatchNorm1d(4).double()) for _ in range(2))
+    D, x, bad = mlp(4, 1), data(8), data(8)
+    bad[0, 0] = torch.nan
+    G.register_buffer("mask", torch.tensor(-torch.inf))
+    right = copy.deepcopy((G, other))
+    for part in x.split(room) if trains_d else ():
+        right[0](part)
+    opt_g, opt_d = sgd(G, other), sgd(D)
+
+    @oom_guard(G, other, D, rungs=["split"])
+    def step(x, bad):
+        fits(room, x)
+        fake, extra = G(x), other(bad)
+        d_loss = D(fake).mean() if trains_d else None
+        return gan_step(D=(d_loss, opt_d), G=(lambda: D(fake).mean() + extra.mean(), opt_g))
+
+    with pytest.warns(safetrain.NonFiniteWarning):
+        assert step(x, bad).skipped == ("G",)
+    torch.testing.assert_close([G.state_dict(), other.state_dict()], [each.state_dict() for each in right])

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from safetrain._internals import foreach
 from safetrain._memory import trees
+from safetrain._memory.torch_calls import is_dense
 
 # Power-iteration vectors, as both of torch's spectral norms and the common hand-written ones name them.
 _SPECTRAL = re.compile(r"(^|_)(u|v|sv)\d*$")
@@ -106,24 +107,52 @@ class Snapshot:
 
     def restore(self, *, spectral_from: Snapshot | None = None, random: bool = True) -> None:
         """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
-        for index, (holder, name) in enumerate(self._scope.slots):
-            source = spectral_from if spectral_from is not None and _SPECTRAL.search(name) else self
-            tensor = source._buffers.tensors[index]
-            if id(tensor) in self._scope.stepped:
-                continue
-            holder[name] = tensor
-            if tensor is None or (value := source._buffers.value_of(tensor)) is None:
-                continue
-            if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):
-                with torch.inference_mode(tensor.is_inference()):
-                    _overwrite(tensor.data, value)
-            else:
-                tensor.data = value.clone()
+        for index, (_, name) in enumerate(self._scope.slots):
+            (spectral_from if spectral_from is not None and _SPECTRAL.search(name) else self)._put_back(index)
         for thing, state in zip(self._scope.state, self._state, strict=True):
             if not isinstance(thing, torch.Generator):
                 thing.load_state_dict(_copy(state))
         if random:
             self._random.restore()
+
+    def _put_back(self, index: int) -> None:
+        (holder, name), tensor = self._scope.slots[index], self._buffers.tensors[index]
+        if id(tensor) in self._scope.stepped:
+            return
+        holder[name] = tensor
+        if tensor is None or (value := self._buffers.value_of(tensor)) is None:
+            return
+        if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):
+            with torch.inference_mode(tensor.is_inference()):
+                _overwrite(tensor.data, value)
+        else:
+            tensor.data = value.clone()
+
+    def heal(self) -> None:
+        """Put back only what was finite then and no longer is. A norm layer's statistics go back together."""
+        slots = self._scope.slots
+        spoilt = {
+            index
+            for index, (then, now) in enumerate(
+                zip(self._buffers.tensors, self._scope.buffers(), strict=True)
+            )
+            if then is not None and not _is_finite(now) and _is_finite(self._buffers.value_of(then))
+        }
+        norms = {id(slots[index][0]) for index in spoilt if "num_batches_tracked" in slots[index][0]}
+        for index, (holder, _) in enumerate(slots):
+            if index in spoilt or id(holder) in norms:
+                self._put_back(index)
+        for thing, state in zip(self._scope.state, self._state, strict=True):
+            if (
+                not isinstance(thing, torch.Generator)
+                and not _is_finite(thing.state_dict())
+                and _is_finite(state)
+            ):
+                thing.load_state_dict(_copy(state))
+
+
+def _is_finite(value: Any) -> bool:
+    return all(t.isfinite().all() for t in trees.tensors(value) if is_dense(t) and not t.is_meta)
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:

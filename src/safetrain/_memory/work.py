@@ -134,6 +134,15 @@ class Work:
             self.scope.parameters[key].grad = gradient
         return results or None
 
+    def skip(self) -> None:
+        """The next phase is non-finite. Its forward pass may have run in any segment so far."""
+        start = len(self.applied)
+        while start and not self.applied[start - 1].losses:
+            start -= 1
+        self.entries[start].restore(random=False)
+        for entry in reversed(self.entries[:start]):
+            entry.heal()
+
     def undo(self) -> None:
         """Back to the end of the last phase that was applied."""
         self.switches.restore()
@@ -242,7 +251,7 @@ class _Run:
             self._enter(phase + 1)
         elif self.last:
             if nonfinite:
-                work.entries[phase].restore(random=False)
+                work.skip()
             work.applied.append(report)
             work.moved.append(moved)
             work.scope.stepped.update(map(id, moved))
