@@ -112,6 +112,8 @@ class Call:
                 sizes = [stop - start for start, stop in pieces or [work.span or (0, 1)]]
                 results += zip(outputs, sizes, strict=True)
                 todo.popleft()
+                if todo:  # the caller may be the one who updates the scale
+                    work.rewind_scalers()
                 continue
             # Out here, the exception no longer keeps the attempt's tensors alive.
             if shortage is None:

@@ -25,6 +25,8 @@ from torch.optim.optimizer import (
 )
 
 from safetrain._errors import UsageError
+from safetrain._internals.scalers import Stages
+from safetrain._memory import scalers
 from safetrain._memory.merge import detached
 from safetrain._memory.rebuilt import Rebuilt
 from safetrain._memory.snapshot import HeldGradients, Scope, Snapshot, Switches
@@ -88,6 +90,7 @@ class Work:
     """gan_step, or an optimizer that the function steps itself, is changing weights right now."""
     own_steps: int = 0
     own_backward: bool = False
+    scalers: dict[object, Stages] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.switches = Switches(self.scope)
@@ -134,6 +137,11 @@ class Work:
             self.scope.parameters[key].grad = gradient
         return results or None
 
+    def rewind_scalers(self) -> None:
+        """Or the next run's gradients would count as unscaled already."""
+        while self.scalers:
+            self.scalers.popitem()[1].rewind()
+
     def skip(self) -> None:
         """The next phase is non-finite. Its forward pass may have run in any segment so far."""
         start = len(self.applied)
@@ -146,6 +154,7 @@ class Work:
     def undo(self) -> None:
         """Back to the end of the last phase that was applied."""
         self.switches.restore()
+        self.rewind_scalers()
         del self.names[len(self.applied) :]
         if not self.entries:
             return
@@ -204,6 +213,7 @@ class _Run:
             with (
                 register_optimizer_step_pre_hook(self._stepping),
                 register_optimizer_step_post_hook(self._stepped),
+                scalers.WATCHED,
             ):
                 yield
         finally:
@@ -258,6 +268,13 @@ class _Run:
             work.held.forget(moved)
             work.committed = False
             work.entries.append(Snapshot(work.scope))  # with what the step and its hooks have changed
+
+    def scaling(self, scaler: object, *, steps: bool) -> None:
+        """A GradScaler is about to be used. After an overflow its step never gets to the optimizer's."""
+        if steps and not self._alone and not self._work.committed:
+            raise StepsItself
+        if scaler not in self._work.scalers:
+            self._work.scalers[scaler] = Stages(scaler)
 
     def _stepping(self, *_: object) -> None:
         if piece.current.get() is self and (self._depth or not self._work.committed):
