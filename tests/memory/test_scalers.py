@@ -76,3 +76,22 @@ def test_a_shortage_between_stepping_and_updating():
     for _ in range(2):
         descend(right(x).sin().mean(), right)
     assert_weights(weights(right), network)
+
+
+def test_a_shortage_at_any_allocation_leaves_one_update_of_the_scale():
+    def run(fail_at):
+        torch.manual_seed(0)
+        network, x = mlp(), data()
+        right, optimizer, scaler = copy.deepcopy(network), sgd(network), GradScaler("cpu", growth_interval=1)
+        step = oom_guard(network)(lambda x: gan_step(net=(network(x).sin().mean(), optimizer), scaler=scaler))
+        step(x)
+        with Allocations(fail_at=fail_at) as allocations:
+            step(x)
+        for _ in range(2):
+            descend(right(x).sin().mean(), right)
+        assert_weights(weights(right), network)
+        assert scaler.get_scale() == 4 * 65536
+        return allocations.count
+
+    for index in range(run(())):
+        run({index + 1})

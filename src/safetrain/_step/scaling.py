@@ -22,6 +22,9 @@ FLOOR = 2.0**-10
 # For each scaler that has an update due: whether a gradient overflowed, and for how many calls it has waited.
 POSTPONED: WeakKeyDictionary[Any, tuple[bool, int]] = WeakKeyDictionary()
 
+# Updates that were begun and ran out of memory: whether a gradient overflowed, and the scale's device.
+_UNFINISHED: WeakKeyDictionary[Any, tuple[bool, torch.device]] = WeakKeyDictionary()
+
 
 class Scaling:
     """A scaler, for the length of one call."""
@@ -30,6 +33,8 @@ class Scaling:
         self._scaler = scaler
         self._scale: Tensor | None = None
         self._overflowed: bool | None = None
+        if scaler in _UNFINISHED:
+            self._finish()
 
     def scale(self, device: torch.device) -> Tensor:
         if self._scale is None:
@@ -58,11 +63,17 @@ class Scaling:
         if waited < accumulate and any(engine.ledger.count for engine in engines):
             POSTPONED[self._scaler] = overflowed, waited + 1
             return
+        _UNFINISHED[self._scaler] = overflowed, self._scale.device
+        self._finish()
+
+    def _finish(self) -> None:
+        overflowed, device = _UNFINISHED[self._scaler]
         # The scaler only learns of an overflow by finding it in an optimizer, so it is shown a stand-in.
-        stand_in = torch.empty_like(self._scale)
+        stand_in = torch.empty((), dtype=torch.float32, device=device)
         stand_in.grad = torch.full_like(stand_in, torch.inf if overflowed else 0.0)
         self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [stand_in]}]))
         self._scaler.update()
+        del _UNFINISHED[self._scaler]
 
 
 def scaling_for(given: Any, engines: Sequence[Engine]) -> Scaling | None:
