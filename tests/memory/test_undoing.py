@@ -122,3 +122,33 @@ def test_a_skipped_phase_whose_forward_pass_ran_before_an_earlier_one(trains_d, 
     with pytest.warns(safetrain.NonFiniteWarning):
         assert step(x, bad).skipped == ("G",)
     torch.testing.assert_close([G.state_dict(), other.state_dict()], [each.state_dict() for each in right])
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_shortage_while_undoing(lasting):
+    class Pool:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            if lasting:
+                raise oom()
+            again()
+
+    game, fail, again = Game(), once(), once()
+    right = game.twin()
+    descend(right.d_loss(right.G(right.x)), right.D)
+
+    @oom_guard(game.G, game.D, state=[Pool()])
+    def step(x):
+        fake = game.G(x)
+        gan_step(D=(game.d_loss(fake), game.opt_d), G=(lambda: fail() or game.g_loss(fake), game.opt_g))
+
+    if lasting:
+        with pytest.raises(safetrain.OutOfMemoryError, match="while undoing") as caught:
+            step(game.x)
+        assert caught.value.report.stepped == ("D",)
+    else:
+        step(game.x)
+        descend(right.g_loss(right.G(right.x)), right.G)
+    game.check(right.weights())

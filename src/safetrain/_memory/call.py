@@ -7,6 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -73,19 +74,37 @@ class Call:
         return results[0][0] if len(results) == 1 else self._merge(results)
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
+        return self._insist(
+            lambda: Merger(self.options, self._unsure).merge(results),
+            "finished every piece, and its updates are applied, but there is no room to join its results. Return "
+            "less, or move the results to the CPU inside the function.",
+        )
+
+    def _undo(self) -> None:
+        def undo() -> None:
+            drain_autograd()
+            torch.clear_autocast_cache()
+            free_memory(self.scope.device)
+            self.work.undo()
+
+        self._insist(
+            undo,
+            "ran out of memory, and again while undoing that attempt. The weights are sound, and this error's .report "
+            "has the updates that were applied. Gradients, buffers and state= objects may be as the attempt left "
+            "them: free some memory and zero the gradients to go on, or resume from a checkpoint.",
+        )
+
+    def _insist(self, task: Callable[[], Any], failure: str) -> Any:
+        """Do one of the guard's own tasks, which no rung makes smaller."""
         for _ in range(2):
             try:
-                return Merger(self.options, self._unsure).merge(results)
+                return task()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 shortage = Shortage.of(error)
             free_memory(self.scope.device)
-        raise self._error(
-            f"{self.name} finished every piece, and its updates are applied, but there is no room to join its "
-            "results. Return less, or move the results to the CPU inside the function.",
-            shortage,
-        )
+        raise self._error(f"{self.name} {failure}", shortage)
 
     def _attempts(self) -> list[tuple[Any, int]]:
         history = self.history
@@ -117,7 +136,7 @@ class Call:
                 continue
             # Out here, the exception no longer keeps the attempt's tensors alive.
             if shortage is None:
-                work.undo()
+                self._undo()
                 continue
             self._recover(plan, pieces, shortage)
             if work.own_steps:
@@ -218,10 +237,7 @@ class Call:
             history.together.note_own_backward()
         if history.together.obstacle is not None:
             raise self._error(f"{head}, and can't be retried: {history.together.obstacle}.", shortage)
-        drain_autograd()
-        torch.clear_autocast_cache()
-        free_memory(self.scope.device)
-        work.undo()
+        self._undo()
 
         if history.ladder.on_trial:
             largest = max(stop - start for start, stop in pieces) if pieces else None
@@ -276,7 +292,10 @@ class Call:
                 size = min(full[0], cap[0]), min(full[1], cap[1])
                 if smaller := resolution.smaller(size, options.min_resolution, options.multiple_of):
                     if not self.history.holding:  # where the arguments include history at the old size
-                        self._at(smaller)  # a batch that can't be shrunk must not leave that in the plan
+                        # A batch that can't be shrunk must not leave that in the plan.
+                        self._insist(
+                            partial(self._at, smaller), "has no room for a smaller copy of its batch."
+                        )
                     return replace(plan, resolution=smaller)
         return None
 
@@ -304,7 +323,9 @@ class Call:
     def _abandon(self, error: BaseException) -> None:
         work = self.work
         try:
-            with contextlib.suppress(RuntimeError):  # the device may be beyond use; `error` says why
+            with contextlib.suppress(
+                RuntimeError, MemoryError
+            ):  # the device may be beyond use; `error` says why
                 work.undo()
             if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):
                 annotate(error)
