@@ -13,7 +13,7 @@ import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
 from tests.memory.games import fits, oom
-from tests.step.tools import after_step, assert_weights, data, gradient, mlp, sgd
+from tests.step.tools import Game, after_step, assert_weights, data, gradient, mlp, sgd
 
 pytestmark = pytest.mark.usefixtures("quick_guard")
 
@@ -240,3 +240,26 @@ def test_lone_samples_through_a_channels_last_instance_norm(inplace):
     expected, optimizer = after_step(network(x).sin().mean(), network), sgd(network)
     split(1, network)(lambda x: gan_step(net=(network(x).sin().mean(), optimizer)))(x)
     assert_weights(expected, network, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("own_backward", [False, True])
+def test_an_argument_whose_graph_is_needed_is_refused(own_backward):
+    game = Game()
+    before = game.weights()
+
+    @oom_guard(game.G, game.D, rungs=["split"])
+    def step(fake):
+        fits(3, fake)
+        return game.g_loss(fake).backward() if own_backward else gan_step(G=(game.g_loss(fake), game.opt_g))
+
+    with pytest.raises(safetrain.OutOfMemoryError, match=r"step\(z\), not step\(G\(z\)\)"):
+        step(game.G(game.x))
+    game.check(before)
+    assert step.plan.micro_batch is None
+
+
+def test_an_argument_whose_graph_is_not_needed_is_split():
+    game = Game()
+    expected = after_step(game.d_loss(game.G(game.x)), game.D)
+    split(3, game.D)(lambda fake: gan_step(D=(game.d_loss(fake), game.opt_d)))(game.G(game.x))
+    assert_weights(expected, game.D)

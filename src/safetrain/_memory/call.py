@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from safetrain._diagnose.notes import annotate
-from safetrain._errors import SplitWarning
+from safetrain._errors import FreedGraphError, SplitWarning
 from safetrain._memory import resolution
 from safetrain._memory.activations.offload import can_offload, offloading
 from safetrain._memory.activations.recompute import can_recompute, recomputing
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("safetrain")
 
+_FREED = "backward through the graph a second time"
 _SMALL_PIECES = " If pieces can't be that small, set min_batch or batch_multiple."
 _MORE = {
     "recompute": "add 'recompute' to rungs",
@@ -124,6 +125,7 @@ class Call:
                 history.steps_itself = True
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
+                    self._blame_outer_graph(error)
                     raise
                 shortage = Shortage.of(error)
             else:
@@ -143,6 +145,24 @@ class Call:
                 self._drop()
                 todo.popleft()
         return results
+
+    def _blame_outer_graph(self, error: BaseException) -> None:
+        """A graph that was built before the call serves one backward pass, and not one for each run."""
+        if self._runs < 2 or not (isinstance(error, FreedGraphError) or _FREED in str(error)):
+            return
+        cure = "Run that forward pass inside the guarded function: step(z), not step(G(z))."
+        if all(tensor.is_leaf for tensor in self.arguments.tensors):
+            error.add_note(
+                f"{self.name} ran several times, so it can't use a graph from before the call. {cure}"
+            )
+            return
+        self.history.ladder.forget(self._moves)
+        refusal = OutOfMemoryError(
+            f"To fit in memory {self.name} must run several times, but an argument has a graph from before the "
+            f"call, which one backward pass frees. {cure}"
+        )
+        refusal.report = self._applied()
+        raise refusal from None
 
     def _pieces(self, plan: Plan) -> list[Span] | None:
         """How the current work is split under this plan. None if it isn't."""
@@ -315,10 +335,14 @@ class Call:
         error = OutOfMemoryError(
             f"{message}\n{holders(self.scope, self.arguments.tensors)}\nThe last attempt ended with: {shortage.message}"
         )
-        error.report = StepReport()
-        for report in self.work.applied:
-            extend(error.report, report)
+        error.report = self._applied()
         return error
+
+    def _applied(self) -> StepReport:
+        applied = StepReport()
+        for report in self.work.applied:
+            extend(applied, report)
+        return applied
 
     def _abandon(self, error: BaseException) -> None:
         work = self.work
