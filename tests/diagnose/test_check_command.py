@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
+import threading
 
 import pytest
 import torch
@@ -53,6 +55,7 @@ def test_it_leaves_nothing_behind(body, tmp_path):
             *map(dict, hooks),
             torch.overrides._get_current_function_mode_stack(),
             (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, list(_where._LISTENERS)),
+            (threading.Thread.start, threading.Thread.join),
             (list(sys.argv), list(sys.path), sys.modules["__main__"]),
         ]
 
@@ -146,6 +149,49 @@ main()
     (finding,) = checked(tmp_path, source).findings
     assert finding.network == "trainer.nets['critic']"
     assert "trainer.opts[1].zero_grad()" in finding.fix
+
+
+def threaded(body, start):
+    setup, loop = script(body).split("for step in", 1)
+    loop = textwrap.indent(f"for step in{loop}", "    ")
+    return f"import concurrent.futures, threading\n{setup}def train():\n{loop}{start}\n"
+
+
+JOINED = "thread = threading.Thread(target=train); thread.start(); thread.join(); print('went on')"
+STARTS = {
+    "joined": JOINED,
+    "left running": "threading.Thread(target=train).start()",
+    "pool": "with concurrent.futures.ThreadPoolExecutor() as pool: pool.submit(train).result()",
+}
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize(
+    ("body", "expected"), [(TUTORIAL, []), (LEAK, [("rival-gradient", "D")])], ids=["correct", "leak"]
+)
+def test_training_on_a_thread(body, expected, start, tmp_path, capfd):
+    report = checked(tmp_path, threaded(body, STARTS[start]))
+    assert [(finding.kind, finding.network) for finding in report.findings] == expected
+    assert (report.status, report.steps) == (len(expected), {"opt_g": 8, "opt_d": 8})
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_training_thread_s_calls_are_watched_and_its_crash_counts(tmp_path):
+    report = checked(tmp_path, threaded(TUTORIAL + "F.one_hot(torch.tensor([7]), 3)", JOINED))
+    assert [finding.kind for finding in report.findings] == ["range"]
+    assert report.crash.explanation.id == "index-range"
+
+
+def test_a_main_thread_that_waits_for_ever_and_torch_imported_on_another(tmp_path):
+    source = (
+        f"import threading\nthreading.Thread(target=exec, args=({script(TUTORIAL)!r}, globals())).start()\n"
+    )
+    (tmp_path / "train.py").write_text(source + "threading.Event().wait()")
+    done = command(tmp_path, "--steps", "5", "train.py")
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
+    assert "5 of opt_g" in " ".join(done.stdout.split())
 
 
 LIGHTNING = """

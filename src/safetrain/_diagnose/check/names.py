@@ -22,8 +22,11 @@ _FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.", "accelerate.")
 def variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
     """Whatever these frames reach, by path: frame by frame, and in each the shortest path first."""
     seen: dict[int, object] = {}
-    for frame in frames:
-        queue = deque((name, value, 0) for name, value in list(frame.f_locals.items()) if name[:2] != "__")
+    frames = list(frames)
+    # On another thread than the main one, no frame has the script's globals as its own.
+    script = [frame.f_globals for frame in frames if frame.f_globals.get("__name__") == "__main__"]
+    for scope in (*script[:1], *(frame.f_locals for frame in frames)):
+        queue = deque((name, value, 0) for name, value in list(scope.items()) if name[:2] != "__")
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, depth = queue.popleft()
             if id(value) in seen:

@@ -48,7 +48,8 @@ class Program:
             raise UsageError(f"-m needs a module's name. {_USAGE}")
         return cls(words[0], words[1:], is_module=True)
 
-    def run(self) -> None:
+    def run(self, then: Callable[[], None]) -> None:
+        """`then` follows the last line, while `sys.argv`, the path and `__main__` are still the script's."""
         saved = sys.argv, list(sys.path), sys.modules["__main__"]
         sys.argv = [self.target, *self.arguments]
         if not sys.flags.safe_path:
@@ -61,6 +62,7 @@ class Program:
                 runpy.run_path(self.target, run_name="__main__")
             else:
                 self._run_file()
+            then()
         finally:
             sys.argv, sys.path[:], sys.modules["__main__"] = saved
 

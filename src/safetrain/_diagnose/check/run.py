@@ -8,10 +8,11 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from safetrain._diagnose.check.program import Program, after_import
 from safetrain._diagnose.check.report import Crash, Report
+from safetrain._diagnose.check.threads import Stop, Threads
 from safetrain._diagnose.explain import explain, headline
 from safetrain._diagnose.notes import is_annotated
 from safetrain._errors import SafeTrainError
@@ -19,12 +20,10 @@ from safetrain._errors import SafeTrainError
 if TYPE_CHECKING:
     from safetrain._diagnose.check.watch import Watch
 
+T = TypeVar("T")
+
 _STOPS_IGNORED = 20
 _GRACE_SECONDS = 5.0
-
-
-class Stop(BaseException):
-    """Ends the script. Like KeyboardInterrupt, it passes `except Exception`, and `finally` blocks run."""
 
 
 class _Run:
@@ -34,12 +33,28 @@ class _Run:
         self._stopped: Report | None = None
         self._stops = 0
         self._process = os.getpid()
+        self._home = threading.current_thread()
+        self._published = False
+        self._lock = threading.RLock()
+        self.threads = Threads(self._watch_thread)
 
     def start_watching(self, stack: ExitStack) -> None:
         from safetrain._diagnose.check.watch import Watch
 
         self._watch = Watch(self._steps, self._stop)
         stack.enter_context(self._watch.installed())
+        self._watch_thread()
+
+    def _watch_thread(self) -> None:
+        if self._watch is not None and (stack := self.threads.stack()) is not None:
+            stack.enter_context(self._watch.on_this_thread())
+
+    def await_training(self) -> None:
+        """The script's last line has run. If it trains on another thread, that one's end is the run's."""
+        if self._watch is None or self._home not in self._watch.stepping:
+            self.threads.wait()
+            if self.threads.error is not None:
+                raise self.threads.error
 
     def _stop(self, ending: str, complete: bool) -> None:
         if os.getpid() != self._process:
@@ -48,9 +63,19 @@ class _Run:
         self._stopped = self._stopped or self._report(ending, complete)
         self._stops += 1
         if self._stops > _STOPS_IGNORED:  # A bare `except:` in the loop catches every one.
-            self.publish(self._stopped)
-            os._exit(self._stopped.status)
+            self._leave(self._stopped)
+        if threading.current_thread() is not self._home:  # The main thread may wait for this one for ever.
+            _later(self._leave, self._stopped)
         raise Stop
+
+    def _leave(self, report: Report) -> None:
+        with self._lock:
+            if not self._published:
+                self.publish(report)
+                os._exit(report.status)
+
+    def was_stopped(self) -> bool:
+        return self._stopped is not None
 
     def conclude(self, error: BaseException | None) -> Report:
         if self._stopped is not None:
@@ -61,7 +86,8 @@ class _Run:
             return self._report("The script was interrupted.", complete=False)
         if isinstance(error, SystemExit):
             return self._report(f"The script exited with {error.code!r}.", complete=False)
-        _print_traceback(error)
+        if error is not self.threads.error:  # Python has printed that one.
+            _print_traceback(error)
         if self._watch is not None:
             self._watch.crashed(error)
         explanation = explain(error)
@@ -80,7 +106,9 @@ class _Run:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
             with suppress(AttributeError, OSError, ValueError):  # The script may have replaced or closed it.
                 stream.flush()  # type: ignore[union-attr]
-        self._publish(report)
+        with self._lock:
+            self._published = True
+            self._publish(report)
 
 
 def check(program: Program, publish: Callable[[Report], None], *, steps: int, sync: bool = False) -> int:
@@ -90,19 +118,23 @@ def check(program: Program, publish: Callable[[Report], None], *, steps: int, sy
     run, threads = _Run(steps, publish), set(threading.enumerate())
     with ExitStack() as stack:
         try:
-            with after_import("torch", lambda: run.start_watching(stack)):
-                program.run()
+            with run.threads.followed(), after_import("torch", lambda: run.start_watching(stack)):
+                program.run(then=run.await_training)
         except BaseException as error:
             report, cut_short = run.conclude(error), True
         else:
-            report, cut_short = run.conclude(None), False
+            report, cut_short = run.conclude(None), run.was_stopped()
     run.publish(report)
     if cut_short and any(not thread.daemon for thread in set(threading.enumerate()) - threads):
         # Python would wait for ever for a thread that feeds a loop which no longer runs.
-        timer = threading.Timer(_GRACE_SECONDS, os._exit, [report.status])
-        timer.daemon = True
-        timer.start()
+        _later(os._exit, report.status)
     return report.status
+
+
+def _later(action: Callable[[T], object], argument: T) -> None:
+    timer = threading.Timer(_GRACE_SECONDS, action, [argument])
+    timer.daemon = True
+    timer.start()
 
 
 def _print_traceback(error: BaseException) -> None:

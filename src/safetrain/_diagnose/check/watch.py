@@ -6,10 +6,11 @@ import atexit
 import functools
 import os
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -73,6 +74,8 @@ class Watch:
         self._previous: Owner | None = None
         self._closing: Owner | None = None  # Whose step ends the iteration in which the count was reached.
         self._done = False
+        self.stepping: set[threading.Thread] = set()
+        """The threads that have called an optimizer's step."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -92,8 +95,11 @@ class Watch:
             homes: list[Any] = [torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]]
             for home in homes:
                 stack.enter_context(Patch(home, "start_processes", self._spawning))
-            stack.enter_context(watching(self._calls))
             yield
+
+    def on_this_thread(self) -> AbstractContextManager[None]:
+        """The part of the watching that torch keeps for each thread."""
+        return watching(self._calls)
 
     def _built(self, optimizer: Optimizer, *_: Any, **__: Any) -> None:
         self._scene.owner(optimizer)
@@ -132,6 +138,7 @@ class Watch:
         if self._done or (owner.steps >= self._steps and self._has_seen_enough()):
             self._finish()
         owner.stepped = here()
+        self.stepping.add(threading.current_thread())
 
         def judge() -> None:
             with unobserved():
