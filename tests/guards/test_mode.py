@@ -76,6 +76,43 @@ def test_dropout_counts_when_backward_stops_short_of_it(call):
         getattr(D, call)(G(batch())).sum().backward(inputs=list(D.parameters()))
 
 
+class Keeping(nn.Module):
+    def __init__(self, dropout_first, returned):
+        super().__init__()
+        self.first, self.second = (nn.Linear(4, 4), nn.Dropout())[:: -1 if dropout_first else 1]
+        self.returned = returned
+
+    def forward(self, x):
+        self.fake = self.second(self.first(x))
+        return self.returned(self.fake)
+
+
+@pytest.mark.parametrize("dropout_first", [False, True])
+@pytest.mark.parametrize(
+    "returned",
+    [lambda _: None, lambda fake: torch.distributions.Normal(fake, 1), torch.sum],
+    ids=["nothing", "an object", "another tensor"],
+)
+def test_a_part_that_does_not_return_its_result_as_a_tensor(returned, dropout_first):
+    model = Keeping(dropout_first, returned)
+    with mode_guard(model):
+        model.eval()(batch())
+        evaluated = model.fake
+        model.train()(batch())
+        model.fake.sum().backward()
+        with pytest.raises(ModeError, match="dropped nothing"):
+            evaluated.sum().backward()
+
+
+def test_a_first_dropout_does_not_taint_its_input():
+    G, D = net(), nn.Sequential(nn.Dropout(), nn.Linear(4, 1))
+    with mode_guard(G, D):
+        fake = G(batch())
+        D.eval()(fake)
+        D.train()(fake).sum().backward()
+        torch.optim.SGD(D.parameters()).step()
+
+
 def test_a_last_dropout_does_not_taint_the_next_pass():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
     with mode_guard(model):

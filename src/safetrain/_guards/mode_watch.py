@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from safetrain._guards.mode_rules import eval_effect, mode_fault
 from safetrain._guards.operands import tensors_in
 from safetrain._guards.scope import Report, fail
 from safetrain._internals import guard_hooks as internals
+from safetrain._internals.nodes import age, now
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,7 @@ class _Mark:
     where: str
     may_be_discarded: bool
     report: Report
+    has_met_weights: bool = False  # It is on the output of a layer that learns.
     judged: int | None = None  # The last backward pass that ran one of this mark's nodes.
 
     def __call__(self, gradients: object) -> None:
@@ -98,9 +101,14 @@ class _Mark:
         return lambda: report(mode_fault(*words))
 
 
+class _Call(NamedTuple):
+    module: nn.Module
+    began: int  # The age of the first node that it makes.
+
+
 @dataclass
 class _Thread(threading.local):
-    running: list[nn.Module] = field(default_factory=list)
+    running: list[_Call] = field(default_factory=list)
     passes_through: bool = False  # Whether the outermost running call is an eval-mode network fed by a graph.
     unplaced: list[_Mark] = field(default_factory=list)  # Marks that wait for an output to go on.
 
@@ -120,7 +128,7 @@ class ModeWatch:
         thread = self._thread
         if not thread.running:
             thread.passes_through = not module.training and torch.is_grad_enabled() and _is_fed_by_graph(args)
-        thread.running.append(module)
+        thread.running.append(_Call(module, now()))
 
     def after(
         self, module: nn.Module, output: object, place: Place | None = None, *, excused: bool = False
@@ -128,13 +136,13 @@ class ModeWatch:
         """`place` says where the module sits; without it, the running calls do. `excused` allows eval mode."""
         thread = self._thread
         try:
-            if torch.is_grad_enabled() and output is not None:
-                if not excused and (effect := eval_effect(module)) is not None:
+            if torch.is_grad_enabled():
+                if output is not None and not excused and (effect := eval_effect(module)) is not None:
                     self.suspect(place or self._running_place(module), effect)
                 if thread.unplaced:
                     thread.unplaced = [m for m in thread.unplaced if not self._place(m, module, output)]
         finally:
-            if thread.running and thread.running[-1] is module:
+            if thread.running and thread.running[-1].module is module:
                 thread.running.pop()
             if not thread.running and thread.unplaced and internals.children(module):
                 thread.unplaced.clear()
@@ -154,22 +162,25 @@ class ModeWatch:
         """Put a mark on this module's output if it belongs there. Returns whether the mark is done with.
 
         The best place is the part's own output: a layer without parameters may have no node, or one that a
-        backward pass for the part alone never runs.
+        backward pass for the part alone never runs. But a part may keep its result, return it inside an object, or
+        not be called as a module. So what follows the layer is marked too, up to the first layer that learns.
         """
         part = internals.identity(mark.part.module)
         closes = internals.identity(module) == part
-        if not closes and any(internals.identity(outer) == part for outer in self._thread.running):
-            return False
-        if eval_effect(mark.layer.module) is None and not closes:
+        call = next((call for call in self._thread.running if internals.identity(call.module) == part), None)
+        if not closes and call is None and eval_effect(mark.layer.module) is None:
             return True  # The modes have changed, so this is another forward pass.
-        # The part wasn't called as a module: mark what follows, up to the first layer that learns.
-        for node in (nodes := nodes_of(output)):
-            node.register_prehook(mark)
-        return closes or (bool(nodes) and any(p.requires_grad for p in module.parameters()))
+        if closes or not mark.has_met_weights:
+            # An idle dropout layer hands on the part's input, whose node other forward passes use too.
+            nodes = [node for node in nodes_of(output) if closes or call is None or age(node) >= call.began]
+            for node in nodes:
+                node.register_prehook(mark)
+            mark.has_met_weights = bool(nodes) and any(p.requires_grad for p in module.parameters())
+        return closes or (call is None and mark.has_met_weights)
 
     def _running_place(self, module: nn.Module) -> Place:
         for outer in self._thread.running:
-            root = root_place(outer)
+            root = root_place(outer.module)
             if (place := next((p for p in root.descendants() if p.module is module), None)) is not None:
                 return place
         return root_place(module)
