@@ -30,7 +30,12 @@ def footprint(*modules):
     """All that a guard could leave on these modules or in torch."""
     from torch.optim.optimizer import _global_optimizer_pre_hooks
 
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
+    tables = (
+        "_forward_pre_hooks",
+        "_forward_pre_hooks_with_kwargs",
+        "_forward_hooks",
+        "_forward_hooks_always_called",
+    )
     return (
         [
             (m.training, sorted(vars(m)), [(list(vars(m)[t]), dict(vars(vars(m)[t]))) for t in tables])

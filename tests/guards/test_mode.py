@@ -3,6 +3,7 @@ import gc
 import io
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -224,6 +225,36 @@ def test_unless_d_then_steps_with_that_gradient(closure):
     with pytest.raises(ModeError):
         tutorial_loop(G, D, lambda optimizer: None, closure)
     assert_same(list(D.parameters()), weights)
+
+
+G_LOSSES = {
+    "by keyword": lambda both: both[1](input=both[0](batch())),
+    "relativistic": lambda both: both[1](both[0](batch())) - both[1](batch()).mean(),
+    "real data first": lambda both: both[1](batch()).mean() - both[1](both[0](batch())),
+    "through one parent": lambda both: both(batch()),
+    "through a parent in eval mode": lambda both: (both.eval()[0].train(), both(batch()))[1],
+    "for a latent code": lambda both: both[1](batch().requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("cleared", [True, False])
+@pytest.mark.parametrize("name", G_LOSSES)
+def test_however_d_is_called_for_gs_update_only_its_step_can_be_at_fault(name, cleared):
+    both = nn.Sequential(net(), nn.Sequential(net(), net(nn.Dropout())).eval())
+    opt_d = torch.optim.SGD(both[1].parameters())
+    with mode_guard(both):
+        G_LOSSES[name](both).square().mean().backward()
+        if cleared:
+            opt_d.zero_grad()
+        both[1].train()(batch()).square().mean().backward()
+        with nullcontext() if cleared else pytest.raises(ModeError):
+            opt_d.step()
+
+
+def test_a_block_of_a_network_that_is_all_in_eval_mode_raises_in_backward():
+    model = nn.Sequential(nn.Linear(4, 4), net()).eval()
+    with mode_guard(model), pytest.raises(ModeError):
+        model(batch()).sum().backward()
 
 
 def test_train_thaws_a_batchnorm_unless_it_is_frozen():

@@ -120,7 +120,7 @@ def _release(hooked: _Hooked, guards: int, leases: int) -> None:
 
 
 @eager
-def _before(module: nn.Module, args: Any) -> None:
+def _before(module: nn.Module, *inputs: Any) -> None:
     hooked = _HOOKED.get(internals.identity(module))
     if hooked is None:
         return
@@ -131,7 +131,7 @@ def _before(module: nn.Module, args: Any) -> None:
     if cudnn_would_refuse(module) and (hooked.guards or internals.backward_id() is not None):
         _until_return(module).enter_context(DifferentiableRNN())
     if hooked.guards:
-        hooked.watch.before(module, args)
+        hooked.watch.before(module, inputs)
 
 
 def _until_return(module: nn.Module) -> ExitStack:

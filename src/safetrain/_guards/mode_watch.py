@@ -7,6 +7,7 @@ backward pass, whether the guard is still entered, or that the same layer also r
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from torch.autograd.graph import Node
 
 from safetrain._guards.calls import at_user_line
 from safetrain._guards.mode_pending import report_if_stepped
-from safetrain._guards.mode_rules import eval_effect, mode_fault
+from safetrain._guards.mode_rules import depends_on_mode, eval_effect, mode_fault
 from safetrain._guards.operands import tensors_in
 from safetrain._guards.scope import Report, fail
 from safetrain._internals import guard_hooks as internals
@@ -69,6 +70,13 @@ def nodes_of(output: object) -> list[Node]:
     return [node for _, tensor in tensors_in(output) if (node := internals.lasting_node(tensor)) is not None]
 
 
+@dataclass
+class _Role:
+    """Shared by one layer's live marks: a loss that passes through D(fake) may also hold D(real)."""
+
+    may_be_discarded: bool = False
+
+
 @dataclass(slots=True)
 class _Mark:
     """One eval-mode call of one layer. It sits in the graph, and holds no activations."""
@@ -78,7 +86,7 @@ class _Mark:
     part: Place
     parameters: list[Tensor]
     where: str
-    may_be_discarded: bool
+    role: _Role
     report: Report
     has_met_weights: bool = False  # It is on the output of a layer that learns.
     judged: int | None = None  # The last backward pass that ran one of this mark's nodes.
@@ -90,7 +98,7 @@ class _Mark:
         trained = next((p for p in self.parameters if p.requires_grad and internals.will_accumulate(p)), None)
         if trained is None:
             return
-        if self.may_be_discarded and not internals.backward_names_inputs():
+        if self.role.may_be_discarded and not internals.backward_names_inputs():
             report_if_stepped(trained, self._reporter())
         else:
             self._reporter()()
@@ -104,12 +112,13 @@ class _Mark:
 class _Call(NamedTuple):
     module: nn.Module
     began: int  # The age of the first node that it makes.
+    passes_through: bool
 
 
 @dataclass
 class _Thread(threading.local):
     running: list[_Call] = field(default_factory=list)
-    passes_through: bool = False  # Whether the outermost running call is an eval-mode network fed by a graph.
+    passes_through: bool = False  # Whether an eval-mode network that is fed by a graph is running.
     unplaced: list[_Mark] = field(default_factory=list)  # Marks that wait for an output to go on.
 
 
@@ -123,12 +132,18 @@ class ModeWatch:
     def __init__(self, report: Report = fail, *, at_step: bool = False) -> None:
         self._report, self._at_step = report, at_step
         self._thread = _Thread()
+        self._roles: weakref.WeakValueDictionary[int, _Role] = weakref.WeakValueDictionary()
 
-    def before(self, module: nn.Module, args: object) -> None:
+    def before(self, module: nn.Module, inputs: object) -> None:
         thread = self._thread
-        if not thread.running:
-            thread.passes_through = not module.training and torch.is_grad_enabled() and _is_fed_by_graph(args)
-        thread.running.append(_Call(module, now()))
+        outer = thread.running[-1] if thread.running else None
+        thread.passes_through = (outer is not None and outer.passes_through) or (
+            not module.training
+            and torch.is_grad_enabled()
+            and (outer is None or _is_set_apart(module, outer.module))
+            and _is_fed_by_graph(inputs)
+        )
+        thread.running.append(_Call(module, now(), thread.passes_through))
 
     def after(
         self, module: nn.Module, output: object, place: Place | None = None, *, excused: bool = False
@@ -144,14 +159,16 @@ class ModeWatch:
         finally:
             if thread.running and thread.running[-1].module is module:
                 thread.running.pop()
+            thread.passes_through = bool(thread.running) and thread.running[-1].passes_through
             if not thread.running and thread.unplaced and internals.children(module):
                 thread.unplaced.clear()
 
     def suspect(self, layer: Place, effect: str) -> None:
         """Note that `layer` ran in eval mode. `after` puts the mark in the graph."""
         if (found := layer.trained_part()) is not None:
-            patient = self._at_step or self._thread.passes_through
-            self._thread.unplaced.append(_Mark(layer, effect, *found, at_user_line(), patient, self._report))
+            role = self._roles.setdefault(internals.identity(layer.module), _Role())
+            role.may_be_discarded |= self._at_step or self._thread.passes_through
+            self._thread.unplaced.append(_Mark(layer, effect, *found, at_user_line(), role, self._report))
 
     def reset(self) -> None:
         """Forget this thread's running calls. torch skips a module's last hook on KeyboardInterrupt."""
@@ -186,7 +203,12 @@ class ModeWatch:
         return root_place(module)
 
 
-def _is_fed_by_graph(args: object) -> bool:
-    # Reentrant checkpointing, which runs in backward, cuts its inputs from their graph.
-    cut = internals.backward_id() is not None
-    return any(t.grad_fn is not None or (cut and t.requires_grad) for _, t in tensors_in(args))
+def _is_set_apart(module: nn.Module, caller: nn.Module) -> bool:
+    """Whether this is a whole network in eval mode, not a lone layer or a block of a larger such network."""
+    siblings = (child for _, child in internals.children(caller))
+    return not depends_on_mode(module) and (caller.training or any(child.training for child in siblings))
+
+
+def _is_fed_by_graph(inputs: object) -> bool:
+    """An input may also be a leaf: a latent code that is optimised, or what a reentrant checkpoint has cut."""
+    return any(tensor.requires_grad for _, tensor in tensors_in(inputs))

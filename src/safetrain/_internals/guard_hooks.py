@@ -27,7 +27,12 @@ _KEY = -0x5AFE
 
 
 def _tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+    return (
+        module._forward_pre_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks,
+        module._forward_hooks_always_called,
+    )
 
 
 def _reduce_without_ours(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
@@ -35,8 +40,11 @@ def _reduce_without_ours(table: dict[int, Any], protocol: int) -> tuple[Any, ...
 
 
 def add_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Hook both ends of a module's call, errors included. Pickles and deep copies don't get the hooks."""
-    for table, value in zip(_tables(module), (before, after, True), strict=True):
+    """Hook both ends of a module's call, errors included. Pickles and deep copies don't get the hooks.
+
+    They are called as `before(module, args, kwargs)` and `after(module, args, output)`.
+    """
+    for table, value in zip(_tables(module), (before, True, after, True), strict=True):
         table[_KEY] = value
         vars(table)["__reduce_ex__"] = partial(_reduce_without_ours, table)
     # Old-style spectral norm reads the mode in a pre-hook of its own.
