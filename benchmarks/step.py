@@ -147,7 +147,8 @@ WORKS = {
         calls=1,
         targets={("alternating", "tutorial"): 1.0},
     ),
-    "mlp": Work("tiny MLP pair", mlp_pair, rounds=600, calls=2, targets={("alternating", "tutorial"): 1.1}),
+    # Many calls a round, or the other contenders would keep gan_step's code in the processor's cache.
+    "mlp": Work("tiny MLP pair", mlp_pair, rounds=200, calls=25, targets={("alternating", "tutorial"): 1.1}),
 }
 
 LOOPS = {

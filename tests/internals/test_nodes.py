@@ -77,6 +77,32 @@ def test_short_cuts():
         assert foreach.in_autocast()
 
 
+@pytest.mark.parametrize("seed", [None, torch.tensor(3.0)])
+@pytest.mark.parametrize("everything", [False, True])
+def test_the_engine_is_called_as_torch_calls_it(seed, everything):
+    x, other = leaf(), leaf()
+    loss = (x * other).sum()
+    nodes.backward(loss, seed, () if everything else (x,), True)
+    torch.testing.assert_close(x.grad, other * (1 if seed is None else seed))
+    assert (other.grad is not None) == everything
+    nodes.backward(loss, seed, (x,), False)
+    with pytest.raises(RuntimeError, match=nodes.FREED):
+        loss.backward()
+
+
+def test_uncompiled_keeps_the_compiler_out():
+    traced = []
+
+    @foreach.uncompiled
+    def inner(x):
+        traced.append(torch.compiler.is_compiling())
+        return x + 1
+
+    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 3
+    assert inner(torch.ones(())) == 2
+    assert traced == [False, False]
+
+
 def test_wrappers_are_found_as_they_come_and_go():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -6,19 +6,21 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
+from torch.overrides import has_torch_function
 
 from safetrain._packed import Packed
 
 Node: TypeAlias = Any  # torch.autograd.graph.Node declares few of the attributes that nodes have
 
 Leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+variable = attrgetter("variable")  # the tensor whose gradient a Leaf accumulates
 Custom = BackwardCFunction
 
 # Each thread numbers the nodes that it makes, counting up.
@@ -27,6 +29,18 @@ now = torch._C._autograd._get_sequence_nr
 
 FREED = "Trying to backward through the graph a second time"
 _RELEASED = "safetrain.released"
+
+
+def backward(loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
+    """`torch.autograd.backward` for a scalar. Its checks of the arguments take a twentieth of a tiny step."""
+    autograd: Any = torch.autograd
+    if has_torch_function((loss, *inputs)):
+        autograd.backward(loss, seed, retain_graph=retain, inputs=inputs or None)
+    else:
+        seeds = (torch.ones_like(loss) if seed is None else seed,)
+        autograd._engine_run_backward(
+            (loss,), seeds, retain, False, inputs, allow_unreachable=True, accumulate_grad=True
+        )
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adagrad, SparseAdam
 
 from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
@@ -27,8 +28,12 @@ SKIPS_IN_A_ROW = 25
 class Phase:
     """The updates of a phase that have a loss, with each optimizer's gradient."""
 
-    def __init__(self, updates: Sequence[Update], tally: Tally, options: Options) -> None:
+    def __init__(
+        self, updates: Sequence[Update], tally: Tally, options: Options, fetched: Sequence[float] = ()
+    ) -> None:
+        """`fetched` has the norms and then the losses, if the caller has already waited for them."""
         self.options = options
+        self._fetched = fetched
         self.updates: list[Update] = []
         self.gradients: dict[Engine, Gradients] = {}
         self.report = StepReport({}, {})
@@ -99,7 +104,7 @@ class Phase:
         losses = self.report.losses
         more = [*losses.values(), *([scaler.scale(next(iter(losses.values())).device)] if scaler else [])]
         vector = self._share(team, *more) if team else gradients.gather([*self.norms.values(), *more])
-        values = vector.tolist()
+        values = self._fetched or vector.tolist()
         if math.isfinite(sum(values)):
             return "", []
 
@@ -175,17 +180,11 @@ class Phase:
         done: list[Engine] = []
         try:
             for engine in due:
-                self._step(engine)
+                self.moved += map(engine.parameters.__getitem__, self.gradients[engine])
+                step(engine, self.gradients[engine])
                 done.append(engine)
-        except BaseException as error:
-            error.add_note(
-                f"This happened inside the step of {due[len(done)].ledger.name!r}'s optimizer, which may have "
-                "changed some of its weights and state. Resume from a checkpoint."
-            )
-            raise
         finally:
             self.report.stepped = self._names(done)
-            torch.clear_autocast_cache()  # or an enclosing autocast region keeps serving the old weights
 
     def _names(self, engines: list[Engine]) -> tuple[str, ...]:
         chosen = set(engines)
@@ -218,23 +217,29 @@ class Phase:
             if parameter.grad is not None:
                 found[key], parameter.grad = parameter.grad, None
 
-    def _step(self, engine: Engine) -> None:
-        ledger, found = engine.ledger, self.gradients[engine]
-        parameters = [engine.parameters[key] for key in found]
-        for parameter, gradient in zip(parameters, found.values(), strict=True):
-            parameter.grad = gradient
-        ledger.drop_window()
-        ledger.skips = 0
-        ledger.stamp(frozenset(found))
-        found.clear()
-        self.moved += parameters
-        try:
-            engine.step()
-        finally:
-            # Fused optimizers, and those that write to `.data`, hide their step from torch's own check.
-            torch.autograd.graph.increment_version(parameters)
-            for parameter in parameters:
-                parameter.grad = None
+
+def step(engine: Engine, found: Gradients) -> None:
+    """Step on these gradients, which it takes."""
+    ledger = engine.ledger
+    parameters = list(map(engine.parameters.__getitem__, found))
+    for parameter, gradient in zip(parameters, found.values(), strict=False):
+        parameter.grad = gradient
+    ledger.stamp(frozenset(found))
+    found.clear()
+    try:
+        engine.step()
+    except BaseException as error:
+        error.add_note(
+            f"This happened inside the step of {ledger.name!r}'s optimizer, which may have changed some of its "
+            "weights and state. Resume from a checkpoint."
+        )
+        raise
+    finally:
+        # Fused optimizers, and those that write to `.data`, hide their step from torch's own check.
+        increment_version(parameters)
+        torch.clear_autocast_cache()  # or an enclosing autocast region keeps serving the old weights
+        for parameter in parameters:
+            parameter.grad = None
 
 
 def _check_layouts(engine: Engine, found: Gradients) -> None:

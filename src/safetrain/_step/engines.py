@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import UnsupportedError
-from safetrain._internals import frameworks
+from safetrain._internals import frameworks, nodes, optimizers
 from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
 
 # These reduce or shard gradients inside their own backward or step.
@@ -45,14 +44,14 @@ class Engine:
     def scaler(self) -> Any:
         return None
 
-    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
-        run()
+    def backward(self, loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
+        nodes.backward(loss, seed, inputs, retain)
 
     def before_step(self) -> None:
         """Runs only if `has_hooks`, with the unscaled, unclipped gradients in `.grad`."""
 
     def step(self) -> None:
-        self.optimizer.step()
+        optimizers.step(self.optimizer)
 
     def skip(self) -> None:
         """The optimizer was due, and didn't step."""
@@ -98,9 +97,9 @@ class _Lightning(Engine):
     def scaler(self) -> Any:
         return getattr(frameworks.strategy_of(self.wrapper).precision_plugin, "scaler", None)
 
-    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
+    def backward(self, loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
         frameworks.call_trainer_hook(self.wrapper, "on_before_backward", loss)
-        run()
+        nodes.backward(loss, seed, inputs, retain)
         frameworks.call_trainer_hook(self.wrapper, "on_after_backward")
 
     def before_step(self) -> None:
@@ -123,9 +122,9 @@ class _Fabric(Engine):
     def scaler(self) -> Any:
         return getattr(frameworks.strategy_of(self.wrapper).precision, "scaler", None)
 
-    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
+    def backward(self, loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
         with frameworks.fabric_backward(self.wrapper):
-            run()
+            nodes.backward(loss, seed, inputs, retain)
 
     def step(self) -> None:
         self.optimizer.step()

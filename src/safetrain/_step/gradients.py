@@ -94,7 +94,7 @@ def joint_norm(norms: Sequence[Tensor]) -> Tensor:
 
 def gather(scalars: Sequence[Tensor]) -> Tensor:
     """One vector, on an accelerator if any of them is."""
-    if len({scalar.device for scalar in scalars}) > 1:
+    if len(set(map(Tensor.get_device, scalars))) > 1:
         device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
         scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
-    return torch.stack(tuple(scalars))
+    return foreach.flatten(list(scalars))

@@ -34,7 +34,7 @@ _BUILT_IN: set[type] = set()  # the kinds of node seen so far that aren't Python
 class Graph:
     """Everything that some tensors were computed from."""
 
-    __slots__ = ("_parents", "custom", "edges", "leaves", "roots", "shape")
+    __slots__ = ("_parents", "custom", "edges", "leaves", "operations", "roots", "shape")
 
     def __init__(self, outputs: Iterable[Tensor], aliases: Mapping[int, int] | None = None) -> None:
         """`aliases` maps the id of a leaf to that of the parameter that it stands in for."""
@@ -42,7 +42,7 @@ class Graph:
         # This loop runs for every node of every step.
         edges: dict[Node, tuple[tuple[Node, int], ...]] = {None: ()}
         leaves: dict[int, Node] = {}
-        kinds = []
+        kinds, operations = [], []
         todo = [tuple([(root, 0) for root in self.roots])]
         for pairs in todo:
             for node, _ in pairs:
@@ -55,9 +55,12 @@ class Graph:
                 else:
                     edges[node] = below = node.next_functions
                     todo.append(below)
+                    operations.append(node)
         del edges[None]
         self.edges = edges
         """Each node's operands, which are None where they need no gradient."""
+        self.operations: list[Node] = operations
+        """The nodes that aren't leaves."""
         self.leaves = {aliases.get(key, key): node for key, node in leaves.items()} if aliases else leaves
         """The node that accumulates each parameter's gradient, by the parameter's id."""
         self.shape = tuple(kinds)

@@ -40,7 +40,9 @@ class Ledger:
     said: set[tuple[type, Hashable]] = field(default_factory=set)
 
     def stamp(self, moved: frozenset[int]) -> None:
+        """The optimizer steps now, on all that it had accumulated."""
         self.moved, self.moved_at = moved, nodes.now()
+        self.window, self.count, self.skips = {}, 0, 0
         order, reference = _THREAD.steps, ref(self)
         if order.pop(reference, None) is None:
             for dead in [other for other in order if other() is None]:

@@ -25,6 +25,10 @@ class Retention:
         self._kept = self._kept | _for_later_phases(routes, later) if later else set()
         return self._kept
 
+    def is_idle(self, route: Route, later: set[int]) -> bool:
+        """Whether a phase of this route alone can let torch free all that it runs through."""
+        return not self._kept and later.isdisjoint(route.graph.leaves)
+
     def differentiate(
         self, routes: Sequence[Route], seeds: dict[Route, Tensor | None], later: Collection[int]
     ) -> Iterator[tuple[Route, dict[int, Tensor]]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -56,6 +55,11 @@ class Route:
         """Reentrant checkpoints, whose parameters only show once they run."""
         self._needed: set[Node] | None = None
 
+    def value(self) -> Tensor:
+        """A copy of the loss. The mean that mse_loss returns sits in the storage of all the errors."""
+        value = self.loss.detach().clone()
+        return value.reshape(()) if value.dim() else value
+
     def suspects(self) -> list[Node]:
         """The reentrant checkpoints that may hold some of the update's parameters."""
         return [node for node in self.hidden if may_hold(node, self.update.parameters)]
@@ -91,18 +95,16 @@ class Route:
     def backward(self, seed: Tensor | None, *, retain: bool) -> dict[int, Tensor]:
         """The gradient of each parameter that gets one, by id. `.grad` is None before and after."""
         update = self.update
-        inputs: list[Any] = [node.variable for node in self.reached.values()]
-
-        def run() -> None:
-            torch.autograd.backward(self.loss, seed, retain_graph=retain, inputs=inputs)
-
+        inputs: tuple[Any, ...] = ()  # every leaf, which spares torch its search for the way to them
+        if len(self.reached) < len(self.graph.leaves) or self.graph.custom:
+            inputs = tuple(map(nodes.variable, self.reached.values()))
         try:
             if self.hidden:
-                inputs += [GradientEdge(node, 0) for node in self.suspects()]
+                inputs += tuple(GradientEdge(node, 0) for node in self.suspects())
                 with Containment(update).around(self.hidden):
-                    update.engines[0].backward(self.loss, run)
+                    update.engines[0].backward(self.loss, seed, inputs, retain)
             else:
-                update.engines[0].backward(self.loss, run)
+                update.engines[0].backward(self.loss, seed, inputs, retain)
         except RuntimeError as error:
             if (ours := _translate(update.name, error)) is None:
                 raise

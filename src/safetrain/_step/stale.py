@@ -6,13 +6,17 @@ and those that a checkpoint or FSDP fetches again in backward. So nodes' ages ar
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection
+from operator import itemgetter
 
 from safetrain._errors import StaleGraphError
 from safetrain._internals import nodes
 from safetrain._internals.nodes import Leaf, Node
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import steps_since
+
+_NODE = itemgetter(0)
 
 
 def stale_error(name: str, stepped: str | None) -> StaleGraphError:
@@ -31,15 +35,11 @@ def stale_error(name: str, stepped: str | None) -> StaleGraphError:
 
 def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
     """Raise if a node that the backward pass needs used a weight that has stepped since."""
-    ages = list(map(nodes.age, graph.edges))
-    for ledger in steps_since(min(ages)):
-        moved_at, weights = ledger.moved_at, set(graph.leaves_of(ledger.moved))
-        old = {
-            node: pairs
-            for (node, pairs), age in zip(graph.edges.items(), ages, strict=True)
-            if age < moved_at
-        }
-        if weights.isdisjoint([child for pairs in old.values() for child, _ in pairs]):
+    ages = list(map(nodes.age, graph.operations))
+    for ledger in steps_since(min(ages)) if ages else ():
+        old = list(itertools.compress(graph.operations, map(ledger.moved_at.__gt__, ages)))
+        operands = map(_NODE, itertools.chain.from_iterable(map(graph.edges.__getitem__, old)))
+        if set(map(graph.leaves.get, ledger.moved)).difference((None,)).isdisjoint(operands):
             continue
         if _from_several_threads(graph):
             return

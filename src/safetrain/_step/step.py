@@ -16,6 +16,7 @@ from safetrain._internals.foreach import in_autocast, uncompiled
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.advice import advise, discard_gradients
 from safetrain._step.apply import Phase
+from safetrain._step.direct import is_direct, run_directly
 from safetrain._step.engines import Engine
 from safetrain._step.report import StepReport, extend
 from safetrain._step.retention import Retention
@@ -57,7 +58,7 @@ def gan_step(
         SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.
     """
     phases, engines = read_updates(updates, misplaced, named)
-    names = [update.name for phase in phases for update in phase]
+    names = (update.name for phase in phases for update in phase)
     call = _Call(engines, read_options(names, accumulate, clip_norm, nonfinite), scaler)
     try:
         for index, phase in enumerate(phases):
@@ -73,16 +74,36 @@ def gan_step(
 class _Call:
     """What the phases of one call share."""
 
+    __slots__ = (
+        "distributed",
+        "engines",
+        "failed",
+        "options",
+        "piece",
+        "plain",
+        "report",
+        "retention",
+        "scaling",
+        "team",
+    )
+
     def __init__(self, engines: list[Engine], options: Options, scaler: object) -> None:
         self.engines = engines
         self.options = options
         self.scaling = scaling_for(scaler, engines)
         self.piece = piece.current.get()
         self.retention = Retention()
-        self.report = StepReport()
+        self.report = StepReport({}, {})
         self.failed = False
         self.distributed = ranks.in_a_group()
         self.team = ranks.team_for(_parameters(engines)) if self.distributed else None
+        self.plain = (
+            self.piece is None
+            and self.team is None
+            and self.scaling is None
+            and options.accumulate == 1
+            and not options.limits
+        )
 
     def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
         part = self.piece
@@ -105,6 +126,14 @@ class _Call:
             discard_gradients(update.engines)
         if routes:
             advise(routes)
+        if (
+            self.plain
+            and len(routes) == 1
+            and is_direct(routes[0])
+            and self.retention.is_idle(routes[0], later)
+        ):
+            run_directly(routes[0], self.options, self.report)
+            return
         if part is not None:
             part.weigh(route.loss for route in routes)
         with _without_autocast(routes):
@@ -142,7 +171,7 @@ class _Call:
                 self.team.agree("backward of " + ", ".join(repr(route.update.name) for route in routes))
         losses, seeds = {}, {}
         for route in routes:
-            losses[route.update.name], seeds[route] = _value_of(route.loss), self._seed(route.loss, share)
+            losses[route.update.name], seeds[route] = route.value(), self._seed(route.loss, share)
         for route, found in self.retention.differentiate(routes, seeds, later):
             update = route.update
             if self.scaling is not None:
@@ -186,14 +215,6 @@ class _Call:
 
 def _parameters(engines: list[Engine]) -> dict[int, Tensor]:
     return {key: parameter for engine in engines for key, parameter in engine.parameters.items()}
-
-
-def _value_of(loss: Tensor) -> Tensor:
-    value = loss.detach()
-    # The mean that mse_loss returns sits in the storage of all the errors.
-    if loss.is_leaf or value.dim() or type(value) is not Tensor or value.untyped_storage().nbytes() > 8:
-        return value.reshape(()).clone()
-    return value
 
 
 def _without_autocast(routes: list[Route]) -> contextlib.AbstractContextManager[Any]:

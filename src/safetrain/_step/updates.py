@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
@@ -105,13 +105,14 @@ def is_count(value: Any) -> bool:
     return whole and value >= 1
 
 
-def read_options(names: Sequence[str], accumulate: Any, clip_norm: Any, nonfinite: Any) -> Options:
+def read_options(updates: Iterable[str], accumulate: Any, clip_norm: Any, nonfinite: Any) -> Options:
     if not is_count(accumulate):
         raise UsageError(f"accumulate must be a whole number of losses, 1 or more, not {accumulate!r}.")
     if nonfinite not in ("skip", "raise", "ignore"):
         raise UsageError(f"nonfinite must be 'skip', 'raise' or 'ignore', not {nonfinite!r}.")
     if clip_norm is None:
         return Options(accumulate, {}, nonfinite)
+    names = list(updates)
     limits = clip_norm if isinstance(clip_norm, Mapping) else dict.fromkeys(names, clip_norm)
     for name, limit in limits.items():
         if name not in names:
