@@ -111,7 +111,7 @@ def _explain(options: argparse.Namespace) -> int:
         raise UsageError(
             f"can't read {options.log[:200]}: {reason}. Give a log file, or pipe the text to standard input."
         ) from error
-    unknown = "No error that safetrain knows is in this text. Give it the whole log, with standard error."
+    unknown = "No error that safetrain knows ended this run. Give it the whole log, with standard error."
     _show(options, str(found or unknown), {"explanation": found and dataclasses.asdict(found)})
     return 0 if found else 1
 

@@ -126,6 +126,67 @@ def test_unknown_text_gets_no_guess(text):
     assert safetrain.explain(text) is None
 
 
+def traceback(error):
+    return f'Traceback (most recent call last):\n  File "train.py", line 9, in step\n    loss = f(x)\n{error}'
+
+
+LABEL = traceback("IndexError: Target 9 is out of bounds.\n")
+UNKNOWN = traceback("KeyError: 'x'\n")
+GUARDED = "step ran out of memory at train.py:6 (CUDA out of memory. Tried to allocate 2.00 GiB); {}.\n"
+RETRIED, SPLIT = GUARDED.format("trying once more"), GUARDED.format("now 4 samples at a time")
+PRINTED = "CUDA out of memory. Tried to allocate 2.00 GiB\n"
+PROGRESS = "epoch 3 loss 0.25\n"
+CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
+ENDINGS = {
+    "oom_guard's lines": (RETRIED + SPLIT + LABEL, "class-range"),
+    "the same through logging": (f"WARNING:safetrain:{RETRIED}" * 9000 + LABEL, "class-range"),
+    "then a kill": (SPLIT + "Killed\n", "process-killed"),
+    "then an unknown error": (SPLIT + UNKNOWN, None),
+    "a script's warning": (f"train.py:7: UserWarning: {OOM}" + traceback(CUDNN), "library-failure"),
+    "printed": (PRINTED + LABEL, "class-range"),
+    "printed, then an unknown error": (PRINTED + PROGRESS + UNKNOWN, None),
+    "logged with its traceback": (traceback(OOM) + PROGRESS + LABEL, "class-range"),
+    "a label caught on a CPU": (LABEL + PROGRESS + traceback(OOM), "device-memory"),
+    # These weren't survived, or nothing else happened.
+    "only oom_guard's lines": (RETRIED + SPLIT + PROGRESS, "device-memory"),
+    "fatal in the end": (RETRIED + SPLIT + traceback(OOM) + traceback(PEER), "device-memory"),
+    "chained": (traceback(OOM) + CHAINED + traceback(FREED), "device-memory"),
+    "buffered progress": (
+        traceback(OOM) + PROGRESS + traceback("ChildFailedError:") + UNKNOWN,
+        "device-memory",
+    ),
+    "printed by a rank that quit": (PRINTED + traceback(PEER), "device-memory"),
+    "standard error logged as warnings": (
+        textwrap.indent(traceback(OOM) + CHAINED + UNKNOWN, "WARNING "),
+        "device-memory",
+    ),
+    "a failed assertion": (SCATTER + PROGRESS + traceback(OOM), "index-range"),
+    "a warning about the build": (
+        "UserWarning: sm_120 is not compatible with the current PyTorch installation\n" + traceback(CUDNN),
+        "torch-architecture",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_an_error_that_the_run_survived_is_not_the_cause(name):
+    text, expected = ENDINGS[name]
+    assert getattr(safetrain.explain(text), "id", None) == expected
+
+
+def test_oom_guard_s_own_words_read_as_survived(caplog):
+    @safetrain.oom_guard(torch.nn.Identity(), rungs=["split"])
+    def step(x):
+        if len(x) > 4:
+            raise torch.OutOfMemoryError(PRINTED)
+
+    step(torch.ones(8))
+    assert len(caplog.messages) == 2
+    for message in caplog.messages:
+        assert safetrain.explain(message).id == "device-memory"
+        assert safetrain.explain(f"{message}\n{UNKNOWN}") is None
+
+
 def test_it_says_when_it_cannot_know_and_what_else_it_saw():
     assert not safetrain.explain("CUDA error: an illegal memory access was encountered").certain
     assert "can't be told" in safetrain.explain(CUDNN).cause

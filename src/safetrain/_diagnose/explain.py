@@ -37,7 +37,7 @@ class Explanation:
     def __str__(self) -> str:
         lines = [paragraph(self.quote, f"Line {self.line}: ", indent=0), self.advice()]
         if self.also:
-            lines.append("Also in the log, and perhaps only a consequence:")
+            lines.append("Also in the log, and perhaps survived or only a consequence:")
             lines += [paragraph(symptom, f"line {line}: ") for symptom, line in self.also]
         return "\n".join(lines)
 
@@ -60,13 +60,18 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
 
 
 def explain_log(chunks: Iterable[bytes]) -> Explanation | None:
-    """The first cause in a log that comes in chunks of UTF-8."""
-    sightings = logs.scan(chunks)
-    if not sightings:
+    """The first cause in a log that comes in chunks of UTF-8. An error that the run survived is none."""
+    log = logs.scan(chunks)
+    fatal = [sighting for sighting in log.sightings if not log.survived(sighting)]
+    if not fatal:
         return None
-    first = min(sightings, key=lambda sighting: sighting.known.depth)
-    also = tuple((other.known.symptom, other.line) for other in sightings if other.line != first.line)
+    first = min(fatal, key=lambda sighting: sighting.known.depth)
     row = first.known
+    others: dict[str, int] = {}
+    for other in log.sightings:
+        if other.known is not row and other.line != first.line:
+            others.setdefault(other.known.symptom, other.line)
+    also = tuple(others.items())
     return Explanation(
         row.id, row.symptom, row.cause, row.fix, row.prevent, row.certain, first.line, first.quote, also
     )

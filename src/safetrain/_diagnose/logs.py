@@ -5,14 +5,16 @@ from __future__ import annotations
 import codecs
 import re
 import string
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, islice
 from typing import IO
 
+from safetrain._diagnose import survived
 from safetrain._diagnose.known import KNOWN
 from safetrain._diagnose.known.entry import Known
+from safetrain._diagnose.survived import Log, Sighting
 
 CHUNK = 1 << 20
 _OVERLAP = 4096  # Longer than any phrase, however it is wrapped and coloured.
@@ -25,16 +27,6 @@ _COLOUR = re.compile(rb"(?:\x1b|\\u001[bB]|\\x1b|\\033|\^\[|\xef\xbf\xbd|\xe2\x8
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]{0,24}[A-Za-z]")
 # A traceback may show code that tests for a message: `if "CUDA out of memory" in str(e)`.
 _IN_SOURCE = re.compile(rb"""[.:]?["'] (?:not )?in \w""")
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """Where a known error first shows in a log."""
-
-    known: Known
-    offset: int
-    line: int
-    quote: str
 
 
 def read(stream: IO[bytes]) -> Iterator[bytes]:
@@ -54,21 +46,41 @@ def _wide_encoding(head: bytes) -> str | None:
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else None
 
 
-def scan(chunks: Iterable[bytes]) -> list[Sighting]:
-    """The first sighting of each known error, in the log's order."""
-    found: dict[str, Sighting] = {}
+def scan(chunks: Iterable[bytes]) -> Log:
+    """The first and the last sighting of each known error, in the log's order."""
+    found: dict[str, list[Sighting]] = {}
     tail, offset, line = b"", 0, 1
+    traceback = progress = -1
     for chunk in chunks:
         text = _uncoloured(tail + chunk.replace(b"\0", b""))
         letters = _letters(text, distinct_lines=len(text) >= CHUNK // 4)
         for known in KNOWN:
-            if known.id not in found and (match := _first_match(known, text, letters)):
-                start = match.start()
-                number = line + text.count(b"\n", 0, start)
-                found[known.id] = Sighting(known, offset + start, number, _quote(text, *match.span()))
+            seen = found.setdefault(known.id, [])
+            if seen and survived.is_lasting(seen[-1]):
+                continue
+            for match in _first_and_last(known, text, letters):
+                if not seen or offset + match.start() > seen[-1].offset:
+                    seen[1:] = [_sighting(known, match, offset, line)]
+        if (start := text.rfind(survived.TRACEBACK)) >= 0:
+            traceback, progress = offset + start, max(progress, survived.last_progress(text, start, offset))
         done = max(len(text) - _OVERLAP, 0)
         tail, offset, line = text[done:], offset + done, line + text.count(b"\n", 0, done)
-    return sorted(found.values(), key=lambda sighting: sighting.offset)
+    return Log(sorted(chain(*found.values()), key=lambda sighting: sighting.offset), traceback, progress)
+
+
+def _sighting(known: Known, match: re.Match[bytes], offset: int, line: int) -> Sighting:
+    """`offset` and `line` are those of the start of the text that was searched."""
+    text, start = match.string, match.start()
+    quote = _quote(text, *match.span())
+    return Sighting(
+        known,
+        offset + start,
+        line + text.count(b"\n", 0, start),
+        quote,
+        survived.is_raised(text, start, quote.encode()),
+        survived.is_warned(text, start, quote.encode()),
+        survived.last_progress(text, start, offset),
+    )
 
 
 def _uncoloured(text: bytes) -> bytes:
@@ -89,16 +101,17 @@ def _needle(phrase: str) -> bytes:
     return _letters(phrase.encode())
 
 
-def _first_match(known: Known, text: bytes, letters: bytes) -> re.Match[bytes] | None:
+def _first_and_last(known: Known, text: bytes, letters: bytes) -> list[re.Match[bytes]]:
     needles = [needle for needle in map(_needle, known.phrases) if needle in letters]
     patterns = [b"(?i)" + rb"[^a-z]*+".join(bytes([letter]) for letter in needle) for needle in needles]
     if known.pattern:
         patterns.append(b"(?m)" + known.pattern.encode())
-    firsts = (
-        next((match for match in re.finditer(pattern, text) if not _IN_SOURCE.match(text, match.end())), None)
-        for pattern in patterns
-    )
-    return min(filter(None, firsts), key=lambda match: match.start(), default=None)
+    ends: list[re.Match[bytes]] = []
+    for pattern in patterns:
+        matches = (match for match in re.finditer(pattern, text) if not _IN_SOURCE.match(text, match.end()))
+        ends += [*islice(matches, 1), *deque(matches, maxlen=1)]
+    ends.sort(key=lambda match: match.start())
+    return ends[:1] + ends[1:][-1:]
 
 
 def _quote(text: bytes, start: int, end: int) -> str:

@@ -61,6 +61,7 @@ ROWS = (
         prevent="`safetrain.cat`, `safetrain.device_guard()` and `safetrain.range_guard()` each rule out "
         "one cause, and no more.",
         certain=False,
+        lasting=True,
     ),
     Known(
         "no-kernel-image",
@@ -72,6 +73,7 @@ ROWS = (
         "folder and any `-gencode` flags in its `setup.py`. If torch itself lacks the GPU, install a build "
         "that has it.",
         prevent="`safetrain doctor` names the file, and prints the list to rebuild with.",
+        lasting=True,
     ),
     Known(
         "torch-architecture",
@@ -80,6 +82,7 @@ ROWS = (
         cause="This build of torch has no code for this GPU.",
         fix="Install a build of torch whose `torch.cuda.get_arch_list()` covers the GPU.",
         prevent="`safetrain doctor` compares the two.",
+        lasting=True,
     ),
     Known(
         "old-driver",
@@ -91,6 +94,7 @@ ROWS = (
         ),
         cause="The driver is older than the CUDA toolkit that torch or an extension was built with.",
         fix="Update the driver, or use builds for a CUDA version no newer than `nvidia-smi` shows.",
+        lasting=True,
     ),
     Known(
         "no-cuda",

@@ -20,6 +20,7 @@ class Known:
 
     `phrases` are compared by their letters alone, so numbers, punctuation, case and line breaks in a log
     don't matter. `pattern` is a regular expression, for a message too short to be known by its letters.
+    A `lasting` error leaves the process broken, so it explains what follows even if it was caught.
     The texts must not quote any row's phrases: they end up in logs, as notes on exceptions.
     """
 
@@ -32,3 +33,4 @@ class Known:
     depth: Depth = Depth.CAUSE
     certain: bool = True
     pattern: str = ""
+    lasting: bool = False

@@ -42,6 +42,7 @@ ROWS = (
         "slowly copies Python lists and dicts. `dmesg` confirms the cause.",
         prevent="`safetrain doctor` shows the memory that the process may use.",
         certain=False,
+        lasting=True,
     ),
     Known(
         "shared-memory",
@@ -55,6 +56,7 @@ ROWS = (
         cause="Workers hand over batches through `/dev/shm`, and it is full. Docker's default is 64 MB.",
         fix="Start the container with `--shm-size=8g` or `--ipc=host`, or set `num_workers=0`.",
         prevent="`safetrain doctor` shows the size of `/dev/shm`.",
+        lasting=True,
     ),
     Known(
         "worker-files",
@@ -112,6 +114,7 @@ ROWS = (
         depth=Depth.SYMPTOM,
         certain=False,
         pattern=r"Killed(?<![A-Za-z]Killed)(?<![A-Za-z:] Killed)(?=\s*$|\s+(?:python|torchrun))",
+        lasting=True,
     ),
     Known(
         "ddp-unused",

@@ -86,5 +86,6 @@ ROWS = (
         prevent=_RANGE_GUARD,
         depth=Depth.SYMPTOM,
         certain=False,
+        lasting=True,
     ),
 )
