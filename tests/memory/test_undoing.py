@@ -152,3 +152,60 @@ def test_a_shortage_while_undoing(lasting):
         step(game.x)
         descend(right.g_loss(right.G(right.x)), right.G)
     game.check(right.weights())
+
+
+class Codebook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(4, dtype=torch.float64), requires_grad=False)
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.detach().mean(0), 0.1)
+        return x + self.mean
+
+
+@pytest.mark.filterwarnings("ignore::safetrain.NonFiniteWarning")
+@pytest.mark.parametrize("when", [0, 5])
+@pytest.mark.parametrize("fault", ["shortage", "nan"])
+def test_running_state_in_a_frozen_parameter(fault, when):
+    network, fail = nn.Sequential(mlp(), Codebook()), once()
+    right, optimizer = copy.deepcopy(network), sgd(network[0])
+
+    @oom_guard(network)
+    def step(x, short):
+        loss = network(x).sin().mean()
+        if short:
+            fail()
+        gan_step(net=(loss, optimizer))
+
+    for index in range(6):
+        x = data()
+        if index == when and fault == "nan":
+            x[0, 0] = torch.nan
+        else:
+            descend(right(x).sin().mean(), right[0])
+        step(x, index == when and fault == "shortage")
+    assert_weights(weights(right), network)
+
+
+def test_a_frozen_network_is_not_copied():
+    vgg = nn.Linear(500, 500).requires_grad_(False)
+    step, x = oom_guard(vgg)(vgg.forward), torch.zeros(1, 500)
+    with Allocations() as memory:
+        step(x)
+    assert memory.peak < vgg.weight.nbytes / 10
+
+
+def test_a_frozen_parameter_that_changed_before_it_was_copied_is_announced():
+    layer, fail = nn.Linear(1, 1).requires_grad_(False), once()
+
+    @oom_guard(layer)
+    def step():
+        layer.bias.data += 1
+        fail()
+
+    with pytest.warns(safetrain.SplitWarning, match=r"Linear\.bias"):
+        step()
+    expected, fail = layer.bias + 1, once()
+    step()
+    assert layer.bias == expected

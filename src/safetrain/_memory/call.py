@@ -53,11 +53,12 @@ class Call:
         self.history, self.options, self.name = history, history.options, history.name
         self.function, self.modules, self.given = function, modules, batch
         self.arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
-        self.scope = Scope(modules, self.options.state, self.arguments.tensors)
+        self.scope = Scope(modules, self.options.state, self.arguments.tensors, history.running)
         self.work = Work(self.scope)
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
         self._runs = self._moves = 0
+        self._prints: list[str] | None = None
 
     def run(self) -> Any:
         history = self.history
@@ -72,7 +73,27 @@ class Call:
             history.writes_to_arguments |= self.arguments.written(self.scope.stepped)
         history.together.finish(self.work)
         history.succeed()
+        if self.scope.frozen:
+            self._check_frozen()
         return results[0][0] if len(results) == 1 else self._merge(results)
+
+    def _check_frozen(self) -> None:
+        running, scope = self.history.running, self.scope
+        self._insist(
+            partial(running.learn, scope.frozen, self._prints or (), scope.stepped, self.work.skipped),
+            "has finished, and its updates are applied, but there is no room to read its frozen parameters.",
+        )
+        if self._runs > 1 or self.work.skipped:
+            settled = scope.stepped.union(map(id, scope.buffers()))
+            for layer, name, tensor in filter(running.changes, scope.frozen):
+                if id(tensor) not in settled:
+                    self.history.warn_once(
+                        SplitWarning,
+                        "frozen",
+                        f"{self.name} changes the frozen parameter {type(layer).__name__}.{name}, and oom_guard had no "
+                        "copy to roll it back to. Keep running state in a buffer, and update an EMA of the weights "
+                        "outside the guarded function.",
+                    )
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
         return self._insist(
@@ -204,6 +225,8 @@ class Call:
             )
 
     def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
+        if self._prints is None:
+            self._prints = self.history.running.prints(self.scope.frozen)
         batch, arguments = self._at(plan.resolution)
         weight = sum(tensor.nbytes for tensor in self.arguments.tensors if tensor.layout is torch.strided)
 

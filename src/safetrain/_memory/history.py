@@ -14,6 +14,7 @@ from safetrain._errors import SafeTrainWarning, UsageError
 from safetrain._memory.ladder import Ladder, Plan
 from safetrain._memory.limits.cap import Limit
 from safetrain._memory.options import Options
+from safetrain._memory.running import Running
 from safetrain._memory.together import Together
 from safetrain._where import warn
 
@@ -28,6 +29,7 @@ class History:
         self.ladder = Ladder(options)
         self.limit = Limit(options.memory_limit)
         self.together = Together(name)
+        self.running = Running()
         self.dropped = 0
         self.steps_itself = False
         self.writes_to_arguments = False

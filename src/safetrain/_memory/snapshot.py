@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import random
-import re
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -15,16 +14,18 @@ from torch.nn.parameter import is_lazy
 
 from safetrain._internals import foreach
 from safetrain._memory import trees
+from safetrain._memory.running import SPECTRAL, Frozen, Running
 from safetrain._memory.torch_calls import is_dense
 
-# Power-iteration vectors, as both of torch's spectral norms and the common hand-written ones name them.
-_SPECTRAL = re.compile(r"(^|_)(u|v|sv)\d*$")
+_PLAIN = (Tensor, nn.Parameter)
 
 
 class Scope:
     """Everything that a guarded call can see and put back."""
 
-    def __init__(self, modules: Sequence[nn.Module], state: Sequence[Any], batch: Sequence[Tensor]) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], state: Sequence[Any], batch: Sequence[Tensor], running: Running
+    ) -> None:
         self.layers = _layers(modules)
         self.parameters: dict[int, Tensor] = {
             id(p): p for layer in self.layers for p in layer._parameters.values() if p is not None
@@ -39,12 +40,13 @@ class Scope:
         self.slots: list[tuple[dict[str, Any], str]] = [
             (layer._buffers, name) for layer in self.layers for name, _ in layer._buffers.items()
         ]
-        self.slots += [
-            (layer._parameters, name)
+        self.frozen: list[Frozen] = [
+            (layer, name, parameter)
             for layer in self.layers
             for name, parameter in layer._parameters.items()
-            if parameter is not None and not parameter.requires_grad and _SPECTRAL.search(name)
+            if parameter is not None and not parameter.requires_grad
         ]
+        self.slots += [(layer._parameters, name) for layer, name, _ in running.to_copy(self.frozen)]
 
     def buffers(self) -> list[Tensor | None]:
         """What each slot holds now. TorchScript's tables have no `get`."""
@@ -74,7 +76,12 @@ class _Copies:
         self._values: dict[int, Tensor] | None = None
         alike: dict[object, list[Tensor]] = {}
         for tensor in tensors:
-            if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad:
+            if (
+                tensor is not None
+                and type(tensor) in _PLAIN
+                and tensor.layout is torch.strided
+                and not tensor.requires_grad
+            ):
                 alike.setdefault((tensor.dtype, tensor.device), []).append(tensor)
             elif tensor is not None and not is_lazy(tensor):
                 self._others[id(tensor)] = tensor.detach().clone()
@@ -108,7 +115,7 @@ class Snapshot:
     def restore(self, *, spectral_from: Snapshot | None = None, random: bool = True) -> None:
         """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
         for index, (_, name) in enumerate(self._scope.slots):
-            (spectral_from if spectral_from is not None and _SPECTRAL.search(name) else self)._put_back(index)
+            (spectral_from if spectral_from is not None and SPECTRAL.search(name) else self)._put_back(index)
         for thing, state in zip(self._scope.state, self._state, strict=True):
             if not isinstance(thing, torch.Generator):
                 thing.load_state_dict(_copy(state))

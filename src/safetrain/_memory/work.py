@@ -90,6 +90,7 @@ class Work:
     """gan_step, or an optimizer that the function steps itself, is changing weights right now."""
     own_steps: int = 0
     own_backward: bool = False
+    skipped: bool = False
     scalers: dict[object, Stages] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -144,7 +145,7 @@ class Work:
 
     def skip(self) -> None:
         """The next phase is non-finite. Its forward pass may have run in any segment so far."""
-        start = len(self.applied)
+        self.skipped, start = True, len(self.applied)
         while start and not self.applied[start - 1].losses:
             start -= 1
         self.entries[start].restore(random=False)
