@@ -457,3 +457,22 @@ def test_a_real_step_stays_counted_when_the_rest_is_dropped():
     with pytest.warns(safetrain.SplitWarning):
         run, _ = fit(type("Module", (Averaged, ClassicGAN), {})(Tight(4, "backward")), OOMGuard(**SPLIT))
     assert sum(optimizer.param_groups[0]["steps"] for optimizer in run.optimizers) == run.global_step
+
+
+@pytest.mark.parametrize("how", ["log", "metric"])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_score_from_before_a_step_that_is_logged_after_it(how, late):
+    class Module(ManualGAN):
+        def training_step(self, batch, batch_idx):
+            score = self.D(batch[1]).mean().detach()
+            keep = self.score.update if how == "metric" else lambda value: self.log("score", value.item())
+            if not late:
+                keep(score)
+            super().training_step(batch, batch_idx)
+            if late:
+                keep(score)
+
+    module = Module(Tight(4), alternate=True)
+    module.score = torchmetrics.MeanMetric()
+    with pytest.warns(safetrain.SplitWarning, match="logs or stores") if late else contextlib.nullcontext():
+        fit(module, OOMGuard(**SPLIT))

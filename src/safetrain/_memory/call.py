@@ -245,7 +245,8 @@ class Call:
                     stack.enter_context(recomputing(self.modules))
                 return self.function(*part.args, **part.kwargs)
 
-        job = Job(run, self.options.reduction == "mean", self._on_rebuilt, self.history.followed)
+        repeats = bool(self._runs or pieces or self.work.span)
+        job = Job(run, self.options.reduction == "mean", self.history, repeats)
         with self.history.limit.enforced(self.scope.device, self.modules, weight):
             return self.work.attempt(job, pieces)
 
@@ -381,15 +382,6 @@ class Call:
                     error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
         finally:
             self.history.together.give_up(work, error)
-
-    def _on_rebuilt(self) -> None:
-        self.history.warn_once(
-            SplitWarning,
-            "rebuilt",
-            f"To fit in memory, {self.name} was run again for a later phase, whose loss uses a tensor that an earlier "
-            "phase's network made before it stepped. That tensor now comes from the new weights. To keep the result "
-            "exact, give both losses to one gan_step call as tensors, or step the discriminator first.",
-        )
 
     def _unsure(self, what: str) -> None:
         self.history.warn_once(

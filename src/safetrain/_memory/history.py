@@ -13,6 +13,7 @@ import torch
 from safetrain._errors import SafeTrainWarning, UsageError
 from safetrain._memory.ladder import Ladder, Plan
 from safetrain._memory.limits.cap import Limit
+from safetrain._memory.look import Looks
 from safetrain._memory.options import Options
 from safetrain._memory.running import Running
 from safetrain._memory.together import Together
@@ -33,7 +34,7 @@ class History:
         self.dropped = 0
         self.steps_itself = False
         self.writes_to_arguments = False
-        self.followed: set[int] = set()
+        self.looks = Looks()
         self.deferred: Plan | None = None
         """A lower resolution that waits for the `hold` to end."""
         self._holds = 0

@@ -1,23 +1,23 @@
-"""Finds out whether running a function again changes what a later phase learns.
+"""Follows what a run computes from weights other than those that a single run would have seen.
 
 To reach a later phase, the function is run again after earlier ones have stepped. What it computes on the way from
-their weights differs from the first time. That matters only if a later loss uses it, as D's loss uses G's output
+their weights differs from the first time. That matters only if it is used later, as D's loss uses G's output
 when G steps first. A `detach` hides that from the graph, so the data is followed through torch's calls instead.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safetrain._internals.activations import viewed
 from safetrain._memory import trees
+from safetrain._memory.torch_calls import is_dense, leaves, name_of, written_by
 
 _IGNORES_VALUES = (
     "zeros_like",
@@ -29,30 +29,52 @@ _IGNORES_VALUES = (
     "randint_like",
 )
 _USES_ONLY_THE_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
+_READS = ("item", "tolist", "__float__", "numpy", "__array__")
 
 
 class Rebuilt(TorchFunctionMode):
-    def __init__(self, moved: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, moved: Sequence[Sequence[Tensor]], fraction: float) -> None:
         """`moved` has the parameters that each phase already applied has stepped."""
+        self.paused = False
         self._moved = moved
         self._marked = WeakIdKeyDictionary()
+        self._written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._early: set[int] = set()
+        self._read = False  # whether a marked value has become a Python number
+        self._innocent = {fraction}
         self.reach(0)
 
     def reach(self, phase: int, restored: Iterable[Tensor] = ()) -> None:
         """The run has come to the code before this phase, where earlier phases' new weights are the right ones."""
         self._early = {id(parameter) for parameters in self._moved[phase:] for parameter in parameters}
+        self._written.clear()
         for buffer in restored:
             self._marked.pop(buffer, None)
 
-    def affects(self, tensor: Tensor) -> bool:
-        return id(viewed(tensor)) in self._early or tensor in self._marked
+    def outrun(self, parameters: Iterable[int]) -> None:
+        """The run goes on before these have stepped, since other pieces are still to come."""
+        self._early = set(parameters)
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        # Compiled code would be traced again with this mode in it.
-        with torch.compiler.set_stance("force_eager"), self:
-            yield
+    def affects(self, value: object) -> bool:
+        return any(self._affects(item) for item, _ in trees.walk(value))
+
+    def _affects(self, value: object) -> bool:
+        if isinstance(value, Tensor):
+            return id(viewed(value)) in self._early or value in self._marked
+        # Numbers can't be followed. A suspect is new since one was read, and has more digits than people type.
+        suspect = self._read and isinstance(value, float) and value not in self._innocent
+        return suspect and float(f"{value:.6g}") != value
+
+    def reached(self, buffer: Tensor) -> bool:
+        """As `affects`, and also if it was written through a view or `.data`."""
+        return buffer in self._marked or (is_dense(buffer) and buffer.untyped_storage() in self._written)
+
+    def derive(self, result: object, operands: object) -> None:
+        if self.affects(operands):
+            for tensor in trees.tensors(result):
+                # A view of a weight shows its value of the moment, whenever it was made.
+                if not isinstance(tensor, nn.Parameter) and id(viewed(tensor)) not in self._early:
+                    self._marked[tensor] = True
 
     def __torch_function__(
         self,
@@ -61,14 +83,17 @@ class Rebuilt(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in _IGNORES_VALUES or (name.startswith("new") and name != "new_tensor"):
+        kwargs = kwargs or {}
+        result, name = func(*args, **kwargs), name_of(func)
+        if self.paused or name in _IGNORES_VALUES or (name.startswith("new") and name != "new_tensor"):
             return result
+        if name in _READS and self._affects(args[0]):
+            self._read = True
+        elif name in _READS or not self._read:
+            numbers = leaves((result,) if name in _READS else (args, kwargs))
+            self._innocent.update(number for number in numbers if isinstance(number, float))
         operands = args[:1] if name in _USES_ONLY_THE_FIRST else (args, kwargs)
-        if any(map(self.affects, trees.tensors(operands))):
-            for tensor in trees.tensors(args[0] if name == "__setitem__" else result):
-                # A view of a weight shows its value of the moment, whenever it was made.
-                if not isinstance(tensor, nn.Parameter) and id(viewed(tensor)) not in self._early:
-                    self._marked[tensor] = True
+        self.derive(args[0] if name == "__setitem__" else result, operands)
+        if (written := written_by(func, args, kwargs)) and self.affects((args[1:], kwargs)):
+            self._written.update(tensor.untyped_storage() for tensor in written if is_dense(tensor))
         return result

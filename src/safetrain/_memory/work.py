@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -27,14 +27,17 @@ from torch.optim.optimizer import (
 from safetrain._errors import UsageError
 from safetrain._internals.scalers import Stages
 from safetrain._memory import scalers
+from safetrain._memory.look import Look
 from safetrain._memory.merge import detached
-from safetrain._memory.rebuilt import Rebuilt
 from safetrain._memory.snapshot import HeldGradients, Scope, Snapshot, Switches
 from safetrain._step import gradients, piece
 from safetrain._step.ledger import parameters_of
 from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
 from safetrain._step.tally import Tally
+
+if TYPE_CHECKING:
+    from safetrain._memory.history import History
 
 Span = tuple[int, int]
 
@@ -69,9 +72,9 @@ class Job:
     run: Callable[[Span | None], Any]
     """Calls it on these samples, or on all of them."""
     mean: bool
-    on_rebuilt: Callable[[], None]
-    followed: set[int]
-    """The phases before which rebuilt tensors have been looked for. That is slow, and is done once."""
+    history: History
+    repeats: bool
+    """Whether the function runs more than once for this batch."""
 
 
 @dataclass
@@ -190,19 +193,22 @@ class _Run:
         self._live = len(cursors) - 1  # the first phase that isn't applied
         self._phase = 0
         self._depth = 0  # of the function's own optimizer steps, which can nest
-        self._rebuilt: Rebuilt | None = None
+        self._look: Look | None = None
 
     def call(self, span: Span | None) -> Any:
         work, job = self._work, self._job
         self.span = span
-        if self._live and self._live not in job.followed:
-            self._rebuilt = Rebuilt(work.moved)
+        if job.repeats and self._first and job.history.looks.due(work.moved, self._fraction):
+            self._look = Look(job.history, work.scope, work.moved, self._fraction)
         if self._live or not self._alone:
             self._enter(0)
-        with self._current(), self._rebuilt.following() if self._rebuilt else contextlib.nullcontext():
+        with self._current(), self._look.following() if self._look else contextlib.nullcontext():
             result = job.run(span)
         if self._phase < len(work.names):
             raise _different_calls()
+        if self._look is not None:
+            self._look.check_lasting(result)
+            self._look.finish()
         if not self.last:
             self._cursors[self._live] = Snapshot(work.scope)
         return detached(result)
@@ -222,14 +228,21 @@ class _Run:
 
     def _enter(self, segment: int) -> None:
         self._cursors[segment].restore(spectral_from=self._work.entries[segment])
-        if self._rebuilt is not None:
-            self._rebuilt.reach(segment, (t for t in self._work.scope.buffers() if t is not None))
+        if self._look is not None:
+            self._look.enter(segment)
+
+    def keeps(self, value: object) -> None:
+        """The function has handed this to something that the guard holds back or rolls back."""
+        if self._look is not None:
+            self._look.keeps(value)
 
     def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
         work, phase = self._work, self._phase
         work.team = team or work.team
         if phase > self._live:
             if not self._alone:
+                if self._look is not None:
+                    self._look.finish()
                 raise _NextRound
             self.tally = Tally()
         if self._first and phase >= self._live:
@@ -245,10 +258,11 @@ class _Run:
         return replace(report, losses={name: loss * self._fraction for name, loss in report.losses.items()})
 
     def weigh(self, losses: Iterable[Tensor]) -> None:
-        if self._rebuilt is not None:
-            if any(map(self._rebuilt.affects, losses)):
-                self._job.on_rebuilt()
-            self._job.followed.add(self._live)
+        if self._job.repeats:
+            losses = list(losses)
+            self._job.history.looks.meet((self._phase, *self._work.names[self._phase], len(losses)))
+            if self._look is not None:
+                self._look.weigh(losses)
 
     def commit(self) -> None:
         self._work.committed = True
@@ -256,6 +270,10 @@ class _Run:
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
         work, phase = self._work, self._phase
         self._phase += 1
+        if self._look is not None and phase >= self._live:
+            self._look.rebuilt.paused = False
+            if not self.last:
+                self._look.rebuilt.outrun(key for found in self.tally.gradients.values() for key in found)
         if not self.last:
             self._cursors[phase] = Snapshot(work.scope)
         if phase < self._live:

@@ -13,7 +13,7 @@ from torch import Tensor
 from safetrain._guards.scope import eager
 from safetrain._internals.trainer import replaced
 from safetrain._memory.work import Span
-from safetrain.lightning._once import Progress, Saved
+from safetrain.lightning._once import Progress, Saved, keeps
 
 
 @dataclass(slots=True)
@@ -42,6 +42,7 @@ class Logs:
 
     @eager
     def _record(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        keeps(value)
         entries = self._final if self._progress.stepping else self._entries
         entries.append(_Entry(hook, name, value, options, self._progress.span))
 

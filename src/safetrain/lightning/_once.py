@@ -46,6 +46,13 @@ class Progress:
             raise StepsItself
 
 
+def keeps(value: object) -> None:
+    """Have the guard check that this value, which outlives the run, is what a single run would have given."""
+    run: Any = piece.current.get()
+    if run is not None:
+        run.keeps(value)
+
+
 class Saved:
     """State that the guard's snapshots hold as it is, without a deep copy."""
 
@@ -88,13 +95,14 @@ class Metrics:
     def _noting(self, index: int, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def noting(*args: Any, **kwargs: Any) -> Any:
-            self._note(index)
+            self._note(index, args, kwargs)
             return method(*args, **kwargs)
 
         return noting
 
     @eager
-    def _note(self, index: int) -> None:
+    def _note(self, index: int, *given: object) -> None:
+        keeps(given)
         if index not in self._initial:
             self._initial[index] = self._copy(index)
 
