@@ -1,6 +1,7 @@
 """What running a function several times changes is announced, and nothing else is."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 import safetrain
 from safetrain import gan_step, oom_guard
 from tests.memory.games import fits, once
-from tests.step.tools import Game, descend
+from tests.step.tools import Game, data, descend, mlp, sgd
 
 pytestmark = pytest.mark.usefixtures("quick_guard")
 
@@ -124,3 +125,32 @@ def test_a_network_that_early_pieces_run_before_it_has_stepped(stepped):
 
     with announced("other side of that step", expected=stepped):
         step(game.x)
+
+
+@pytest.mark.parametrize("where", ["dict", "module's dict", "argument", "nowhere"])
+def test_a_network_that_is_not_named(where):
+    network, x, fail = nn.Sequential(mlp(), nn.BatchNorm1d(4).double()), data(), once()
+    right, optimizer = copy.deepcopy(network), sgd(network)
+    descend(right(x).sin().mean(), right)
+
+    class Solver(nn.Module if where == "module's dict" else object):
+        @oom_guard()
+        def step(self, x, networks):
+            loss = network(x).sin().mean()
+            fail()
+            gan_step(net=(loss, optimizer))
+
+    solver = Solver()
+    solver.nets = {"G": network} if "dict" in where else {}
+    with announced("a BatchNorm1d in a network that oom_guard wasn't given", expected=where == "nowhere"):
+        solver.step(x, [network] if where == "argument" else [])
+    if where != "nowhere":
+        torch.testing.assert_close(network.state_dict(), right.state_dict())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_unnamed_network_under_the_functions_own_backward(frozen):
+    network, other = mlp(), nn.Sequential(mlp(), nn.BatchNorm1d(4).double()).eval().requires_grad_(not frozen)
+    step = oom_guard(network, rungs=["split"])(lambda x: fits(3, x) or other(network(x)).mean().backward())
+    with announced("wasn't given", expected=not frozen):
+        step(data())

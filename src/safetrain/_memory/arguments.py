@@ -16,6 +16,7 @@ class Arguments:
         """Copying the batch costs memory, so it is `backed_up` only for a function seen to write to it."""
         everything = list(trees.walk(values))
         self.tensors = [value for value, _ in everything if isinstance(value, Tensor)]
+        self.modules = [value for value, _ in everything if isinstance(value, nn.Module)]
         self._containers = [(value, items) for value, items in everything if items is not None]
         self._watched = [t for t in self.tensors if not isinstance(t, nn.Parameter) and not t.is_inference()]
         self._marks = [(tensor._version, tensor.requires_grad) for tensor in self._watched]

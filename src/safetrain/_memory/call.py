@@ -51,9 +51,10 @@ class Call:
         self, history: History, function: Callable[..., Any], modules: tuple[nn.Module, ...], batch: Batch
     ) -> None:
         self.history, self.options, self.name = history, history.options, history.name
-        self.function, self.modules, self.given = function, modules, batch
+        self.function, self.given = function, batch
         self.arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
-        self.scope = Scope(modules, self.options.state, self.arguments.tensors, history.running)
+        self.modules = (*modules, *self.arguments.modules)
+        self.scope = Scope(self.modules, self.options.state, self.arguments.tensors, history.running)
         self.work = Work(self.scope)
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None

@@ -18,6 +18,7 @@ from safetrain._memory.batch import Batch
 from safetrain._memory.call import Call
 from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
+from safetrain._memory.networks import networks_of
 from safetrain._memory.options import Options, Rung, Shrink, check_function, read_options
 from safetrain._step import piece
 
@@ -47,7 +48,7 @@ def oom_guard(
     several times for one batch, so schedulers, EMA and counters belong outside it. Its results are detached.
 
     Args:
-        modules: The networks that it runs. On a module's method the default is `self`.
+        modules: The networks that it runs, besides those in its arguments. On a method the default is `self`'s.
         rungs: Which of "recompute", "split", "offload" and "resolution" to use, in order. Listing "split" accepts
             that BatchNorm and the like will see smaller batches.
         memory_limit: A cap such as "11GiB" on the training device, or on a CPU on the process's resident memory.
@@ -140,19 +141,13 @@ class Guarded(Generic[P, R]):
         if self._of_instance:
             function, modules, batch = (
                 functools.partial(function, args[0]),
-                modules or _networks(args[0]),
+                modules or networks_of(args[0]),
                 batch[1:],
             )
         elif self._is_method and args:  # called through the class, or through another decorator
             return self._for(args[0])(*args, **kwargs)
         elif not modules:
-            modules = _networks(function.__self__ if inspect.ismethod(function) else function)
+            modules = networks_of(function.__self__ if inspect.ismethod(function) else function)
         return Call(
             self._history, function, modules, Batch(self._signature, batch, kwargs, self._options)
         ).run()
-
-
-def _networks(owner: object) -> tuple[nn.Module, ...]:
-    if isinstance(owner, nn.Module):
-        return (owner,)
-    return tuple(value for value in getattr(owner, "__dict__", {}).values() if isinstance(value, nn.Module))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from safetrain._errors import SplitWarning
 from safetrain._guards.scope import Patch
 from safetrain._memory import trees
+from safetrain._memory.networks import Strangers
 from safetrain._memory.rebuilt import Rebuilt
 from safetrain._memory.snapshot import Scope
 
@@ -53,6 +54,7 @@ class Look:
         self._history, self._scope = history, scope
         self._kind = _kind(moved, fraction)
         self._lasting = False
+        self._strangers = Strangers(scope)
         self.rebuilt = Rebuilt(moved, fraction)
 
     @contextlib.contextmanager
@@ -66,6 +68,7 @@ class Look:
             _LOOK.reset(token)
 
     def call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._strangers.meet(layer)
         result = _CALLS.original(layer, *args, **kwargs)
         if isinstance(layer, torch.jit.ScriptModule):  # its calls can't be seen
             self.rebuilt.derive(result, (args, kwargs, [*layer.parameters()]))
@@ -108,8 +111,19 @@ class Look:
                 "outside the guarded function.",
             )
 
+    def check_strangers(self) -> None:
+        if (layer := self._strangers.changed()) is not None:
+            self._history.warn_once(
+                SplitWarning,
+                "stranger",
+                f"To fit in memory, {self._history.name} ran several times. It changes the buffers or gradients of a "
+                f"{type(layer).__name__} in a network that oom_guard wasn't given, so those aren't rolled back. Name "
+                "every network that it runs, as in @oom_guard(G, D), or make each a submodule of the one guarded.",
+            )
+
     def finish(self) -> None:
         """The run has gone as far as it was meant to."""
+        self.check_strangers()
         self._history.looks.counts[self._kind] += 1
 
 

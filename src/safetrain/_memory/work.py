@@ -297,6 +297,8 @@ class _Run:
 
     def _stepping(self, *_: object) -> None:
         if piece.current.get() is self and (self._depth or not self._work.committed):
+            if self._look is not None:
+                self._look.check_strangers()  # while they have their gradients
             if not self._alone:
                 raise StepsItself
             self._depth += 1
