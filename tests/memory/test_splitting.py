@@ -263,3 +263,28 @@ def test_an_argument_whose_graph_is_not_needed_is_split():
     expected = after_step(game.d_loss(game.G(game.x)), game.D)
     split(3, game.D)(lambda fake: gan_step(D=(game.d_loss(fake), game.opt_d)))(game.G(game.x))
     assert_weights(expected, game.D)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, lambda labels: list(torch.tensor(labels))])
+def test_labels_that_are_not_a_tensor(kind):
+    network, x, labels = mlp(), data(4), [3, 0, 2, 1]
+    expected, optimizer = after_step(network(x)[range(4), labels].mean(), network), sgd(network)
+
+    @split(2, network)
+    def step(x, labels, size):
+        assert size == (8, 8)
+        loss = torch.stack([row[label] for row, label in zip(network(x), labels, strict=False)]).mean()
+        gan_step(net=(loss, optimizer))
+
+    step(x, kind(labels), (8, 8))
+    assert_weights(expected, network)
+
+
+def test_a_pair_of_numbers_in_a_batch_of_two_is_announced():
+    def step(x, size):
+        return len(size)
+
+    with pytest.warns(safetrain.SplitWarning, match="batch_dim={'size': None}"):
+        split(1)(step)(data(2), (8, 8))
+    assert split(1, batch_dim={"size": None})(step)(data(2), (8, 8)) == 4
+    assert split(1, batch_dim={"size": 0})(step)(data(2), (8, 8)) == 2

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,11 +27,24 @@ def is_array(value: object) -> bool:
 
 def is_list_of_samples(value: object, count: int, dim: int) -> bool:
     """Whether this has one item a sample, like file names. `[images, labels]` hasn't, even in a batch of two."""
-    names = isinstance(value, tuple) and all(isinstance(item, str) for item in value)
-    if not (isinstance(value, list) or names) or len(value) != count:  # type: ignore[arg-type]
+    if not isinstance(value, list | tuple) or len(value) != count:
         return False
-    inside = [tensor for tensor in trees.tensors(value) if tensor.dim()]
-    return any(length(tensor, dim) != count for tensor in inside) if inside else not trees.tensors(value)
+    tensors = trees.tensors(value)
+    inside = [tensor for tensor in tensors if tensor.dim()]
+    if isinstance(value, tuple):  # as `zip(*samples)` gives; with tensors in it, it is a record
+        arrays = any(is_array(item) for item, _ in trees.walk(value))
+        if type(value) is not tuple or inside or arrays:
+            return False
+    if inside:
+        return any(length(tensor, dim) != count for tensor in inside)
+    return not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+
+
+def is_numbers(value: object) -> bool:
+    """Whether this is a list or a plain tuple of single numbers."""
+    return (isinstance(value, list) or type(value) is tuple) and all(
+        isinstance(item, Real) or (isinstance(item, Tensor) and not item.dim()) for item in value
+    )
 
 
 class Batch:
@@ -86,6 +100,14 @@ class Batch:
                 f"each argument has its samples, with None for one to pass whole: batch_dim={{{name!r}: None}}."
             )
         return count
+
+    def doubt(self) -> str | None:
+        """An argument that is taken for samples, and might as well be a size or a range."""
+        named = self._options.batch_dim if isinstance(self._options.batch_dim, Mapping) else ()
+        for name, dim, value in self._named() if self.size <= 3 else ():
+            if dim is not None and name not in named and is_numbers(value) and len(value) == self.size:
+                return name
+        return None
 
     def take(self, start: int, stop: int) -> Batch:
         return self._with(

@@ -206,6 +206,13 @@ class Call:
 
     def _announce_split(self, count: int, sizes: list[int]) -> None:
         split = f"{self.name} runs its {count} samples in {len(sizes)} pieces to fit in memory"
+        if (name := self.given.doubt()) is not None:
+            self.history.warn_once(
+                SplitWarning,
+                "doubt",
+                f"{split}, and splits {name} too, since it has as many numbers. Say which is meant: "
+                f"batch_dim={{{name!r}: 0}} for one a sample, or batch_dim={{{name!r}: None}} to pass it whole.",
+            )
         if self.history.steps_itself:
             self.history.together.note_own_backward()
             if self.history.together.obstacle is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safetrain._memory import trees
-from safetrain._memory.batch import is_array, is_list_of_samples, length
+from safetrain._memory.batch import is_array, is_list_of_samples, is_numbers, length
 from safetrain._memory.options import Options
 from safetrain._step.report import StepReport
 
@@ -52,7 +52,11 @@ class Merger:
             return (
                 sum(values) if all(isinstance(value, Integral) for value in values) else self._average(parts)
             )
-        samples = all(is_list_of_samples(value, count, self._dims[0]) for value, count in parts)
+        # A returned tuple is a record, and a list of scalar tensors has losses, unless the lengths differ.
+        names = isinstance(last, tuple) and all(isinstance(item, str) for item in last)
+        plain = names or (isinstance(last, list) and not (is_numbers(last) and trees.tensors(last)))
+        uneven = len({count for _, count in parts}) > 1
+        samples = (plain or uneven) and all(is_list_of_samples(v, n, self._dims[0]) for v, n in parts)
         if samples or (isinstance(last, list) and len(set(map(len, values))) > 1):
             return type(last)(item for value in values for item in value)
         if trees.children(last) is None:
