@@ -27,6 +27,8 @@ class Program:
     target: str
     arguments: Sequence[str]
     is_module: bool = False
+    then: Callable[[], None] | None = None
+    """Follows the last line, while `sys.argv`, the path and `__main__` are still the script's."""
 
     @classmethod
     def script(cls, words: Sequence[str]) -> Program:
@@ -48,8 +50,7 @@ class Program:
             raise UsageError(f"-m needs a module's name. {_USAGE}")
         return cls(words[0], words[1:], is_module=True)
 
-    def run(self, then: Callable[[], None]) -> None:
-        """`then` follows the last line, while `sys.argv`, the path and `__main__` are still the script's."""
+    def run(self) -> None:
         saved = sys.argv, list(sys.path), sys.modules["__main__"]
         sys.argv = [self.target, *self.arguments]
         if not sys.flags.safe_path:
@@ -62,7 +63,8 @@ class Program:
                 runpy.run_path(self.target, run_name="__main__")
             else:
                 self._run_file()
-            then()
+            if self.then is not None:
+                self.then()
         finally:
             sys.argv, sys.path[:], sys.modules["__main__"] = saved
 

@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from safetrain._diagnose.check.program import Program, after_import
@@ -86,7 +87,7 @@ class _Run:
             return self._report("The script was interrupted.", complete=False)
         if isinstance(error, SystemExit):
             return self._report(f"The script exited with {error.code!r}.", complete=False)
-        if error is not self.threads.error:  # Python has printed that one.
+        if self.threads.error is None or error is not self.threads.error:  # Python has printed that one.
             _print_traceback(error)
         if self._watch is not None:
             self._watch.crashed(error)
@@ -119,7 +120,7 @@ def check(program: Program, publish: Callable[[Report], None], *, steps: int, sy
     with ExitStack() as stack:
         try:
             with run.threads.followed(), after_import("torch", lambda: run.start_watching(stack)):
-                program.run(then=run.await_training)
+                replace(program, then=run.await_training).run()
         except BaseException as error:
             report, cut_short = run.conclude(error), True
         else:

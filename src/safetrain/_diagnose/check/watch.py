@@ -225,7 +225,8 @@ def _is_silenced_by_name(category: type[SafeTrainWarning], message: str) -> bool
     actions = (
         action
         for action, text, kind, *_ in warnings.filters
-        if issubclass(kind, SafeTrainWarning)
+        if isinstance(kind, type)
+        and issubclass(kind, SafeTrainWarning)
         and issubclass(category, kind)
         and (not text or text.match(message))
     )
