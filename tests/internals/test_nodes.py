@@ -52,7 +52,8 @@ def test_release_frees_a_checkpoint():
 def test_a_reentrant_checkpoint_shows_and_can_be_allowed():
     x = leaf()
     y = checkpoint(torch.sin, x, use_reentrant=True)
-    assert nodes.hides_a_graph(y.grad_fn)
+    assert nodes.code_kept(y.grad_fn) == [torch.sin]
+    assert nodes.is_torchs_checkpoint(y.grad_fn)
     with nodes.reentrant_allowed():
         y.sum().backward(inputs=[x], retain_graph=True)
     torch.testing.assert_close(x.grad, x.cos())

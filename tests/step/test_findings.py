@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain import gan_step
-from tests.step.tools import Game, after_step, assert_weights, data, differ, mlp, sgd, weights
+from tests.step.tools import SEES_PACKED, Game, after_step, assert_weights, data, differ, mlp, sgd, weights
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_a_call_of_the_wrong_shape(call, message):
         (lambda game, loss: loss.expand(3), r"shape \(3,\)"),
         (lambda game, loss: loss * 1j, "complex"),
         (lambda game, loss: game.g_loss(game.real), "reaches none"),
-        (lambda game, loss: (game.G.requires_grad_(False), loss)[1], "all frozen"),
+        (lambda game, loss: game.g_loss(game.G.requires_grad_(False)(game.x)), "all frozen"),
     ],
 )
 def test_a_bad_loss_stops_its_whole_phase(spoil, message):
@@ -134,6 +135,59 @@ def test_a_stale_graph_through_a_normalised_weight(norm, layer):
         gan_step(G=updates["G"])
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("wrap", [lambda D: D, lambda D: D.forward, lambda D: lambda x: D(x)])
+def test_a_checkpoint_of_a_network_that_was_frozen_and_then_stepped(wrap, reentrant):
+    if not (reentrant or SEES_PACKED):
+        pytest.skip("this torch doesn't show a saved tensor's hooks")
+    game = Game()
+
+    def g_loss(judge):
+        judge.requires_grad_(False)
+        loss = checkpoint(wrap(judge), game.G(game.x), use_reentrant=reentrant).mean()
+        judge.requires_grad_(True)
+        return loss
+
+    other = mlp()
+    stale, sound = g_loss(game.D), g_loss(other)
+    expected = after_step(other(game.G(game.x)).mean(), game.G)
+    gan_step(D=(game.d_loss(game.real), game.opt_d))
+    game.D.requires_grad_(False), other.requires_grad_(False)
+    with pytest.raises(safetrain.StaleGraphError, match="weights of 'D' were stepped"):
+        gan_step(G=(stale, game.opt_g))
+    gan_step(G=(sound, game.opt_g))
+    assert_weights(expected, game.G)
+
+
+def test_a_step_is_remembered_after_one_of_other_parameters():
+    G, first, second, x = nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(4, 1), data().float()
+    opt_d, loss = sgd(first, second), under_autocast(first, G(x)).mean()
+    gan_step(D=(first(x).mean(), opt_d))
+    gan_step(D=(second(x).mean(), opt_d))
+    with pytest.raises(safetrain.StaleGraphError):
+        gan_step(G=(loss, sgd(G)))
+
+
+@pytest.mark.skipif(not SEES_PACKED, reason="this torch doesn't show a saved tensor's hooks")
+def test_a_forward_pass_in_another_thread_is_not_stale():
+    game = Game()
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            expected, fake = game.expected(), pool.submit(game.G, game.x).result()
+            gan_step(D=(game.d_loss(fake), game.opt_d), G=(game.g_loss(fake), game.opt_g))
+            game.check(expected)
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1)])
+def test_parameters_frozen_after_the_forward_pass(part):
+    game = Game()
+    before, updates = game.weights(), game.updates()
+    game.G[part].requires_grad_(False)
+    with pytest.raises(safetrain.LostGradientError, match=r"'G'.*frozen after the forward"):
+        gan_step(updates)
+    game.check(before)
+
+
 def test_another_networks_old_output_as_a_factor_is_not_stale():
     a, b, x = mlp(), mlp(), data()
     theirs = b(x)
@@ -177,6 +231,16 @@ def test_an_error_in_a_callable_keeps_its_type_and_says_what_stepped():
     assert "had stepped 'D'" in caught.value.__notes__[0]
 
 
+def test_an_interrupt_says_what_stepped():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    game = Game()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        gan_step(D=game.updates()["D"], G=(interrupted, game.opt_g))
+    assert caught.value.report.stepped == ("D",)
+
+
 def test_cudnns_refusal_names_the_cure():
     def refuse(_):
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
@@ -216,6 +280,11 @@ def test_a_leftover_backward_warns_once_and_is_discarded():
         lambda live, dead: sum([live, -dead]),
         lambda live, dead: torch.stack([live, dead]).mean(),
         lambda live, dead: (1 - dead) + live,
+        lambda live, dead: (live + dead).mean(),
+        lambda live, dead: (live + dead).float().sum(),
+        lambda live, dead: (live[None] + dead).squeeze(),
+        lambda live, dead: (live.view(1) + dead).mean(),
+        lambda live, dead: (torch.stack([live, dead]) * torch.tensor([1.0, 10.0])).sum(),
     ],
 )
 def test_a_dead_term(combine):
@@ -226,6 +295,43 @@ def test_a_dead_term(combine):
         with pytest.raises(safetrain.DeadTermWarning):
             gan_step(G=(combine(game.g_loss(game.G(game.x)), game.g_loss(game.real)), game.opt_g))
     game.check(before)
+
+
+def test_a_difference_inside_a_mean_over_samples_is_one_term():
+    game = Game()
+    loss = (game.D(game.real) - game.D(game.G(game.x))).mean()
+    expected = after_step(loss, game.G)
+    gan_step(G=(loss, game.opt_g))
+    assert_weights(expected, game.G)
+
+
+def test_a_dead_term_that_the_discriminator_shares():
+    game = Game()
+
+    def call(cut):
+        fake = game.G(game.x)
+        score = game.D(cut(fake)).mean()
+        distance = (fake - game.real).abs().mean()
+        return gan_step(D=(score - game.D(game.real).mean(), game.opt_d), G=(distance - score, game.opt_g))
+
+    assert call(lambda fake: fake).stepped == ("D", "G")
+    with pytest.raises(safetrain.DeadTermWarning, match="'G': term 2"):
+        call(torch.Tensor.detach)
+
+
+def test_a_discriminator_with_a_head_is_not_a_chained_generator():
+    game, head = Game(), mlp(1, 2)
+    opt_head = sgd(head)
+    gan_step(G=((game.G(game.x) - game.real).abs().mean(), game.opt_g))  # pretraining
+    for _ in range(2):
+        fake = game.G(game.x)
+        extra = head(game.D(fake)).square().mean()
+        report = gan_step(
+            D=(game.d_loss(fake) + extra, game.opt_d),
+            head=(extra, opt_head),
+            G=(lambda fake=fake: game.g_loss(fake), game.opt_g),
+        )
+        assert report.stepped == ("D", "head", "G")
 
 
 @pytest.mark.parametrize("schedule", ["tensors", "callables"])

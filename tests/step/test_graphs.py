@@ -11,9 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step
-from tests.step.tools import Game, after_step, assert_weights, data, descend, mlp, sgd, weights
-
-SEES_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
+from tests.step.tools import SEES_PACKED, Game, after_step, assert_weights, data, descend, mlp, sgd, weights
 
 
 @pytest.fixture(autouse=True)
@@ -165,6 +163,50 @@ def test_a_hand_written_checkpoint_that_hides_all_the_parameters():
     expected = after_step(score.sin().mean(), game.G) + after_step(score.cos().mean(), game.D)
     score = Again.apply(game.D, game.G(game.x))
     gan_step(D=(score.cos().mean(), game.opt_d), G=(score.sin().mean(), game.opt_g))
+    game.check(expected)
+
+
+class Once(torch.autograd.Function):
+    """A checkpoint that is given its parameters as operands, and can run backward only once."""
+
+    @staticmethod
+    def forward(ctx, function, x, *parameters):
+        ctx.run_function, ctx.operands = function, (x, *parameters)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, *parameters = vars(ctx).pop("operands")
+        with torch.enable_grad():
+            return None, None, *torch.autograd.grad(ctx.run_function(x), parameters, grad)
+
+
+@pytest.mark.parametrize("wrap", [lambda G: G, lambda G: G.forward, lambda G: lambda x: G(x)])
+def test_d_does_not_run_a_hand_written_checkpoint_of_g(wrap):
+    game = Game()
+    right = game.twin()
+    descend(right.d_loss(right.G(right.x)), right.D)
+    descend(right.g_loss(right.G(right.x)), right.G)
+    fake = Once.apply(wrap(game.G), game.x, *game.G.parameters())
+    gan_step(D=(game.d_loss(fake), game.opt_d), G=(lambda: game.g_loss(fake), game.opt_g))
+    game.check(right.weights())
+
+
+def test_a_function_that_only_keeps_a_module_is_not_run_for_d():
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, module):
+            ctx.module = module
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    game = Game()
+    fake = game.G[2](StraightThrough.apply(game.G[0](game.x), game.G[1]))
+    expected = after_step(game.g_loss(fake), game.G) + after_step(game.d_loss(fake), game.D)
+    gan_step(G=(game.g_loss(fake), game.opt_g), D=(lambda: game.d_loss(fake), game.opt_d))
     game.check(expected)
 
 

@@ -115,6 +115,44 @@ def test_a_finite_gradient_whose_norm_overflows_is_clipped():
     assert_weights(expected, layer, **LOOSE)
 
 
+class Embeddings(nn.Module):
+    """torch gives these two parameters gradients in one storage."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(data()), nn.Parameter(data())
+
+    def forward(self):
+        return (torch.ones(3, 5, 4) + (self.a[None] + self.b[None])).sin().mean()
+
+
+@pytest.mark.parametrize("how", ["sum", "accumulate", "clip", "scaler"])
+def test_gradients_that_share_their_memory(how):
+    net = Embeddings()
+    opt, loss = sgd(net), net()
+    if how == "clip":
+        loss = loss * 0.01 / torch.stack(gradient(loss, net)).norm()
+    expected = after_step(loss * (2 if how == "sum" else 1), net)
+    if how == "sum":
+        gan_step(one=(net(), opt), two=(net(), opt))
+    elif how == "accumulate":
+        for _ in range(3):
+            gan_step(net=(net(), opt), accumulate=3)
+    elif how == "clip":
+        gan_step(net=(net(), opt), clip_norm=0.01)
+    else:
+        gan_step(net=(net(), opt), scaler=torch.amp.GradScaler("cpu", init_scale=16.0))
+    assert_weights(expected, net, rtol=0, atol=1e-7)
+
+
+def test_the_report_keeps_its_own_copy_of_a_loss():
+    net = mlp()
+    loss = net(data()).sum()
+    value, report = loss.item(), gan_step(net=(loss, sgd(net)))
+    loss /= 4
+    assert report.losses["net"] == value
+
+
 class Waits(TorchFunctionMode):
     """Counts the calls that need a tensor's value on the host."""
 

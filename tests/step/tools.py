@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import nn
 
+SEES_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
+
 
 def mlp(inputs=4, outputs=4):
     return nn.Sequential(nn.Linear(inputs, 6), nn.Tanh(), nn.Linear(6, outputs)).double()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any, NoReturn, TypeAlias
 
@@ -124,21 +124,42 @@ def _frame_of(hook: Any) -> Any:
     return cells["frame"].cell_contents if "frame" in cells else None
 
 
-def checkpoint_of(node: Node) -> int | None:
-    """Identifies the non-reentrant checkpoint that would recompute this node's saved tensors."""
+def checkpoint_of(node: Node) -> Callable[..., object] | None:
+    """The function with which a non-reentrant checkpoint would recompute this node's saved tensors."""
     frames = (_frame_of(getattr(saved, "unpack_hook", None)) for saved in _saved(node))
-    return next((id(frame) for frame in frames if frame is not None), None)
+    return next((frame.recompute_fn for frame in frames if frame is not None), None)
 
 
-def hides_a_graph(node: Node) -> bool:
-    """Whether a custom Function keeps code to run in backward, as reentrant checkpoints do."""
-    return any(
-        name == "run_function"
+def code_kept(node: Node) -> list[object]:
+    """The code that a custom Function keeps to run in backward, as reentrant checkpoints do."""
+    return [
+        value
+        for name, value in vars(node).items()
+        if name == "run_function"
         or isinstance(value, nn.Module | functools.partial)
         or inspect.ismethod(value)
         or (inspect.isfunction(value) and value.__closure__ is not None)
-        for name, value in vars(node).items()
-    )
+    ]
+
+
+def is_torchs_checkpoint(node: Node) -> bool:
+    return node._forward_cls.__module__ == "torch.utils.checkpoint"
+
+
+def saved_unchanged(node: Node) -> Iterator[Tensor]:
+    """The tensors that this node saved as they are, and that haven't been changed since."""
+    kind: Any = type(node)
+    for slot in _slots(kind):
+        with contextlib.suppress(RuntimeError):  # changed, or freed
+            if getattr(getattr(node, slot), "unpack_hook", True) is None:
+                tensor = getattr(node, slot.removeprefix("_raw"))
+                if tensor is not None:
+                    yield tensor if tensor._base is None else tensor._base
+
+
+def shape_of(node: Node, position: int) -> Sequence[int]:
+    """The shape of one of the tensors that a node made."""
+    return node._input_metadata[position].shape
 
 
 @contextlib.contextmanager

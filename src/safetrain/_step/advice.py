@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import KeysView, Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence, Set
 
 from safetrain._errors import (
     ChainedGeneratorWarning,
@@ -26,7 +26,7 @@ def discard_gradients(engines: Sequence[Engine]) -> None:
         leftovers = [parameter for parameter in engine.parameters.values() if parameter.grad is not None]
         for parameter in leftovers:
             parameter.grad = None
-        if leftovers and engine.ledger.moved:
+        if leftovers and engine.ledger.has_stepped:
             engine.ledger.warn_once(
                 LeftoverGradientWarning,
                 None,
@@ -36,12 +36,17 @@ def discard_gradients(engines: Sequence[Engine]) -> None:
             )
 
 
-def advise(routes: Sequence[Route]) -> None:
-    """Look for the other warnings, unless these updates have had graphs of these shapes before."""
+def advise(routes: Sequence[Route], later: Set[int]) -> None:
+    """Look for the other warnings, unless these updates have had graphs of these shapes before.
+
+    `later` has the ids of the parameters that only the call's later phases step.
+    """
     shape = hash(
         tuple(
-            (route.update.name, *route.update.parameters, *route.graph.leaves, route.graph.shape)
-            for route in routes
+            [
+                (route.update.name, *route.update.parameters, *route.graph.leaves, route.graph.shape)
+                for route in routes
+            ]
         )
     )
     ledger = routes[0].update.engines[0].ledger
@@ -49,7 +54,7 @@ def advise(routes: Sequence[Route]) -> None:
         return
     _shared_parameters(routes)
     _dead_terms(routes)
-    if _chained_generators(routes):
+    if _chained_generators(routes, later):
         if len(ledger.shapes) >= _SHAPES_REMEMBERED:
             ledger.shapes.clear()
         ledger.shapes.add(shape)
@@ -71,10 +76,12 @@ def _shared_parameters(routes: Sequence[Route]) -> None:
 
 def _dead_terms(routes: Sequence[Route]) -> None:
     terms = {route: terms_of(route.graph) for route in routes}
-    # In a zero-sum game, G=(-d_loss, opt_g), a term that is dead for one player trains the other.
-    alive = {term for route in routes for term in route.needed().intersection(terms[route])}
+    live = {route: route.needed().intersection(terms[route]) for route in routes}
     for route in routes:
         update = route.update
+        # In a zero-sum game, G=(-d_loss, opt_g), a term that is dead for one player trains the other.
+        players = (other for other in routes if not live[route].isdisjoint(terms[other]))
+        alive = set().union(*map(live.__getitem__, players))
         for place, term in enumerate(terms[route]):
             if term not in alive:
                 update.engines[0].ledger.warn_once(
@@ -87,7 +94,7 @@ def _dead_terms(routes: Sequence[Route]) -> None:
                 )
 
 
-def _chained_generators(routes: Sequence[Route]) -> bool:
+def _chained_generators(routes: Sequence[Route], later: Set[int]) -> bool:
     """Warn of `earlier -> this update -> a discriminator`. False if that can only be judged on a later call.
 
     A discriminator's loss also depends on an earlier network. But it ends at its own layers, and other losses
@@ -95,6 +102,7 @@ def _chained_generators(routes: Sequence[Route]) -> bool:
     """
     owners = {ledger: parameters_of(optimizer).keys() for optimizer, ledger in LEDGERS.items()}
     flows = {route: _flows(route.graph, owners) for route in routes}
+    new = {route for route in routes if not route.update.engines[0].ledger.examined}
     for route, flow in flows.items():
         own = {engine.ledger for engine in route.update.engines}
         for ledger in own:
@@ -112,7 +120,8 @@ def _chained_generators(routes: Sequence[Route]) -> bool:
         judges = {sink for source, sink in flow if source in own} - own
         earlier = {source for source, sink in flow if sink in own} - own - judges
         for ledger in sorted(earlier, key=lambda ledger: ledger.name) if judges else ():
-            if not ledger.examined:
+            # Its loss may yet pass through this network, even if it didn't in pretraining.
+            if not ledger.examined or (route in new and not later.isdisjoint(owners[ledger])):
                 settled = False
                 continue
             update.engines[0].ledger.warn_once(

@@ -28,6 +28,22 @@ def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False)
             held.add_(gradient)
 
 
+def separate(gradients: Gradients) -> None:
+    """Make the gradients safe to change in place. torch can give two parameters one, as in `a[None] + b[None]`."""
+    spans = []
+    for key, gradient in gradients.items():
+        if gradient.is_sparse:
+            gradients[key] = gradient.clone()
+        elif type(gradient) is Tensor:
+            spans.append((gradient.data_ptr(), gradient.nbytes, key))
+    taken = 0
+    for start, size, key in sorted(spans):
+        if start < taken:
+            gradients[key] = gradients[key].clone()
+        else:
+            taken = start + size
+
+
 def _alike(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
     """Dense tensors with the gradients' values, in lists that one kernel can take."""
     groups: dict[object, list[Tensor]] = {}

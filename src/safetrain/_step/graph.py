@@ -111,6 +111,10 @@ class Graph:
                     found.add(user)
         return found
 
+    def is_frozen_layer(self, node: Node) -> bool:
+        slot = _WEIGHT_SLOT.get(type(node).__name__)
+        return slot is not None and self.edges[node][slot][0] is None
+
     def _normalises(self, node: Node, weights: set[Node]) -> bool:
         """Spectral norm, weight norm, or an equalised learning rate."""
         kind, operands = type(node).__name__, [child for child, _ in self.edges[node] if child is not None]

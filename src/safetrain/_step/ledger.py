@@ -14,6 +14,8 @@ from safetrain._errors import SafeTrainWarning
 from safetrain._internals import nodes
 from safetrain._where import warn
 
+_STEPS_REMEMBERED = 64
+
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Ledger:
@@ -27,10 +29,7 @@ class Ledger:
     skips: int = 0
     """Non-finite phases since the last step."""
 
-    moved: frozenset[int] = frozenset()
-    """The ids of the parameters that the last step moved."""
-    moved_at: int = 0
-    """The age that the next node was to have then."""
+    has_stepped: bool = False
 
     examined: bool = False
     """Whether the warnings have seen a loss of this optimizer."""
@@ -40,14 +39,12 @@ class Ledger:
     said: set[tuple[type, Hashable]] = field(default_factory=set)
 
     def stamp(self, moved: frozenset[int]) -> None:
-        """The optimizer steps now, on all that it had accumulated."""
-        self.moved, self.moved_at = moved, nodes.now()
-        self.window, self.count, self.skips = {}, 0, 0
-        order, reference = _THREAD.steps, ref(self)
-        if order.pop(reference, None) is None:
-            for dead in [other for other in order if other() is None]:
-                del order[dead]
-        order[reference] = self.moved_at
+        """The optimizer now steps the parameters with these ids, on all that it had accumulated."""
+        self.window, self.count, self.skips, self.has_stepped = {}, 0, 0, True
+        order = _THREAD.steps
+        if order.pop(moved, None) is None and len(order) >= _STEPS_REMEMBERED:
+            del order[next(iter(order))]
+        order[moved] = nodes.now(), ref(self)
 
     def drop_window(self) -> None:
         self.window, self.count = {}, 0
@@ -65,20 +62,21 @@ class _Thread(threading.local):
     """Nodes' ages only compare within a thread."""
 
     def __init__(self) -> None:
-        self.steps: dict[ref[Ledger], int] = {}  # when this thread last stepped each optimizer, in that order
+        self.steps: dict[frozenset[int], tuple[int, ref[Ledger]]] = {}
+        """For each set of parameters that this thread has stepped, in order: the age of the next node after it."""
 
 
 _THREAD = _Thread()
 
 
-def steps_since(age: int) -> list[Ledger]:
-    """The optimizers whose last step was this thread's, and came after it made the node of this age."""
+def steps_since(age: int) -> list[tuple[Ledger, frozenset[int], int]]:
+    """This thread's steps after it made the node of this age: whose, of which parameters, and at what age."""
     found = []
-    for reference, moved_at in reversed(_THREAD.steps.items()):
+    for moved, (moved_at, reference) in reversed(_THREAD.steps.items()):
         if moved_at <= age:
             break
-        if (ledger := reference()) is not None and ledger.moved_at == moved_at:
-            found.append(ledger)
+        if (ledger := reference()) is not None:
+            found.append((ledger, moved, moved_at))
     return found
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from safetrain._internals import nodes
 from safetrain._internals.nodes import Node
+from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import LEDGERS, parameters_of
 from safetrain._step.stale import check_fresh_inside
@@ -23,7 +24,21 @@ _INSIDE = (
 
 def may_hold(checkpoint: Node, parameters: Collection[int]) -> bool:
     inside = checkpoint.metadata.get(_INSIDE)
+    if inside is None:
+        inside = _declared(checkpoint)
     return inside is None or any(key in parameters for key in inside)
+
+
+def _declared(checkpoint: Node) -> set[int] | None:
+    """What a hand-written checkpoint holds, if it says. Many can run only once, so it can't be run to find out."""
+    if nodes.is_torchs_checkpoint(checkpoint):
+        return None
+    code = nodes.code_kept(checkpoint)
+    operands = (child for child, _ in checkpoint.next_functions if type(child) is nodes.Leaf)
+    listed = any(isinstance(leaf.variable, nn.Parameter) for leaf in operands)
+    if listed or all(isinstance(getattr(each, "__self__", each), nn.Module) for each in code):
+        return set().union(*parameters_in(code))
+    return None
 
 
 class Containment:

@@ -48,10 +48,8 @@ class Route:
         self.loss = loss
         self.graph = graph = Graph((loss,), aliases)
         own = update.parameters
-        self.reached = {
-            key: node for key, node in graph.leaves.items() if key in own and own[key].requires_grad
-        }
-        self.hidden = list(filter(nodes.hides_a_graph, graph.custom))
+        self.reached = {key: node for key, node in graph.leaves.items() if key in own}
+        self.hidden = list(filter(nodes.code_kept, graph.custom))
         """Reentrant checkpoints, whose parameters only show once they run."""
         self._needed: set[Node] | None = None
 
@@ -73,6 +71,14 @@ class Route:
     def check(self) -> None:
         if not self.reached and not self.suspects():
             raise self._unreachable()
+        own = self.update.parameters
+        for key in self.reached:
+            if not own[key].requires_grad:
+                raise LostGradientError(
+                    f"{self.update.name!r}: a parameter of shape {tuple(own[key].shape)} was frozen after the forward "
+                    "pass, so it would get no gradient from this loss. gan_step needs no freezing: remove that "
+                    "requires_grad_(False). To leave a layer out of training, freeze it before the forward pass."
+                )
         check_fresh(self.update.name, self.graph, self.needed)
 
     def _unreachable(self) -> LossError:

@@ -6,17 +6,14 @@ and those that a checkpoint or FSDP fetches again in backward. So nodes' ages ar
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Collection
-from operator import itemgetter
 
 from safetrain._errors import StaleGraphError
 from safetrain._internals import nodes
 from safetrain._internals.nodes import Leaf, Node
+from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import steps_since
-
-_NODE = itemgetter(0)
 
 
 def stale_error(name: str, stepped: str | None) -> StaleGraphError:
@@ -36,25 +33,48 @@ def stale_error(name: str, stepped: str | None) -> StaleGraphError:
 def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
     """Raise if a node that the backward pass needs used a weight that has stepped since."""
     ages = list(map(nodes.age, graph.operations))
-    for ledger in steps_since(min(ages)) if ages else ():
-        old = list(itertools.compress(graph.operations, map(ledger.moved_at.__gt__, ages)))
-        operands = map(_NODE, itertools.chain.from_iterable(map(graph.edges.__getitem__, old)))
-        if set(map(graph.leaves.get, ledger.moved)).difference((None,)).isdisjoint(operands):
+    for ledger, moved, moved_at in steps_since(min(ages)) if ages else ():
+        old = [node for node, age in zip(graph.operations, ages, strict=False) if age < moved_at]
+        weights = set(graph.leaves_of(moved))
+        if not weights:
+            stale = _reruns_frozen_weights(graph, old, moved, needed)
+        elif weights.isdisjoint([child for node in old for child, _ in graph.edges[node]]):
             continue
-        if _from_several_threads(graph):
-            return
-        users = graph.layers(ledger.moved).intersection(old)
-        if not users.isdisjoint(needed()):
+        else:
+            stale = _needs_a_user(graph.layers(moved).intersection(old), moved, needed())
+        if stale and not _from_several_threads(graph):
             raise stale_error(name, ledger.name)
-        checkpoints = set(map(nodes.checkpoint_of, users)) - {None}
-        if checkpoints and not checkpoints.isdisjoint(map(nodes.checkpoint_of, needed())):
-            raise stale_error(name, ledger.name)
+
+
+def _needs_a_user(users: set[Node], moved: frozenset[int], needed: set[Node]) -> bool:
+    # A node that holds a weight as it is now only seems old, because another thread made it.
+    if any(id(tensor) in moved for user in users for tensor in nodes.saved_unchanged(user)):
+        return False
+    if not users.isdisjoint(needed):
+        return True
+    checkpoints = set(map(nodes.checkpoint_of, users)) - {None}
+    return bool(checkpoints) and not checkpoints.isdisjoint(map(nodes.checkpoint_of, needed))
+
+
+def _reruns_frozen_weights(
+    graph: Graph, old: list[Node], moved: frozenset[int], needed: Callable[[], set[Node]]
+) -> bool:
+    """Weights that were frozen for the forward pass aren't in the graph, but a checkpoint fetches them again.
+
+    It may keep modules that it doesn't run, so only one that has stepped as a whole counts.
+    """
+    code: dict[Node, list[object]] = {
+        node: [each] for node in filter(graph.is_frozen_layer, old) if (each := nodes.checkpoint_of(node))
+    }
+    code.update((node, nodes.code_kept(node)) for node in set(graph.custom).intersection(old))
+    kept = {id(each): each for node in (needed().intersection(code) if code else ()) for each in code[node]}
+    return any(keys and keys <= moved for keys in parameters_in(kept.values()))
 
 
 def check_fresh_inside(name: str, checkpoint: Node, parameters: Collection[int]) -> None:
     """The same for the parameters that a reentrant checkpoint turns out to use."""
-    for ledger in steps_since(nodes.age(checkpoint)):
-        if not ledger.moved.isdisjoint(parameters):
+    for ledger, moved, _ in steps_since(nodes.age(checkpoint)):
+        if not moved.isdisjoint(parameters):
             raise stale_error(name, ledger.name)
 
 

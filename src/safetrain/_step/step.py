@@ -125,7 +125,7 @@ class _Call:
         for update in updates:
             discard_gradients(update.engines)
         if routes:
-            advise(routes)
+            advise(routes, later)
         if (
             self.plain
             and len(routes) == 1
@@ -174,6 +174,7 @@ class _Call:
             losses[route.update.name], seeds[route] = route.value(), self._seed(route.loss, share)
         for route, found in self.retention.differentiate(routes, seeds, later):
             update = route.update
+            gradients.separate(found)
             if self.scaling is not None:
                 _unscale(update.name, found, self.scaling.scale(route.loss.device))
             tally.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
@@ -189,11 +190,12 @@ class _Call:
         self.failed = True
         for parameter in _parameters(self.engines).values():
             parameter.grad = None
-        if not isinstance(error, Exception):
+        if isinstance(error, Exception):
+            annotate(error)
+        elif not isinstance(error, KeyboardInterrupt):
             return
-        annotate(error)
         with contextlib.suppress(AttributeError):
-            error.report = self.report  # type: ignore[attr-defined]
+            error.report = self.report  # type: ignore[union-attr]
         if self.report.stepped:
             error.add_note(
                 f"Before this, gan_step had stepped {' and '.join(map(repr, self.report.stepped))}."
