@@ -14,7 +14,7 @@ import torch
 
 from safetrain._diagnose.notes import annotate
 from safetrain._errors import FreedGraphError, SplitWarning
-from safetrain._memory import resolution
+from safetrain._memory import announce, resolution
 from safetrain._memory.activations.offload import can_offload, offloading
 from safetrain._memory.activations.recompute import can_recompute, recomputing
 from safetrain._memory.arguments import Arguments
@@ -85,20 +85,11 @@ class Call:
             "has finished, and its updates are applied, but there is no room to read its frozen parameters.",
         )
         if self._runs > 1 or self.work.skipped:
-            settled = scope.stepped.union(map(id, scope.buffers()))
-            for layer, name, tensor in filter(running.changes, scope.frozen):
-                if id(tensor) not in settled:
-                    self.history.warn_once(
-                        SplitWarning,
-                        "frozen",
-                        f"{self.name} changes the frozen parameter {type(layer).__name__}.{name}, and oom_guard had no "
-                        "copy to roll it back to. Keep running state in a buffer, and update an EMA of the weights "
-                        "outside the guarded function.",
-                    )
+            announce.frozen(self.history, scope)
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
         return self._insist(
-            lambda: Merger(self.options, self._unsure).merge(results),
+            lambda: Merger(self.options, partial(announce.unsure, self.history)).merge(results),
             "finished every piece, and its updates are applied, but there is no room to join its results. Return "
             "less, or move the results to the CPU inside the function.",
         )
@@ -194,7 +185,11 @@ class Call:
         sizes = piece_sizes(stop - start, plan.micro_batch, self.options)
         if len(sizes) == 1:
             return None
-        self._announce_split(stop - start, sizes)
+        if self.history.steps_itself:
+            self.history.together.note_own_backward()
+            if self.history.together.obstacle is not None:
+                raise OutOfMemoryError(f"{self.name} can't be split: {self.history.together.obstacle}.")
+        announce.split(self.history, self.given, stop - start, sizes)
         return spans(start, sizes)
 
     def _span(self) -> Span:
@@ -203,34 +198,6 @@ class Call:
                 self.scope.stepped
             )  # a failed attempt may have taken things out of the batch
         return self.work.span or (0, self.given.size)
-
-    def _announce_split(self, count: int, sizes: list[int]) -> None:
-        split = f"{self.name} runs its {count} samples in {len(sizes)} pieces to fit in memory"
-        if (name := self.given.doubt()) is not None:
-            self.history.warn_once(
-                SplitWarning,
-                "doubt",
-                f"{split}, and splits {name} too, since it has as many numbers. Say which is meant: "
-                f"batch_dim={{{name!r}: 0}} for one a sample, or batch_dim={{{name!r}: None}} to pass it whole.",
-            )
-        if self.history.steps_itself:
-            self.history.together.note_own_backward()
-            if self.history.together.obstacle is not None:
-                raise OutOfMemoryError(f"{self.name} can't be split: {self.history.together.obstacle}.")
-            self.history.warn_once(
-                SplitWarning,
-                "own steps",
-                f"{split}, and since it calls optimizer.step() itself, each piece is a real step on a smaller batch. "
-                "To keep one step for each batch, use safetrain.gan_step.",
-            )
-        elif not self.options.split_was_listed:
-            self.history.warn_once(
-                SplitWarning,
-                "split",
-                f"{split}. The result is the same unless samples are coupled, by BatchNorm, minibatch statistics or "
-                "a loss normalised over the batch. To accept this quietly, list 'split' in oom_guard's rungs; to "
-                "forbid it, list the other rungs.",
-            )
 
     def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
         if self._prints is None:
@@ -390,11 +357,3 @@ class Call:
                     error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
         finally:
             self.history.together.give_up(work, error)
-
-    def _unsure(self, what: str) -> None:
-        self.history.warn_once(
-            SplitWarning,
-            "merge",
-            f"oom_guard split a batch of {self.name}, which returned {what}. To have results concatenated, return "
-            "tensors with the samples in their first dimension, in tuples, lists, dicts or dataclasses.",
-        )

@@ -1,0 +1,56 @@
+"""Warns of what a call's plan changes."""
+
+from __future__ import annotations
+
+from safetrain._errors import SplitWarning
+from safetrain._memory.batch import Batch
+from safetrain._memory.history import History
+from safetrain._memory.snapshot import Scope
+
+
+def split(history: History, batch: Batch, count: int, sizes: list[int]) -> None:
+    head = f"{history.name} runs its {count} samples in {len(sizes)} pieces to fit in memory"
+    if (name := batch.doubt()) is not None:
+        history.warn_once(
+            SplitWarning,
+            "doubt",
+            f"{head}, and splits {name} too, since it has as many numbers. Say which is meant: "
+            f"batch_dim={{{name!r}: 0}} for one a sample, or batch_dim={{{name!r}: None}} to pass it whole.",
+        )
+    if history.steps_itself:
+        history.warn_once(
+            SplitWarning,
+            "own steps",
+            f"{head}, and since it calls optimizer.step() itself, each piece is a real step on a smaller batch. "
+            "To keep one step for each batch, use safetrain.gan_step.",
+        )
+    elif not history.options.split_was_listed:
+        history.warn_once(
+            SplitWarning,
+            "split",
+            f"{head}. The result is the same unless samples are coupled, by BatchNorm, minibatch statistics or "
+            "a loss normalised over the batch. To accept this quietly, list 'split' in oom_guard's rungs; to "
+            "forbid it, list the other rungs.",
+        )
+
+
+def unsure(history: History, what: str) -> None:
+    history.warn_once(
+        SplitWarning,
+        "merge",
+        f"oom_guard split a batch of {history.name}, which returned {what}. To have results concatenated, return "
+        "tensors with the samples in their first dimension, in tuples, lists, dicts or dataclasses.",
+    )
+
+
+def frozen(history: History, scope: Scope) -> None:
+    settled = scope.stepped.union(map(id, scope.buffers()))
+    for layer, name, tensor in filter(history.running.changes, scope.frozen):
+        if id(tensor) not in settled:
+            history.warn_once(
+                SplitWarning,
+                "frozen",
+                f"{history.name} changes the frozen parameter {type(layer).__name__}.{name}, and oom_guard had no "
+                "copy to roll it back to. Keep running state in a buffer, and update an EMA of the weights "
+                "outside the guarded function.",
+            )
