@@ -288,3 +288,42 @@ def test_a_pair_of_numbers_in_a_batch_of_two_is_announced():
         split(1)(step)(data(2), (8, 8))
     assert split(1, batch_dim={"size": None})(step)(data(2), (8, 8)) == 4
     assert split(1, batch_dim={"size": 0})(step)(data(2), (8, 8)) == 2
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("seen_whole", [False, True])
+def test_two_figures_from_pieces_of_two(stacked, seen_whole):
+    x, room = data(4), [4]
+
+    def figures(x):
+        fits(room[0], x)
+        both = torch.stack([x.mean(), x.abs().mean()])
+        return both if stacked else both.tolist()
+
+    step, expected = oom_guard(rungs=["split"])(figures), figures(x)
+    if seen_whole:
+        step(x)
+    room[0] = 2
+    if seen_whole and not stacked:
+        assert step(x) == pytest.approx(expected)
+        return
+    with pytest.warns(safetrain.SplitWarning, match="like a scalar" if seen_whole else "2 numbers for each"):
+        result = step(x)
+    if seen_whole:
+        torch.testing.assert_close(result, expected)
+
+
+def test_two_scores_from_pieces_of_two():
+    x, room = data(4), [4]
+    step = oom_guard(rungs=["split"])(
+        lambda x: fits(room[0], x) or (x.sum(1).tolist(), torch.stack([*x.sum(1)]))
+    )
+    whole, room[0] = step(x), 2
+    torch.testing.assert_close(step(x), whole)
+    torch.testing.assert_close(split(2)(lambda x: x.sum(1))(x), x.sum(1))
+
+
+def test_an_array_without_dimensions_is_a_scalar():
+    x = data(5)
+    mean, count = split(2)(lambda x: (x.mean().numpy(), np.array(len(x))))(x)
+    assert (mean, count) == (pytest.approx(x.mean().item()), 5)

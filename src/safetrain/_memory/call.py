@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from safetrain._diagnose.notes import annotate
-from safetrain._errors import FreedGraphError, SplitWarning
+from safetrain._errors import FreedGraphError, SplitWarning, UsageError
 from safetrain._memory import announce, resolution
 from safetrain._memory.activations.offload import can_offload, offloading
 from safetrain._memory.activations.recompute import can_recompute, recomputing
@@ -76,7 +76,17 @@ class Call:
         history.succeed()
         if self.scope.frozen:
             self._check_frozen()
-        return results[0][0] if len(results) == 1 else self._merge(results)
+        if len(results) != 1:
+            return self._merge(results)
+        if not history.shapes.by_count:
+            self._note_shapes(results[0][0])
+        return results[0][0]
+
+    def _note_shapes(self, result: Any) -> None:
+        count = 0
+        with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
+            count = self.given.size if self.work.span is None else 0
+        self.history.shapes.note(result if count > 1 else None, count if count > 1 else 0)
 
     def _check_frozen(self) -> None:
         running, scope = self.history.running, self.scope
@@ -89,7 +99,9 @@ class Call:
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
         return self._insist(
-            lambda: Merger(self.options, partial(announce.unsure, self.history)).merge(results),
+            lambda: Merger(self.options, self.history.shapes, partial(announce.unsure, self.history)).merge(
+                results
+            ),
             "finished every piece, and its updates are applied, but there is no room to join its results. Return "
             "less, or move the results to the CPU inside the function.",
         )

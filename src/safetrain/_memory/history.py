@@ -14,6 +14,7 @@ from safetrain._errors import SafeTrainWarning, UsageError
 from safetrain._memory.ladder import Ladder, Plan
 from safetrain._memory.limits.cap import Limit
 from safetrain._memory.look import Looks
+from safetrain._memory.merge import Shapes
 from safetrain._memory.options import Options
 from safetrain._memory.running import Running
 from safetrain._memory.together import Together
@@ -31,6 +32,7 @@ class History:
         self.limit = Limit(options.memory_limit)
         self.together = Together(name)
         self.running = Running()
+        self.shapes = Shapes()
         self.dropped = 0
         self.steps_itself = False
         self.writes_to_arguments = False

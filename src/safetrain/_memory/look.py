@@ -124,6 +124,7 @@ class Look:
     def finish(self) -> None:
         """The run has gone as far as it was meant to."""
         self.check_strangers()
+        self._history.shapes.stacked |= self.rebuilt.stacked
         self._history.looks.counts[self._kind] += 1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from safetrain._memory import trees
-from safetrain._memory.batch import is_array, is_list_of_samples, is_numbers, length
+from safetrain._memory.batch import is_array, is_list_of_samples, length
 from safetrain._memory.options import Options
 from safetrain._step.report import StepReport
 
 Parts = Sequence[tuple[Any, int]]  # each piece's result, and its number of samples
+Path = tuple[Any, ...]  # the keys that lead to a part of a result
+
+_FEW = 4
 
 
 def detached(result: Any) -> Any:
@@ -24,15 +27,50 @@ def detached(result: Any) -> Any:
     return trees.map_tensors(lambda tensor: tensor.detach() if tensor.requires_grad else tensor, result)
 
 
+class Shapes:
+    """The shapes that a function's results have had. Pieces of two samples can't tell two losses from two scores."""
+
+    def __init__(self) -> None:
+        self.by_count: dict[int, dict[Path, Sequence[int]]] = {}
+        self.stacked: set[int] = set()
+        """The lengths of the vectors that it was seen to build from single numbers."""
+
+    def note(self, result: Any, count: int) -> None:
+        if count not in self.by_count and len(self.by_count) < _FEW:
+            self.by_count[count] = dict(_shapes(result, ()))
+
+    def is_fixed(self, path: Path, dim: int, count: int) -> bool | None:
+        """Whether a length of `count` stays so for another number of samples. None if that hasn't been seen."""
+        others = [
+            shapes[path] for other, shapes in self.by_count.items() if other != count and path in shapes
+        ]
+        return all(-len(s) <= dim < len(s) and s[dim] == count for s in others) if others else None
+
+
+def _shapes(value: Any, path: Path) -> Iterator[tuple[Path, Sequence[int]]]:
+    if isinstance(value, Tensor) or is_array(value):
+        if not getattr(value, "is_nested", False):
+            yield path, value.shape
+        return
+    if isinstance(value, list | tuple):
+        yield path, (len(value),)
+    if len(path) < _FEW and len(items := trees.children(value) or {}) <= 64:
+        for key, item in items.items():
+            yield from _shapes(item, (*path, key))
+
+
 class Merger:
-    def __init__(self, options: Options, unsure: Callable[[str], None]) -> None:
+    def __init__(self, options: Options, shapes: Shapes, unsure: Callable[[str], None]) -> None:
         """`unsure` is told of a result that may not be merged as was meant."""
+        self._shapes = shapes
         given = options.batch_dim.values() if isinstance(options.batch_dim, Mapping) else (options.batch_dim,)
         self._dims = [*(dim for dim in given if dim is not None), 0]
         self._mean = options.reduction == "mean"
         self._unsure = unsure
 
-    def merge(self, parts: Parts) -> Any:
+    def merge(self, parts: Parts, path: Path = ()) -> Any:
+        for result, count in () if path else parts:
+            self._shapes.note(result, count)
         parts = [(value, count) for value, count in parts if value is not None]
         if len(parts) < 2:
             return parts[0][0] if parts else None
@@ -43,20 +81,20 @@ class Merger:
         if isinstance(last, bool):
             return any(values)
         if isinstance(last, Tensor) and all(isinstance(value, Tensor) for value in values):
-            return self._tensors(parts)
+            return self._tensors(parts, path)
         if is_array(last):
-            if all(len(value) == count for value, count in parts):  # they may hold strings
+            # They may hold strings.
+            if all(len(value) == count for value, count in parts) and self._has_samples(parts, path, 0):
                 return sys.modules["numpy"].concatenate(values)
-            return self._tensors([(torch.from_numpy(value.copy()), count) for value, count in parts]).numpy()
+            return self._tensors([(torch.from_numpy(v.copy()), n) for v, n in parts], path).numpy()
+        if hasattr(last, "__array_interface__") and not isinstance(last, Real) and hasattr(last, "item"):
+            return sys.modules["numpy"].asarray(self.merge([(v.item(), n) for v, n in parts], (*path, 0)))
         if all(isinstance(value, Real | Tensor) for value in values):
             return (
                 sum(values) if all(isinstance(value, Integral) for value in values) else self._average(parts)
             )
-        # A returned tuple is a record, and a list of scalar tensors has losses, unless the lengths differ.
-        names = isinstance(last, tuple) and all(isinstance(item, str) for item in last)
-        plain = names or (isinstance(last, list) and not (is_numbers(last) and trees.tensors(last)))
-        uneven = len({count for _, count in parts}) > 1
-        samples = (plain or uneven) and all(is_list_of_samples(v, n, self._dims[0]) for v, n in parts)
+        samples = all(is_list_of_samples(value, count, self._dims[0]) for value, count in parts)
+        samples = samples and self._has_samples(parts, path, 0)
         if samples or (isinstance(last, list) and len(set(map(len, values))) > 1):
             return type(last)(item for value in values for item in value)
         if trees.children(last) is None:
@@ -68,18 +106,43 @@ class Merger:
         items = [(trees.children(value) or {}, count) for value, count in parts]
         keys = dict.fromkeys(key for each, _ in items for key in each)
         return trees.rebuild(
-            last, {key: self.merge([(each.get(key), n) for each, n in items]) for key in keys}
+            last, {key: self.merge([(each.get(key), n) for each, n in items], (*path, key)) for key in keys}
         )
+
+    def _has_samples(self, parts: Parts, path: Path, dim: int) -> bool:
+        """Whether it is more than chance that each part is as long as its piece."""
+        last, count = parts[-1]
+        if any(other != count for _, other in parts):
+            return True
+        if (fixed := self._shapes.is_fixed(path, dim, count)) is not None:
+            return not fixed
+        if isinstance(last, tuple):  # a record, unless it has names
+            return all(isinstance(item, str) for item in last)
+        if isinstance(last, list):
+            tensors = trees.tensors(last)
+            if tensors and not any(tensor.dim() for tensor in tensors):  # losses
+                return False
+            doubtful = all(isinstance(item, float) for item in last)
+        else:
+            doubtful = last.ndim == 1 and count in self._shapes.stacked
+        if doubtful and 1 < count <= _FEW:
+            self._unsure(
+                f"{count} numbers for each piece of {count} samples, so they are concatenated. To have them averaged, "
+                "return each on its own in a tuple or a dict"
+            )
+        return True
 
     def _average(self, parts: Parts) -> Any:
         total = sum(count for _, count in parts)
         return sum(value * (count / total) if self._mean else value for value, count in parts)
 
-    def _tensors(self, parts: Parts) -> Tensor:
+    def _tensors(self, parts: Parts, path: Path) -> Tensor:
         values = [value for value, _ in parts]
         first = values[0]
         for dim in self._dims:
-            if all(length(value, dim) == count for value, count in parts):
+            if all(length(value, dim) == count for value, count in parts) and self._has_samples(
+                parts, path, dim
+            ):
                 return torch.cat(values, dim)
         if uneven := [dim for dim in range(first.dim()) if len({length(value, dim) for value in values}) > 1]:
             return torch.cat(values, uneven[0])

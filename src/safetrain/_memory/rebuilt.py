@@ -36,6 +36,8 @@ class Rebuilt(TorchFunctionMode):
     def __init__(self, moved: Sequence[Sequence[Tensor]], fraction: float) -> None:
         """`moved` has the parameters that each phase already applied has stepped."""
         self.paused = False
+        self.stacked: set[int] = set()
+        """The lengths of the vectors that were built from single numbers."""
         self._moved = moved
         self._marked = WeakIdKeyDictionary()
         self._written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -87,6 +89,8 @@ class Rebuilt(TorchFunctionMode):
         result, name = func(*args, **kwargs), name_of(func)
         if self.paused or name in _IGNORES_VALUES or (name.startswith("new") and name != "new_tensor"):
             return result
+        if name in ("stack", "tensor") and result.dim() == 1 and result.is_floating_point():
+            self.stacked.add(len(result))
         if name in _READS and self._affects(args[0]):
             self._read = True
         elif name in _READS or not self._read:
