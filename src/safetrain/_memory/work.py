@@ -191,6 +191,8 @@ class _Run:
         self._first, self._alone = first, first and last
         self._cursors = cursors  # the state in which this piece is to enter each segment
         self._live = len(cursors) - 1  # the first phase that isn't applied
+        self.report: StepReport | None = None
+        """That of the live phase, once this piece is through it. Only the last piece's is complete."""
         self._phase = 0
         self._depth = 0  # of the function's own optimizer steps, which can nest
         self._look: Look | None = None
@@ -270,6 +272,8 @@ class _Run:
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
         work, phase = self._work, self._phase
         self._phase += 1
+        if phase == self._live:
+            self.report = report
         if self._look is not None and phase >= self._live:
             self._look.rebuilt.paused = False
             if not self.last:

@@ -13,6 +13,7 @@ from torch import Tensor
 from safetrain._guards.scope import eager
 from safetrain._internals.trainer import replaced
 from safetrain._memory.work import Span
+from safetrain._step.report import StepReport
 from safetrain.lightning._once import Progress, Saved, keeps
 
 
@@ -23,6 +24,7 @@ class _Entry:
     value: Any
     options: dict[str, Any]
     span: Span | None
+    report: StepReport | None
 
     def continues(self, group: list[_Entry]) -> bool:
         """Whether this is the same call as the group's, made by a later piece."""
@@ -32,7 +34,9 @@ class _Entry:
 
 
 class Logs:
-    def __init__(self, sink: Any, progress: Progress) -> None:
+    def __init__(self, sink: Any, progress: Progress, sampled: set[str]) -> None:
+        """`sampled` collects the names whose values have shown that they aren't a report's flag."""
+        self._sampled = sampled
         self._sink, self._progress = sink, progress
         self._entries: list[_Entry] = []
         self._final: list[_Entry] = []
@@ -44,7 +48,7 @@ class Logs:
     def _record(self, hook: str, name: str, value: Any, **options: Any) -> None:
         keeps(value)
         entries = self._final if self._progress.stepping else self._entries
-        entries.append(_Entry(hook, name, value, options, self._progress.span))
+        entries.append(_Entry(hook, name, value, options, self._progress.span, self._progress.report))
 
     def state_dict(self) -> Saved:
         return Saved(tuple(self._entries))
@@ -65,7 +69,24 @@ class Logs:
         for group in groups:
             last = group[-1]
             value, options = (last.value, last.options) if len(group) == 1 else _merged(group)
+            if len(group) > 1 and self._reads_report(group):
+                value = last.value
             self._sink.log(last.hook, last.name, value, **options)
+
+    def _reads_report(self, group: list[_Entry]) -> bool:
+        """Whether each piece logged its report's norm, or its `"G" in report.stepped`. The last one's is right."""
+        reports = [entry.report for entry in group if entry.report is not None]
+        if len(reports) < len(group) or not isinstance(group[-1].value, Tensor):
+            return False
+        values = torch.stack([entry.value for entry in group])
+        for name in set.intersection(*(set(report.grad_norms) for report in reports)):
+            norms = torch.stack([report.grad_norms[name] for report in reports])
+            if values.is_floating_point() and torch.equal(values, norms.to(values)):
+                return True
+        *early, final = values.tolist()
+        if any(early) or final not in (0, 1):
+            self._sampled.add(group[-1].name)
+        return group[-1].name not in self._sampled and bool(reports[-1].stepped or reports[-1].skipped)
 
 
 def _merged(group: list[_Entry]) -> tuple[Any, dict[str, Any]]:

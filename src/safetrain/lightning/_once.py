@@ -19,6 +19,7 @@ from safetrain._internals.trainer import metric_attributes, replaced
 from safetrain._memory.call import Call
 from safetrain._memory.work import Span, StepsItself
 from safetrain._step import piece
+from safetrain._step.report import StepReport
 
 
 class Progress:
@@ -30,6 +31,11 @@ class Progress:
     def span(self) -> Span | None:
         """The samples that are running, or None for all."""
         return getattr(piece.current.get(), "span", None)
+
+    @property
+    def report(self) -> StepReport | None:
+        """What the phase that the pieces share had done when this piece left it."""
+        return getattr(piece.current.get(), "report", None)
 
     @property
     def ends_batch(self) -> bool:
