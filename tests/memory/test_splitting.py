@@ -327,3 +327,9 @@ def test_an_array_without_dimensions_is_a_scalar():
     x = data(5)
     mean, count = split(2)(lambda x: (x.mean().numpy(), np.array(len(x))))(x)
     assert (mean, count) == (pytest.approx(x.mean().item()), 5)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_two_networks_are_not_two_samples(kind):
+    game, step = Game(), split(1)(lambda x, networks, optimizers: len(networks) + len(optimizers))
+    assert step(data(2), kind([game.G, game.D]), kind([game.opt_g, game.opt_d])) == 8

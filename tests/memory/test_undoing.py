@@ -9,7 +9,7 @@ from torch import nn
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
-from tests.memory.games import fits, limit_layer, once, oom
+from tests.memory.games import fits, once, oom
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
 pytestmark = pytest.mark.usefixtures("quick_guard")

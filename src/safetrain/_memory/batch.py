@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from safetrain._errors import UsageError
 from safetrain._memory import resolution, trees
@@ -29,15 +30,13 @@ def is_list_of_samples(value: object, count: int, dim: int) -> bool:
     """Whether this has one item a sample, like file names. `[images, labels]` hasn't, even in a batch of two."""
     if not isinstance(value, list | tuple) or len(value) != count:
         return False
-    tensors = trees.tensors(value)
-    inside = [tensor for tensor in tensors if tensor.dim()]
-    if isinstance(value, tuple):  # as `zip(*samples)` gives; with tensors in it, it is a record
-        arrays = any(is_array(item) for item, _ in trees.walk(value))
-        if type(value) is not tuple or inside or arrays:
-            return False
-    if inside:
-        return any(length(tensor, dim) != count for tensor in inside)
-    return not any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+    # Names and labels come as tuples from `zip(*samples)`. Any other tuple is a record.
+    if isinstance(value, tuple) and not (is_numbers(value) or all(isinstance(item, str) for item in value)):
+        return False
+    if any(isinstance(item, nn.Module | nn.Parameter | Optimizer) for item in value):
+        return False
+    inside = [tensor for tensor in trees.tensors(value) if tensor.dim()]
+    return not inside or any(length(tensor, dim) != count for tensor in inside)
 
 
 def is_numbers(value: object) -> bool:
