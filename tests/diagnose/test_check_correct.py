@@ -108,6 +108,7 @@ CORRECT = {
         "s = D(G(z))\nupdate(bce(s, 0) + bce(s, 1), opt_g, opt_d)",
     ),
     "a confusion loss for G": (D_STEP + "s = D(G(z))\nupdate(bce(s, 0) + bce(s, 1), opt_g)",),
+    "a mean of the terms": (D_STEP + "update((bce(D(G(z)), 1) + F.l1_loss(G(z), real)).mean(), opt_g)",),
     "minimax": (D_STEP + "update(-d_loss(real, G(z)), opt_g)",),
     "relativistic, frozen D": (
         D_STEP

@@ -183,6 +183,16 @@ FAULTS = {
         update(bce(score, 1) + 100 * F.l1_loss(fake, real), opt_g)
         """,
     ),
+    "detached fake inside a mean of the terms": (
+        "dead-term",
+        "G",
+        """
+        fake = G(z)
+        update(d_loss(real, fake.detach()), opt_d)
+        score = D(fake.detach())  # <-
+        update((bce(score, 1) + F.l1_loss(fake, real)).mean(), opt_g)
+        """,
+    ),
     "detached fake into a frozen D": (
         "dead-term",
         "G",
