@@ -422,8 +422,11 @@ def test_a_module_that_holds_torchscript():
 class Counting(torch.optim.SGD):
     """It keeps its count of steps in param_groups, as Prodigy and apex's optimizers do."""
 
+    def add_param_group(self, group):
+        super().add_param_group({**group, "steps": 0})
+
     def step(self, closure=None):
-        self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+        self.param_groups[0]["steps"] += 1
         return super().step(closure)
 
 
