@@ -154,3 +154,18 @@ def test_an_unnamed_network_under_the_functions_own_backward(frozen):
     step = oom_guard(network, rungs=["split"])(lambda x: fits(3, x) or other(network(x)).mean().backward())
     with announced("wasn't given", expected=not frozen):
         step(data())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_that_is_returned_keeps_its_value(reduction):
+    game = Game()
+    wanted = getattr(game.D(game.x).sin(), reduction)().detach()
+
+    @oom_guard(game.G, game.D, rungs=["split"], reduction=reduction)
+    def step(x):
+        fits(3, x)
+        d_loss = getattr(game.D(x).sin(), reduction)()
+        gan_step(D=(d_loss, game.opt_d), G=(lambda: game.g_loss(game.G(x)), game.opt_g))
+        return d_loss, d_loss.item()
+
+    torch.testing.assert_close(step(game.x), (wanted, wanted.item()))

@@ -107,8 +107,7 @@ class Look:
                 "lasting",
                 f"To fit in memory, {self._history.name} ran several times, so a value that it returns, logs or stores "
                 "after a gan_step comes from the weights on the other side of that step. The updates are as meant. "
-                "Take losses from the report, store other values before the gan_step, and run a stepped network "
-                "outside the guarded function.",
+                "Store the value before the gan_step, or run a stepped network outside the guarded function.",
             )
 
     def check_strangers(self) -> None:

@@ -51,7 +51,10 @@ class Rebuilt(TorchFunctionMode):
         self._early = {id(parameter) for parameters in self._moved[phase:] for parameter in parameters}
         self._written.clear()
         for buffer in restored:
-            self._marked.pop(buffer, None)
+            self.forget(buffer)
+
+    def forget(self, tensor: Tensor) -> None:
+        self._marked.pop(tensor, None)
 
     def outrun(self, parameters: Iterable[int]) -> None:
         """The run goes on before these have stepped, since other pieces are still to come."""

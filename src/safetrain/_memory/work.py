@@ -25,6 +25,7 @@ from torch.optim.optimizer import (
 )
 
 from safetrain._errors import UsageError
+from safetrain._internals.activations import viewed
 from safetrain._internals.scalers import Stages
 from safetrain._memory import scalers
 from safetrain._memory.look import Look
@@ -258,6 +259,12 @@ class _Run:
             return report
         # The pieces' reports will be added up.
         return replace(report, losses={name: loss * self._fraction for name, loss in report.losses.items()})
+
+    def mend(self, loss: Tensor, value: Tensor | None) -> None:
+        if value is not None and not loss.is_leaf and viewed(loss) is loss:
+            loss.data.copy_(value.reshape(loss.shape))
+            if self._look is not None:
+                self._look.rebuilt.forget(loss)
 
     def weigh(self, losses: Iterable[Tensor]) -> None:
         if self._job.repeats:

@@ -30,6 +30,9 @@ class Piece(Protocol):
     def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
         """A phase of these updates starts. If an earlier run applied it to this batch, say what it did."""
 
+    def mend(self, loss: Tensor, value: Tensor | None) -> None:
+        """This loss was rebuilt for a phase that is applied already, and had `value` then."""
+
     def weigh(self, losses: Iterable[Tensor]) -> None:
         """These losses are about to be differentiated."""
 

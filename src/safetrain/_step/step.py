@@ -117,6 +117,8 @@ class _Call:
         if part is not None and applied is not None:
             self.retention.pass_over(routes, later)
             extend(self.report, applied)
+            for route in routes:
+                part.mend(route.loss, applied.losses.get(route.update.name))
             part.end(applied)
             return
 
