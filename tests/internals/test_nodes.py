@@ -54,7 +54,7 @@ def test_a_reentrant_checkpoint_shows_and_can_be_allowed():
     y = checkpoint(torch.sin, x, use_reentrant=True)
     assert nodes.code_kept(y.grad_fn) == [torch.sin]
     assert nodes.is_torchs_checkpoint(y.grad_fn)
-    with nodes.reentrant_allowed():
+    with nodes.REENTRANT_ALLOWED:
         y.sum().backward(inputs=[x], retain_graph=True)
     torch.testing.assert_close(x.grad, x.cos())
     with pytest.raises(RuntimeError):

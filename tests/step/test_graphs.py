@@ -1,7 +1,9 @@
 """What is freed, what stays usable, and checkpoints."""
 
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,6 +166,28 @@ def test_a_hand_written_checkpoint_that_hides_all_the_parameters():
     score = Again.apply(game.D, game.G(game.x))
     gan_step(D=(score.cos().mean(), game.opt_d), G=(score.sin().mean(), game.opt_g))
     game.check(expected)
+
+
+def test_two_threads_in_reentrant_checkpoints_at_once():
+    original = torch.autograd._is_checkpoint_valid
+    both_inside, first_done = threading.Barrier(2, timeout=60), threading.Event()
+
+    def train(first):
+        def wait(_):
+            both_inside.wait()
+            assert first or first_done.wait(60)
+
+        network, x = mlp(), data()
+        expected = after_step(network(x).mean(), network)
+        output = checkpoint(network[1:], network[0](x), use_reentrant=True)
+        output.register_hook(wait)
+        gan_step(net=(output.mean(), sgd(network)))
+        first_done.set()
+        assert_weights(expected, network)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(train, [True, False]))
+    assert torch.autograd._is_checkpoint_valid is original
 
 
 class Once(torch.autograd.Function):

@@ -15,7 +15,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import UsageError
-from safetrain._guards.scope import Patch, Report, Scope, fail
+from safetrain._guards.scope import Report, Scope, fail
+from safetrain._patch import Patch
 from safetrain._where import user_frames
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from safetrain._guards.scope import LOCK, Patch
+from safetrain._patch import LOCK, Patch
 
 
 @dataclass(slots=True)

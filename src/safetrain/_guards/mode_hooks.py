@@ -19,8 +19,9 @@ from safetrain._guards.mode_flags import held_in_eval, is_held, overriding_flags
 from safetrain._guards.mode_pending import tidy
 from safetrain._guards.mode_rules import DifferentiableRNN, cudnn_would_refuse, depends_on_mode, eval_effect
 from safetrain._guards.mode_watch import ModeWatch, Place, nodes_of, root_place
-from safetrain._guards.scope import LOCK, eager
+from safetrain._guards.scope import eager
 from safetrain._internals import guard_hooks as internals
+from safetrain._patch import LOCK
 
 
 @dataclass(slots=True)

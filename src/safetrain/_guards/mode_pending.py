@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from safetrain._guards.scope import LOCK, eager
+from safetrain._guards.scope import eager
 from safetrain._internals.guard_hooks import backward_id
+from safetrain._patch import LOCK
 
 
 class _Pending:

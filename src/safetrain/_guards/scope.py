@@ -1,4 +1,4 @@
-"""What the guards share: being a context manager and a decorator, and patches that undo themselves."""
+"""What the guards share: being a context manager and a decorator."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -14,9 +14,6 @@ from safetrain._errors import SafeTrainError, UsageError
 from safetrain._internals.guard_hooks import F, context_decorator
 
 Report = Callable[[SafeTrainError], None]
-
-# Reentrant, because a finalizer that takes it can run in the middle of anything.
-LOCK = threading.RLock()
 
 
 def fail(finding: SafeTrainError) -> None:
@@ -75,28 +72,6 @@ class Scope:
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_entered": {}}
-
-
-class Patch:
-    """Replaces a method of a class for as long as anyone is inside. `original` is what it replaced."""
-
-    def __init__(self, owner: type, name: str, replacement: Callable[..., Any]) -> None:
-        self._owner, self._name, self._replacement = owner, name, replacement
-        self._users = 0
-        self.original: Callable[..., Any] = getattr(owner, name)
-
-    def __enter__(self) -> None:
-        with LOCK:
-            self._users += 1
-            if self._users == 1:
-                self.original = getattr(self._owner, self._name)
-                setattr(self._owner, self._name, self._replacement)
-
-    def __exit__(self, *error: object) -> None:
-        with LOCK:
-            self._users -= 1
-            if self._users == 0:
-                setattr(self._owner, self._name, self.original)
 
 
 def kind_of(value: object) -> str:

@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from torch.overrides import has_torch_function
 
 from safetrain._packed import Packed
+from safetrain._patch import Patch
 
 Node: TypeAlias = Any  # torch.autograd.graph.Node declares few of the attributes that nodes have
 
@@ -162,15 +163,8 @@ def shape_of(node: Node, position: int) -> Sequence[int]:
     return node._input_metadata[position].shape
 
 
-@contextlib.contextmanager
-def reentrant_allowed() -> Iterator[None]:
-    """Let reentrant checkpoints run under `inputs=`. The caller must drop the gradients that they spill."""
-    original = torch.autograd._is_checkpoint_valid
-    torch.autograd._is_checkpoint_valid = lambda: True
-    try:
-        yield
-    finally:
-        torch.autograd._is_checkpoint_valid = original
+# Lets reentrant checkpoints run under `inputs=`. The caller must drop the gradients that they spill.
+REENTRANT_ALLOWED = Patch(torch.autograd, "_is_checkpoint_valid", lambda: True)
 
 
 class _Copied(Packed):

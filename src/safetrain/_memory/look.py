@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from safetrain._errors import SplitWarning
-from safetrain._guards.scope import Patch
 from safetrain._memory import trees
 from safetrain._memory.networks import Strangers
 from safetrain._memory.rebuilt import Rebuilt
 from safetrain._memory.snapshot import Scope
+from safetrain._patch import Patch
 
 if TYPE_CHECKING:
     from safetrain._memory.history import History

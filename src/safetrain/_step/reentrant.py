@@ -58,7 +58,7 @@ class Containment:
                 self._set_aside(parameters_of(optimizer))
             for node, function in originals.items():
                 node.run_function = functools.partial(self._run, function, node)
-            with nodes.reentrant_allowed():
+            with nodes.REENTRANT_ALLOWED:
                 yield
             for node, keys in self._inside.items():
                 node.metadata[_INSIDE] = keys

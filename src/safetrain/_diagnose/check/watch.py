@@ -40,8 +40,8 @@ from safetrain._errors import (
 )
 from safetrain._guards import mode_pending
 from safetrain._guards.calls import watching
-from safetrain._guards.scope import Patch
 from safetrain._internals.watching import EngineCall, intercepting_engine, unobserved
+from safetrain._patch import Patch
 from safetrain._where import overhearing
 
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
