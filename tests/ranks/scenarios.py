@@ -267,6 +267,42 @@ def recovery_that_would_hang_is_announced(why):
         step(data())
 
 
+def communicating(pair, where):
+    def step(x, real):
+        def g_loss():
+            if where == "callable":
+                dist.all_reduce(torch.ones(1))
+            return pair.g_loss(real, fake, pair.D(fake))
+
+        fake = pair.fake(x)
+        if where == "before":
+            dist.all_reduce(torch.ones(1))
+        gan_step(D=(pair.d_loss(real, pair.D(fake)), pair.opt_d), G=(g_loss, pair.opt_g))
+        if where == "after":
+            dist.all_reduce(torch.ones(1))
+
+    return oom_guard(pair.G, pair.D, rungs=["split"])(step)
+
+
+@scenario("before", "callable", "after")
+def a_step_that_communicates_is_announced(where):
+    pair = wrapped()
+    with pytest.warns(safetrain.RecoveryWarning, match="communicates with the other ranks itself"):
+        train_and_compare(pair, communicating(pair, where), "alternating")
+
+
+SHOWS_COLLECTIVES = "has_torch_function" in vars(dist.distributed_c10d)
+
+
+@scenario("before", *["after"] * SHOWS_COLLECTIVES)
+def a_piece_that_communicates_stops_every_rank(where):
+    pair = wrapped()
+    starve(pair.G.module[0], "forward", 0, 2)
+    with pytest.raises(safetrain.UnsupportedError if second() else safetrain.RankError):
+        communicating(pair, where)(*mine(*batch()))
+    assert_replicas_equal(pair.G, pair.D)
+
+
 def shard(network):
     mesh = init_device_mesh("cpu", (2,))
     fully_shard(network[0], mesh=mesh)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -88,6 +89,16 @@ def broadcast_buffers(wrapper: Any) -> None:
     """Give every rank the first rank's buffers, as the wrapper's forward does."""
     if wrapper.broadcast_buffers and wrapper.modules_buffers:
         wrapper._sync_buffers()
+
+
+def collectives() -> int:
+    """How many this process has started, in all its groups."""
+    count = 0
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # a backend that doesn't count
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 class Shard:

@@ -266,6 +266,7 @@ class Call:
         if work.own_steps or work.own_backward:
             history.steps_itself |= bool(work.own_steps)
             history.together.note_own_backward()
+        history.together.note_own_collectives()
         if history.together.obstacle is not None:
             raise self._error(f"{head}, and can't be retried: {history.together.obstacle}.", shortage)
         self._undo()

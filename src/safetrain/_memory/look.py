@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -53,16 +53,17 @@ class Look:
     ) -> None:
         self._history, self._scope = history, scope
         self._kind = _kind(moved, fraction)
-        self._lasting = False
+        self._lasting = self._ahead = False
         self._strangers = Strangers(scope)
         self.rebuilt = Rebuilt(moved, fraction)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        silence = self._history.together.silenced(lambda: self._ahead)
         token = _LOOK.set(self)
         try:
             # Compiled code would be traced again with this mode in it.
-            with torch.compiler.set_stance("force_eager"), _CALLS, self.rebuilt:
+            with torch.compiler.set_stance("force_eager"), _CALLS, silence, self.rebuilt:
                 yield
         finally:
             _LOOK.reset(token)
@@ -81,6 +82,11 @@ class Look:
     def enter(self, segment: int) -> None:
         self._lasting = False
         self.rebuilt.reach(segment, self._state())
+
+    def outrun(self, parameters: Iterable[int]) -> None:
+        """The run goes on before these have stepped, since other pieces are still to come."""
+        self._ahead = True
+        self.rebuilt.outrun(parameters)
 
     def keeps(self, value: object) -> None:
         """This outlives the run, unless the segment that it is in is only being passed over."""

@@ -57,7 +57,6 @@ class Rebuilt(TorchFunctionMode):
         self._marked.pop(tensor, None)
 
     def outrun(self, parameters: Iterable[int]) -> None:
-        """The run goes on before these have stepped, since other pieces are still to come."""
         self._early = set(parameters)
 
     def affects(self, value: object) -> bool:

@@ -7,18 +7,24 @@ and at the end of the guarded call.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import RecoveryWarning, UnsupportedError
 from safetrain._internals import parallel
 from safetrain._memory.snapshot import Scope
+from safetrain._memory.torch_calls import Function
 from safetrain._memory.work import Work
 from safetrain._step import ranks
 from safetrain._where import warn
+
+_MOVE_IT = "Move all_reduce and its like out of the guarded function, and leave backward() to gan_step."
 
 
 class Together:
@@ -30,9 +36,13 @@ class Together:
         """Why one rank can't retry alone."""
         self._trains: bool | None = None
         self._team: ranks.Team | None = None
+        self._count: int | None = (
+            None  # of the collectives that are accounted for, while they are being counted
+        )
+        self._spoke = False
 
     def enter(self, scope: Scope) -> AbstractContextManager[None]:
-        self._team = None
+        self._team = self._count = None
         if self.obstacle is None and ranks.in_a_group():
             try:
                 self._team = ranks.team_for(scope.parameters)
@@ -43,28 +53,53 @@ class Together:
             if any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in scope.layers):
                 self._block("SyncBatchNorm communicates inside the forward pass")
             if self.obstacle is None:
+                self._count, self._spoke = parallel.collectives(), False
                 return parallel.local_forward(
                     w for w in parallel.wrappers() if isinstance(w, DistributedDataParallel)
                 )
         return contextlib.nullcontext()
 
-    def _block(self, obstacle: str) -> None:
+    def _block(
+        self, obstacle: str, cure: str = "Choose a batch that fits, or use plain DDP with gan_step."
+    ) -> None:
         if self.obstacle is None:
             warn(
                 RecoveryWarning,
                 f"oom_guard won't recover {self._name} from running out of memory: {obstacle}, so a rank that "
-                "retried alone would hang the others. Choose a batch that fits, or use plain DDP with gan_step.",
+                f"retried alone would hang the others. {cure}",
             )
             self.obstacle = obstacle
+
+    def listen(self, *, ours: bool = False) -> None:
+        """Note whether the function has communicated since the last time. If `ours`, only gan_step has run."""
+        if self._count is not None:
+            before, self._count = self._count, parallel.collectives()
+            self._spoke |= self._count != before and not ours
+
+    def check_silent(self) -> None:
+        """The function is about to run for another piece, which the other ranks know nothing of."""
+        self.listen()
+        if self._spoke:
+            raise _unsplittable(self._name)
+
+    def silenced(self, ahead: Callable[[], bool]) -> AbstractContextManager[object]:
+        """While a piece is `ahead` of the phase that the others wait in, stop a collective, if torch shows it."""
+        return contextlib.nullcontext() if self._count is None else _Silence(self._name, ahead)
 
     def note_own_backward(self) -> None:
         if self._team is not None:
             self._block("it calls backward() itself, and DDP communicates inside that")
 
+    def note_own_collectives(self) -> None:
+        self.listen()
+        if self._spoke:
+            self._block("it communicates with the other ranks itself", _MOVE_IT)
+
     def finish(self, work: Work) -> None:
         """A call that trained ends on all ranks together. One that didn't may be one rank's alone, as sampling is."""
         if work.own_steps or work.own_backward:
             self.note_own_backward()
+        self.note_own_collectives()
         self._trains = bool(self._trains) or work.team is not None
         if work.team is not None:
             work.team.agree("the end of a guarded step")
@@ -77,6 +112,26 @@ class Together:
         team = work.team or (self._team if expected else None)
         if team is not None and (self.obstacle is None or (work.team and _between_collectives(error))):
             team.give_up(error)
+
+
+class _Silence(TorchFunctionMode):
+    def __init__(self, name: str, ahead: Callable[[], bool]) -> None:
+        super().__init__()
+        self._name, self._ahead = name, ahead
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d" and self._ahead():
+            raise _unsplittable(self._name)
+        return func(*args, **(kwargs or {}))
+
+
+def _unsplittable(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} has to be split to fit in memory, but it communicates with the other ranks itself, and would do "
+        f"so once for each piece. {_MOVE_IT}"
+    )
 
 
 def _between_collectives(error: BaseException) -> bool:

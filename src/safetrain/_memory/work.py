@@ -131,6 +131,8 @@ class Work:
             self.held.restore(empty=() if job.mean or first else self.scope.parameters)
             with contextlib.suppress(_NextRound):
                 results.append(run.call(span))
+            if not run.last:
+                job.history.together.check_silent()
             if self.held.changed():
                 self.own_backward = True
                 found = {key: p.grad for key, p in self.scope.parameters.items() if p.grad is not None}
@@ -205,7 +207,10 @@ class _Run:
             self._look = Look(job.history, work.scope, work.moved, self._fraction)
         if self._live or not self._alone:
             self._enter(0)
-        with self._current(), self._look.following() if self._look else contextlib.nullcontext():
+        with (
+            self._current(),
+            self._look.following() if self._look else contextlib.nullcontext(),
+        ):
             result = job.run(span)
         if self._phase < len(work.names):
             raise _different_calls()
@@ -274,17 +279,19 @@ class _Run:
                 self._look.weigh(losses)
 
     def commit(self) -> None:
+        self._job.history.together.listen(ours=self._work.committed)
         self._work.committed = True
 
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
         work, phase = self._work, self._phase
         self._phase += 1
+        self._job.history.together.listen(ours=work.committed)
         if phase == self._live:
             self.report = report
         if self._look is not None and phase >= self._live:
             self._look.rebuilt.paused = False
             if not self.last:
-                self._look.rebuilt.outrun(key for found in self.tally.gradients.values() for key in found)
+                self._look.outrun(key for found in self.tally.gradients.values() for key in found)
         if not self.last:
             self._cursors[phase] = Snapshot(work.scope)
         if phase < self._live:
