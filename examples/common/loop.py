@@ -9,24 +9,21 @@ from __future__ import annotations
 import enum
 import logging
 import random
-import signal
 import sys
 import tempfile
-import threading
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, SupportsFloat, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from examples.common import LAUNCHED, saving
+from examples.common import LAUNCHED, saving, stopping
 from examples.common.errors import InputError
 from examples.common.world import World
 
@@ -60,7 +57,7 @@ class _Stop(enum.IntEnum):
 def train(job: Job[Batch], options: Namespace, world: World) -> int:
     """Train until `--steps` or `--minutes`, and return the number of steps taken since the run began.
 
-    Ctrl-C and SIGTERM finish the step, save and exit.
+    Ctrl-C, SIGTERM and SIGHUP finish the step, save and exit.
     """
     path = options.out / CHECKPOINT
     _check_writable(options.out)
@@ -72,14 +69,16 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
         world.say(f"Resuming from step {done} of {path}.")
 
     deadline = LAUNCHED + 60 * options.minutes if options.minutes else float("inf")
-    batches = DataLoader(
-        _Batches(job.batch), None, sampler=range(done, options.steps), num_workers=options.workers
-    )
+    batches = stopping.batches(job.batch, range(done, options.steps), options.workers)
     stop = _Stop.NO
-    with _Progress(done, options.steps, world) as progress, _catching_signals() as signalled:
+    with (
+        _Progress(done, options.steps, world) as progress,
+        stopping.catching_signals() as signalled,
+        closing(batches),
+    ):
         for batch in batches:
             _seed(options.seed, done, world.rank)
-            progress.advance(job.step(batch))
+            figures = job.step(batch)
             done += 1
             wish = (
                 _Stop.SIGNAL
@@ -94,6 +93,7 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
                 saving.save(path, done, job.recipe, job.state)
                 if job.preview and not last:
                     job.preview()
+            progress.advance(figures)  # After the save, since the terminal may be gone.
             if last:
                 break
     if stop and done < options.steps:
@@ -125,33 +125,6 @@ def _seed(*keys: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-@dataclass
-class _Batches(Dataset[Batch]):
-    make: Callable[[int], Batch]
-
-    def __getitem__(self, index: int) -> Batch:
-        return self.make(index)
-
-
-@contextmanager
-def _catching_signals() -> Iterator[threading.Event]:
-    """Note the first Ctrl-C or SIGTERM instead of dying in the middle of a step. A second acts as usual."""
-    signalled = threading.Event()
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def note(number: int, _frame: object) -> None:
-        signalled.set()
-        signal.signal(number, before[signal.Signals(number)])
-
-    for number in before:
-        signal.signal(number, note)
-    try:
-        yield signalled
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class _Progress(logging.Handler):

@@ -2,8 +2,14 @@
 
 import argparse
 import logging
+import multiprocessing
+import os
 import random
 import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,6 +19,7 @@ import torch
 from examples.common import cli, loop, memory, saving, world
 from examples.common.errors import InputError
 
+ROOT = Path(__file__).parents[2]
 HERE = world.World(torch.device("cpu"))
 PRESETS = {"full": {"steps": 6, "out": None}, "quick": {"steps": 2, "seed": 5}}
 
@@ -50,6 +57,14 @@ def saved_step(out):
     return saving.read(out / loop.CHECKPOINT)["step"]
 
 
+@pytest.fixture
+def hangup():
+    """SIGHUP as it is without nohup, but harmless."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def test_a_crashed_run_resumes_to_the_same_weights(tmp_path, capsys):
     _, unbroken = train(tmp_path / "a")
     with pytest.raises(ZeroDivisionError):
@@ -60,13 +75,51 @@ def test_a_crashed_run_resumes_to_the_same_weights(tmp_path, capsys):
     assert torch.equal(resumed, unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_finishes_the_step_and_saves(tmp_path, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_finishes_the_step_and_saves(tmp_path, number, hangup):
     before = signal.getsignal(number)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, during=at_step(3, lambda: signal.raise_signal(number)))
     assert saved_step(tmp_path) == 3
     assert signal.getsignal(number) is before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_workers_too_saves_and_leaves_none(tmp_path, number, hangup):
+    workers, others = [], set(multiprocessing.active_children())
+
+    def signal_all():
+        workers.extend(set(multiprocessing.active_children()) - others)
+        for pid in (*(worker.pid for worker in workers), os.getpid()):
+            os.kill(pid, number)
+        time.sleep(0.3)
+        assert all(worker.is_alive() for worker in workers)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, "--workers", 1, "--steps", 99, during=at_step(3, signal_all))
+    assert saved_step(tmp_path) == 3
+    assert [worker.is_alive() for worker in workers] == [False]
+
+
+def test_a_repeated_hangup_still_saves(tmp_path, hangup):
+    signal.signal(signal.SIGHUP, lambda *_: pytest.fail("the second ended the run"))
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, during=lambda _: [signal.raise_signal(signal.SIGHUP) for _ in range(2)])
+    assert saved_step(tmp_path) == 1
+
+
+def test_under_nohup_a_hangup_changes_nothing(tmp_path, hangup):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert train(tmp_path, during=lambda _: signal.raise_signal(signal.SIGHUP))[0] == 6
+
+
+def test_a_busy_worker_ends_with_a_killed_run():
+    script = (
+        "import os, time; from examples.common import stopping\n"
+        "for _ in stopping.batches(time.sleep, range(0, 200, 100), 1): os._exit(0)"
+    )
+    # The output ends only when the worker has gone too.
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=80, check=True)
 
 
 def test_the_clock_stops_a_run(tmp_path, capsys):
