@@ -16,6 +16,12 @@ from examples.common.errors import InputError
 
 Number = TypeVar("Number", int, float)
 
+_MEMORY_FLAGS = {
+    "memory_limit=": "--memory-limit ",
+    "memory_limit": "--memory-limit",
+    "min_resolution=": "--min-resolution PIXELS",
+}
+
 
 def at_least(lowest: Number) -> Callable[[str], Number]:
     """An argparse type for finite numbers of `lowest`'s type, from `lowest` up."""
@@ -85,13 +91,23 @@ def run(main: Callable[[], object]) -> None:
     """Call `main`, and end with a message instead of a traceback where the user can mend the cause."""
     try:
         main()
-    except (InputError, safetrain.UsageError, torch.OutOfMemoryError) as error:
+    except (InputError, safetrain.SafeTrainError, torch.OutOfMemoryError) as error:
         # A DataLoader puts its worker's traceback before the message.
         message = str(error).rpartition(f".{type(error).__name__}: ")[2].rstrip()
+        if isinstance(error, safetrain.SafeTrainError):
+            message = reworded("\n".join([message, *getattr(error, "__notes__", ())]), _MEMORY_FLAGS)
         print(f"error: {printable(message)}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, torch.OutOfMemoryError) else 2)
+        sys.exit(2 if isinstance(error, InputError | safetrain.UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def reworded(message: object, flags: Mapping[str, str]) -> str:
+    """One of safetrain's messages, with flags in place of the arguments that it names."""
+    text = str(message)
+    for argument, flag in flags.items():
+        text = text.replace(argument, flag)
+    return text
 
 
 def printable(message: object) -> str:

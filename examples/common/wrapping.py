@@ -27,9 +27,7 @@ from unittest import mock
 
 from torch.utils.data import DataLoader
 
-from examples.common.cli import printable
 from examples.common.errors import InputError
-from safetrain import SafeTrainError
 
 
 @dataclass(frozen=True)
@@ -190,12 +188,3 @@ def run_script(script: Path, arguments: Sequence[str]) -> None:
         raise InputError(f"The checkout {script.parent} has no {script.name}.")
     with mock.patch.object(sys, "argv", [str(script), *arguments]):
         runpy.run_path(str(script), run_name="__main__")
-
-
-@contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    """End with the message alone when safetrain refuses a step. Other errors keep their traceback."""
-    try:
-        yield
-    except SafeTrainError as error:
-        sys.exit(printable("\n".join([f"error: {error}", *getattr(error, "__notes__", ())])))

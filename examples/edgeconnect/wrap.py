@@ -118,5 +118,4 @@ def _checked_train(original: Callable[[Any], None], program: Any) -> None:
 
 
 if __name__ == "__main__":
-    with wrapping.plain_errors():
-        cli.run(main)
+    cli.run(main)

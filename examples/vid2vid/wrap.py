@@ -15,7 +15,7 @@ if not __package__:  # Run as a file: import from the repository, and not from t
 
 from examples.common import cli, vgg
 from examples.common.errors import InputError
-from examples.common.wrapping import Project, inside, parse_command, plain_errors, run_script
+from examples.common.wrapping import Project, inside, parse_command, run_script
 from examples.common.wrapping_old_names import restore_old_names
 from examples.common.wrapping_torchvision import provide_torchvision
 from examples.vid2vid import wrap_repairs
@@ -60,5 +60,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with plain_errors():
-        cli.run(main)
+    cli.run(main)

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 
+import safetrain
 from examples.common import cli, loop, memory, saving, world
 from examples.common.errors import InputError
 
@@ -200,6 +201,32 @@ def test_a_mistake_ends_with_one_plain_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.run(main)
     assert capsys.readouterr().err == "error: no \\x1b[2Jé.png\n"
+
+
+def test_a_refused_step_ends_with_its_message_and_notes(capsys):
+    def main():
+        error = safetrain.NonFiniteError("stalled")
+        error.add_note("in G")
+        raise error
+
+    with pytest.raises(SystemExit, match="1"):
+        cli.run(main)
+    assert capsys.readouterr().err == "error: stalled\nin G\n"
+
+
+@pytest.mark.parametrize(
+    ("limit", "advice"),
+    [("999GiB", "--min-resolution PIXELS, or raise --memory-limit"), ("x", "--memory-limit 'x'")],
+)
+def test_advice_on_memory_names_the_flags(capsys, limit, advice):
+    def step(batch):
+        raise torch.OutOfMemoryError("simulated")
+
+    with pytest.raises(SystemExit):
+        cli.run(
+            lambda: safetrain.oom_guard(torch.nn.Linear(1, 1), memory_limit=limit)(step)(torch.ones(1, 1))
+        )
+    assert advice in capsys.readouterr().err
 
 
 def test_the_allowance_counts_from_the_memory_in_use():

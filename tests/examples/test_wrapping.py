@@ -9,11 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-import safetrain
 from examples.common import wrapping_old_names as old
 from examples.common import wrapping_torchvision as vision
 from examples.common.errors import InputError
-from examples.common.wrapping import Patches, Project, inside, parse_command, plain_errors, run_script
+from examples.common.wrapping import Patches, Project, inside, parse_command, run_script
 
 PROJECT = Project("someone/toy", {"train.py": "toy_data", "toy_data/load.py": "def load"})
 
@@ -96,11 +95,6 @@ def test_a_placeholder_imports_and_fails_when_used():
         with pytest.raises(InputError, match="pip install absent-plots"):
             draw.show()
     assert "absent_plots" not in sys.modules
-
-
-def test_a_refused_step_ends_with_its_message():
-    with pytest.raises(SystemExit, match="error: bad label"), plain_errors():
-        raise safetrain.RangeError("bad label")
 
 
 def test_old_names_come_and_go(tmp_path):
