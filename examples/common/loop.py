@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +57,7 @@ class _Stop(enum.IntEnum):
 def train(job: Job[Batch], options: Namespace, world: World) -> int:
     """Train until `--steps` or `--minutes`, and return the number of steps taken since the run began.
 
-    Ctrl-C, SIGTERM and SIGHUP finish the step, save and exit.
+    Ctrl-C, SIGTERM and SIGHUP finish the step, save and exit. A batch that can't be made saves too.
     """
     path = options.out / CHECKPOINT
     _check_writable(options.out)
@@ -70,13 +70,24 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
 
     deadline = LAUNCHED + 60 * options.minutes if options.minutes else float("inf")
     batches = stopping.batches(job.batch, range(done, options.steps), options.workers)
-    stop = _Stop.NO
+    stop, first = _Stop.NO, done
     with (
         _Progress(done, options.steps, world) as progress,
         stopping.catching_signals() as signalled,
         closing(batches),
     ):
-        for batch in batches:
+        while done < options.steps:
+            try:
+                batch = _next_on_every_rank(batches, world)
+            except Exception:
+                if done > first:
+                    if world.leads:
+                        saving.save(path, done, job.recipe, job.state)
+                    world.say(
+                        f"Saved step {done} of {options.steps}. Mend the fault, and run it again to go on."
+                    )
+                    world.highest(0)  # torchrun ends every rank once one has failed, so wait for the save.
+                raise
             _seed(options.seed, done, world.rank)
             figures = job.step(batch)
             done += 1
@@ -102,6 +113,18 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
     if stop is _Stop.SIGNAL:
         raise KeyboardInterrupt
     return done
+
+
+def _next_on_every_rank(batches: Iterator[Batch], world: World) -> Batch:
+    """The next batch. If one rank can't make its own, all raise."""
+    try:
+        batch = next(batches)
+    except Exception:
+        world.highest(1)
+        raise
+    if world.highest(0):
+        raise InputError("Another rank couldn't make its batch. See its error.")
+    return batch
 
 
 def resumes(options: Namespace) -> bool:

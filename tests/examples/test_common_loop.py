@@ -33,7 +33,7 @@ def make_batch(step):
     return torch.randn(4, 3, generator=torch.Generator().manual_seed(step))
 
 
-def train(out, *flags, during=lambda batch: None, recipe=None, preview=None):
+def train(out, *flags, during=lambda batch: None, recipe=None, preview=None, batch=make_batch, here=HERE):
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(3, 1))
     optimizer = torch.optim.Adam(network.parameters(), 0.1)
@@ -46,8 +46,8 @@ def train(out, *flags, during=lambda batch: None, recipe=None, preview=None):
         optimizer.step()
         return {"loss": loss.detach()}
 
-    job = loop.Job(recipe or {"lr": 0.1}, {"net": network, "opt": optimizer}, make_batch, step, preview)
-    return loop.train(job, parse("--out", out, *flags), HERE), network[1].weight
+    job = loop.Job(recipe or {"lr": 0.1}, {"net": network, "opt": optimizer}, batch, step, preview)
+    return loop.train(job, parse("--out", out, *flags), here), network[1].weight
 
 
 def at_step(number, action):
@@ -121,6 +121,32 @@ def test_a_busy_worker_ends_with_a_killed_run():
     )
     # The output ends only when the worker has gone too.
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=80, check=True)
+
+
+def bad_fourth_batch(step):
+    if step == 3:
+        raise InputError("bad file")
+    return make_batch(step)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_bad_file_saves_the_steps_before_it(tmp_path, workers):
+    with pytest.raises(InputError, match="bad file"):
+        train(tmp_path / "a", "--workers", workers, batch=bad_fourth_batch)
+    assert saved_step(tmp_path / "a") == 3
+    assert torch.equal(train(tmp_path / "a")[1], train(tmp_path / "b")[1])
+
+
+def test_one_rank_s_bad_file_saves_and_stops_both(tmp_path):
+    script = (
+        "import sys; from tests.examples.test_common_loop import *\n"
+        "with world.join('cpu') as here, pytest.raises(InputError, match=['Another rank', 'bad file'][here.rank]):\n"
+        "    train(sys.argv[1], '--workers', 1, batch=[make_batch, bad_fourth_batch][here.rank], here=here)"
+    )
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --no-python"
+    command = [sys.executable, *torchrun.split(), sys.executable, "-c", script, tmp_path]
+    subprocess.run(command, cwd=ROOT, timeout=200, check=True)
+    assert saved_step(tmp_path) == 3
 
 
 def test_the_clock_stops_a_run(tmp_path, capsys):
