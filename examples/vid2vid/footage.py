@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import safetrain
-from examples.common import images
+from examples.common import cli, images
 from examples.common.errors import InputError
 
 Pixels = NDArray[Any]
@@ -22,6 +22,7 @@ Pixels = NDArray[Any]
 VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 # So many maps are read at the start, spread over all clips. The rest are checked when they are first used.
 CHECKED_AT_START = 500
+_LABEL_FLAGS = {"pass ignore=": "pass --ignore-label ", "num_classes": "--classes"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,13 @@ def _scaled(pixels: Pixels, size: int) -> Pixels:
     return cv2.resize(pixels, shape, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
 
 
-def class_numbers(pixels: Pixels, path: Path, classes: int, ignore: int | None = None) -> NDArray[np.int32]:
+def class_numbers(
+    pixels: Pixels,
+    path: Path,
+    classes: int,
+    ignore: int | None = None,
+    flags: Mapping[str, str] = _LABEL_FLAGS,
+) -> NDArray[np.int32]:
     """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal."""
     labels = np.atleast_3d(pixels)
     if labels.shape[2] >= 3 and (labels[..., :3] != labels[..., :1]).any():
@@ -75,7 +82,7 @@ def class_numbers(pixels: Pixels, path: Path, classes: int, ignore: int | None =
     try:
         safetrain.check_labels(numbers, classes, ignore=ignore)
     except safetrain.RangeError as error:
-        raise InputError(f"{path} doesn't fit {classes} classes. {error}") from None
+        raise InputError(f"{path} doesn't fit {classes} classes. {cli.reworded(error, flags)}") from None
     return numbers.astype(np.int32)
 
 

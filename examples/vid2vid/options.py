@@ -49,7 +49,7 @@ PRESETS: dict[str, dict[str, object]] = {
 
 # A checkpoint is resumed only if these are unchanged.
 RECIPE = (
-    *("data", "labels", "edges", "classes", "ignore_label", "size", "batch_size", "frames", "chunk", "seed"),
+    *("data", "labels", "edges", "classes", "size", "batch_size", "frames", "chunk", "seed"),
     *("width", "d_width", "levels", "blocks", "scales", "rates", "lr", "decay_after", "pixel_weight", "vgg"),
 )
 

@@ -18,12 +18,16 @@ from PIL import Image
 from torch import Tensor, nn
 
 import safetrain
+from examples.common import cli
 from examples.common.errors import InputError
 from examples.common.wrapping import Patches
 from examples.vid2vid.flow import reference_flow, warp
 from examples.vid2vid.footage import class_numbers
 
 Original = Callable[..., Any]
+
+# The checkout can ignore no label.
+_LABEL_FLAGS = {"pass ignore=": "use a class number in place of ", "num_classes": "--label_nc"}
 
 
 def choose_device(patches: Patches, arguments: Sequence[str]) -> list[str]:
@@ -117,7 +121,10 @@ def _pyramid_of_any_batch(original: Original, self: Any, frames: Tensor | None, 
 
 def _encode_checked(original: Original, self: Any, labels: Tensor, *args: Any, **named: Any) -> Any:
     if self.opt.label_nc:
-        safetrain.check_labels(labels, self.opt.label_nc)
+        try:
+            safetrain.check_labels(labels, self.opt.label_nc)
+        except safetrain.RangeError as error:
+            raise safetrain.RangeError(cli.reworded(error, _LABEL_FLAGS)) from None
     return original(self, labels, *args, **named)
 
 
@@ -133,7 +140,7 @@ def _get_checked_image(
                 f"{path} has more than 8 bits a pixel. vid2vid reads labels only from 8-bit images."
             )
     labels = original(self, path, transform, is_label)
-    class_numbers(labels.permute(1, 2, 0).numpy(), Path(path), self.opt.label_nc)
+    class_numbers(labels.permute(1, 2, 0).numpy(), Path(path), self.opt.label_nc, flags=_LABEL_FLAGS)
     return labels[:1]  # Grey may be saved as three equal colours.
 
 

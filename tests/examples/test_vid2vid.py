@@ -136,6 +136,29 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
         run("whole", 3, "--chunk", "4")
 
 
+def write_footage(root):
+    frames, _ = camera.load_scenes(16)[0][0].shoot(np.random.default_rng(0), 12)
+    for name, pictures in {"data": frames, "labels": frames[..., 1] // 64}.items():
+        (root / name).mkdir(parents=True)
+        for number, pixels in enumerate(pictures):
+            Image.fromarray(pixels).save(root / name / f"{number}.png")
+
+
+def run_on(root, out, steps, *flags):
+    places = [f"--data={root / 'data'}", f"--labels={root / 'labels'}", f"--out={out}", f"--steps={steps}"]
+    main([*TINY, *places, "--classes=4", "--frames=3", "--rates=1", *flags])
+    return saving.read(out / "checkpoint.pt")["step"]
+
+
+def test_the_advice_on_a_void_label_lets_the_run_go_on(tmp_path):
+    write_footage(tmp_path)
+    run_on(tmp_path, tmp_path / "out", 1)
+    Image.new("L", (16, 16), 255).save(tmp_path / "labels/3.png")
+    with pytest.raises(InputError, match="pass --ignore-label 255"):
+        run_on(tmp_path, tmp_path / "out", 2)
+    assert run_on(tmp_path, tmp_path / "out", 2, "--ignore-label=255") == 2
+
+
 def test_it_trains_on_label_maps_with_a_perceptual_loss(tmp_path):
     frames, _ = camera.load_scenes(32)[0][0].shoot(np.random.default_rng(0), 10)
     for name, pictures in {"data": frames, "labels": frames[..., 1] // 64}.items():

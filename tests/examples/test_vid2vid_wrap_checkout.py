@@ -198,6 +198,7 @@ def test_a_lower_resolution_is_the_last_resort(tmp_path):
     [
         (np.full((64, 64, 3), (128, 64, 128), np.uint8), "4.png is an RGB image"),
         (np.full((64, 64), 4, np.uint8), "4.png doesn't fit 4 classes"),
+        (np.full((64, 64), 255, np.uint8), "use a class number in place of 255"),
         (np.ones((64, 64), np.uint16), "4.png has more than 8 bits"),
     ],
 )
