@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from examples.common.errors import InputError
@@ -23,6 +23,16 @@ SUFFIXES = frozenset(
     {".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"}
     | {".tga", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".jxl"}
 )
+# By EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def bundled(name: str) -> Path:
@@ -57,29 +67,41 @@ def natural_order(path: Path) -> tuple[list[str | int], str]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def reading(path: str | Path) -> Iterator[None]:
+    """Turn any failure to decode this file into an error that names it."""
     try:
-        with Image.open(path) as image:
-            yield image
+        yield
+    except (InputError, MemoryError):
+        raise
     except UnidentifiedImageError as error:
         raise InputError(f"Can't read {path}: it isn't an image that Pillow knows.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow has no one type for a damaged file.
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise InputError(f"Can't read {path}: {reason}.") from error
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    # Not ImageOps.exif_transpose, which writes the other tags back and fails on a malformed one.
+    image.load()
+    try:
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # The tag is absent or damaged, and the pixels are sound.
+        return image.copy()
+    return image.transpose(turn)
+
+
 def open_image(path: Path) -> Image.Image:
     """The decoded image, upright, in the mode in which it was saved: for label maps."""
-    with _opened(path) as image:
-        return ImageOps.exif_transpose(image)
+    with reading(path), Image.open(path) as image:
+        return _upright(image)
 
 
 def read_rgb(path: Path, *, short_side: int | None = None) -> NDArray[np.uint8]:
     """Any image as an upright (height, width, 3) array, shrunk if its shorter side exceeds `short_side`."""
-    with _opened(path) as stored:
+    with reading(path), Image.open(path) as stored:
         if short_side:
             stored.draft(None, (2 * short_side, 2 * short_side))  # Large JPEGs decode faster when reduced.
-        image = _to_rgb(ImageOps.exif_transpose(stored))
+        image = _to_rgb(_upright(stored))
     if short_side and short_side < min(image.size):
         scale = short_side / min(image.size)
         size = round(image.width * scale), round(image.height * scale)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from examples.common import images, saving, vgg
@@ -42,6 +42,29 @@ def test_a_rotated_photograph_is_read_upright(tmp_path):
     Image.fromarray(np.rot90(RGB)).save(tmp_path / "turned.png", exif=exif)
     assert np.array_equal(images.read_rgb(tmp_path / "turned.png"), RGB)
     assert images.open_image(tmp_path / "turned.png").size == (6, 4)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_as_pillow_shows_it(tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(RGB).save(tmp_path / name, exif=exif)
+    with Image.open(tmp_path / name) as image:
+        assert np.array_equal(images.read_rgb(tmp_path / name), ImageOps.exif_transpose(image))
+
+
+def test_a_malformed_exif_tag_does_no_harm(tmp_path):
+    turned, text_for_a_fraction = b"\x01\x12\0\x03\0\0\0\x01\0\x06\0\0", b"\x01\x1a\0\x02\0\0\0\x03ab\0\0"
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + turned + text_for_a_fraction + bytes(4)
+    Image.fromarray(RGB).save(tmp_path / "a.jpg", exif=exif)
+    assert images.read_rgb(tmp_path / "a.jpg").shape == (6, 4, 3)
+
+
+def test_a_decoder_s_error_of_any_type_names_the_file(monkeypatch):
+    monkeypatch.setattr(Image, "open", lambda _: 1 / 0)
+    with pytest.raises(InputError, match=r"Can't read .*coins\.png"):
+        images.read_rgb(images.bundled("coins.png"))
 
 
 def test_large_images_shrink_and_small_ones_stay(tmp_path):
