@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from tqdm import tqdm
 
 import safetrain
 from examples.common.errors import InputError
@@ -108,6 +109,11 @@ def reworded(message: object, flags: Mapping[str, str]) -> str:
     for argument, flag in flags.items():
         text = text.replace(argument, flag)
     return text
+
+
+def warn(message: str) -> None:
+    """Print a line that leaves the progress bar whole."""
+    tqdm.write(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def printable(message: object) -> str:

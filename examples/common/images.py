@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
+from examples.common import cli
 from examples.common.errors import InputError
 from examples.common.saving import atomic
 
@@ -23,6 +24,10 @@ SUFFIXES = frozenset(
     {".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm"}
     | {".tga", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".jxl"}
 )
+# The brightest that 12 bits come to, when read as 16.
+_ALMOST_BLACK = 16
+_MOST_NAMED = 10
+_named_as_dark: set[Path] = set()
 # By EXIF orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -101,7 +106,7 @@ def read_rgb(path: Path, *, short_side: int | None = None) -> NDArray[np.uint8]:
     with reading(path), Image.open(path) as stored:
         if short_side:
             stored.draft(None, (2 * short_side, 2 * short_side))  # Large JPEGs decode faster when reduced.
-        image = _to_rgb(_upright(stored))
+        image = _to_rgb(_upright(stored), path)
     if short_side and short_side < min(image.size):
         scale = short_side / min(image.size)
         size = round(image.width * scale), round(image.height * scale)
@@ -109,17 +114,42 @@ def read_rgb(path: Path, *, short_side: int | None = None) -> NDArray[np.uint8]:
     return np.array(image)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def read_edges(path: Path) -> NDArray[np.uint8]:
+    """An edge map as a (height, width) array from 0 to 255, also if it was saved as 0 and 1."""
+    image = open_image(path)
+    if image.mode != "P" and (values := np.atleast_3d(np.asarray(image))[..., :3].max(2)).max() == 1:
+        image = Image.fromarray(values.clip(0).astype(np.float32))
+    return np.asarray(_to_rgb(image, path)).max(2)
+
+
+def _to_rgb(image: Image.Image, path: Path) -> Image.Image:
+    faint = False
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit photograph white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        whites = (1, 255, 65535) if image.mode == "F" else (65535,)
-        white = next((white for white in whites if values.max() <= white), values.max())
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0)
+        # Floats and 32-bit integers have no set white, and filters overshoot the one that was meant.
+        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+        white = next((white for white in whites if values.max() <= 1.5 * white), values.max())
+        image = Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
+        faint = bool(values.any())  # Even if all of it rounds to 0.
     if image.has_transparency_data:
         # The colours under transparent pixels are arbitrary, so show what a viewer shows.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    brightest = int(np.max(image.getextrema()))
+    if (brightest or faint) and brightest <= _ALMOST_BLACK:
+        _name_as_dark(path, brightest)
+    return image
+
+
+def _name_as_dark(path: Path, brightest: int) -> None:
+    """It isn't brightened, since a dark frame of a film looks the same."""
+    if path not in _named_as_dark and len(_named_as_dark) < _MOST_NAMED:
+        _named_as_dark.add(path)
+        cli.warn(
+            f"{path} reads as almost black: at most {brightest} of 255. If it holds fewer bits than its format, "
+            f"such as 12 in 16, scale it up.{' No more will be named.' * (len(_named_as_dark) == _MOST_NAMED)}"
+        )
 
 
 def to_tensor(pixels: NDArray[np.uint8]) -> Tensor:

@@ -44,7 +44,7 @@ class Maps:
             pixels = class_numbers(np.array(images.open_image(path)), path, self.classes, self.ignore)
             method = Image.Resampling.NEAREST
         else:
-            pixels, method = images.read_rgb(path).max(2), Image.Resampling.BOX
+            pixels, method = images.read_edges(path), Image.Resampling.BOX
         if abs(pixels.shape[1] / pixels.shape[0] * height / width - 1) > 0.05:
             raise InputError(
                 f"{path} is {pixels.shape[1]}x{pixels.shape[0]}, which isn't the shape of its frame "

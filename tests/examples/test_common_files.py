@@ -14,6 +14,11 @@ RGB = np.stack([GREY, GREY[::-1], 255 - GREY], -1)
 GREY_AS_RGB = np.stack([GREY] * 3, -1)
 
 
+@pytest.fixture(autouse=True)
+def _none_named_yet(monkeypatch):
+    monkeypatch.setattr(images, "_named_as_dark", set())
+
+
 @pytest.mark.parametrize(
     ("name", "image", "expected"),
     [
@@ -25,15 +30,33 @@ GREY_AS_RGB = np.stack([GREY] * 3, -1)
         ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), RGB),
         ("sixteen-bit.png", Image.fromarray(GREY.astype(np.uint16) * 257), GREY_AS_RGB),
         ("float.tif", Image.fromarray(GREY.astype(np.float32) / 255), GREY_AS_RGB),
+        ("int32.tif", Image.fromarray(GREY.astype(np.int32)), GREY_AS_RGB),
+        (
+            "overshoot.tif",
+            Image.fromarray(GREY / np.float32(225)),
+            (GREY_AS_RGB / 225 * 255).round().clip(0, 255),
+        ),
+        ("black.png", Image.new("I;16", (6, 4)), np.zeros((4, 6, 3))),
         ("one-bit.png", Image.fromarray(GREY > 100), (GREY_AS_RGB > 100) * 255),
         ("clear.png", Image.new("RGBA", (6, 4), (9, 200, 9, 0)), np.full((4, 6, 3), 255)),
     ],
 )
-def test_every_kind_of_image_reads_as_rgb(tmp_path, name, image, expected):
+def test_every_kind_of_image_reads_as_rgb(tmp_path, capsys, name, image, expected):
     image.save(tmp_path / name)
     pixels = images.read_rgb(tmp_path / name)
     assert pixels.dtype == np.uint8
     assert np.array_equal(pixels, expected)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pixels", [GREY * np.uint16(17), GREY // np.uint16(9), RGB // 16])
+def test_an_almost_black_image_is_named_once(tmp_path, capsys, pixels):
+    for number in [0, *range(12)]:
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+        images.read_rgb(tmp_path / f"{number}.png")
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 10 and lines[-1].endswith("No more will be named.")
+    assert all(f"{number}.png reads as almost black" in line for number, line in enumerate(lines))
 
 
 def test_a_rotated_photograph_is_read_upright(tmp_path):

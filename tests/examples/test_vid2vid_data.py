@@ -76,8 +76,9 @@ def test_label_maps_read_alike_however_saved(tmp_path, mode):
     assert (Maps(tmp_path, 3).read(tmp_path / "map.png", 32, 48) == LABELS).all()
 
 
-def test_edge_maps_keep_their_strength(tmp_path):
-    Image.fromarray(LABELS == 1).save(tmp_path / "map.png")
+@pytest.mark.parametrize("white", [True, np.uint8(1), np.uint16(1), np.uint8(255), np.uint16(65535)])
+def test_edge_maps_keep_their_strength(tmp_path, white):
+    Image.fromarray((LABELS == 1) * white).save(tmp_path / "map.png")
     assert (Maps(tmp_path).read(tmp_path / "map.png", 16, 24) == 255 * (LABELS[::2, ::2] == 1)).all()
 
 
