@@ -28,6 +28,8 @@ SUFFIXES = frozenset(
 _ALMOST_BLACK = 16
 _MOST_NAMED = 10
 _named_as_dark: set[Path] = set()
+# What the examples draw. A run's folder may lie among the data.
+PICTURE, ANIMATION = "held-out.png", "held_out.gif"
 # By EXIF orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -46,7 +48,7 @@ def bundled(name: str) -> Path:
 
 
 def list_images(folder: Path, *, recursive: bool = False) -> list[Path]:
-    """A folder's image files, with 2.png before 10.png. Hidden and other files are left out."""
+    """A folder's image files, with 2.png before 10.png. Hidden files and the examples' own are left out."""
     if not folder.is_dir():
         raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
     found: list[Path] = []
@@ -59,7 +61,11 @@ def list_images(folder: Path, *, recursive: bool = False) -> list[Path]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if recursive and not name.startswith("."))
         paths = (Path(parent, name) for name in files if not name.startswith("."))
-        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
+        found += (
+            path
+            for path in paths
+            if path.suffix.lower() in SUFFIXES and path.name not in (PICTURE, ANIMATION)
+        )
     if not found:
         raise InputError(f"{folder} holds no images (.jpg, .png, .webp, .tif and the like).")
     return sorted(found, key=natural_order)

@@ -32,7 +32,6 @@ BUNDLED_HELD_OUT = ("chelsea.png", "rocket.jpg", "camera.png")
 # A folder of up to this many files is read at the start and kept in memory. A larger one is read as needed.
 KEPT = 256
 MAX_HELD_OUT = 64
-PICTURE = "held-out.png"
 
 
 class Batch(NamedTuple):
@@ -100,8 +99,7 @@ def find_photos(folder: Path | None, reader: Reader) -> Photos:
         reader.keep(training + held_out)
         return Photos(training, held_out, reader)
 
-    # A run's folder may lie among the images, and its picture isn't one of them.
-    paths = [path for path in images.list_images(folder, recursive=True) if path.name != PICTURE]
+    paths = images.list_images(folder, recursive=True)
     if len(paths) <= KEPT:
         paths = reader.keep(paths)
     if len(paths) == 1:

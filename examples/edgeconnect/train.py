@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import safetrain
-from examples.common import loop, memory, saving, vgg, world
+from examples.common import images, loop, memory, saving, vgg, world
 from examples.common.errors import InputError
 from examples.edgeconnect import data, model
 from examples.edgeconnect.evaluation import Evaluator
@@ -73,11 +73,11 @@ def train(options: Namespace, here: world.World) -> None:
         state={**networks, **optimizers, "guard": guarded},
         batch=sampler.training_batch,
         step=step,
-        preview=lambda: evaluator.draw(options.out / data.PICTURE),
+        preview=lambda: evaluator.draw(options.out / images.PICTURE),
     )
     done = loop.train(job, options, here)
     if here.leads:
-        evaluator.draw(options.out / data.PICTURE)
+        evaluator.draw(options.out / images.PICTURE)
         report(evaluator.figures(), done, photos, options.out)
 
 
@@ -112,4 +112,4 @@ def report(figures: Mapping[str, float], step: int, photos: data.Photos, out: Pa
         print(f"  filled with mean colour    {figures['baseline']:.4f}")
     if "precision" in figures:
         print(f"  edge precision, recall     {figures['precision']:.2f}, {figures['recall']:.2f}")
-    print(f"Masked input, edges, result and truth: {out / data.PICTURE}")
+    print(f"Masked input, edges, result and truth: {out / images.PICTURE}")

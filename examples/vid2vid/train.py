@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import safetrain
-from examples.common import loop, memory, vgg
+from examples.common import images, loop, memory, vgg
 from examples.common.errors import InputError
 from examples.common.world import join
 from examples.vid2vid import camera, evaluation, footage
@@ -57,7 +57,7 @@ def load_footage(options: Namespace) -> tuple[Sequence[Footage], Sequence[Footag
 
 def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
     options = parse(argv)
-    length, animation = PAST + options.frames, options.out / "held_out.gif"
+    length, animation = PAST + options.frames, options.out / images.ANIMATION
     with join(options.device) as world:
         if world.size > 1:
             raise InputError("This example trains in one process. Start it with python, not torchrun.")

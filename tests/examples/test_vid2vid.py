@@ -159,6 +159,11 @@ def test_the_advice_on_a_void_label_lets_the_run_go_on(tmp_path):
     assert run_on(tmp_path, tmp_path / "out", 2, "--ignore-label=255") == 2
 
 
+def test_a_run_inside_its_data_resumes(tmp_path):
+    write_footage(tmp_path)
+    assert [run_on(tmp_path, tmp_path / "data/run", steps) for steps in (1, 2)] == [1, 2]
+
+
 def test_it_trains_on_label_maps_with_a_perceptual_loss(tmp_path):
     frames, _ = camera.load_scenes(32)[0][0].shoot(np.random.default_rng(0), 10)
     for name, pictures in {"data": frames, "labels": frames[..., 1] // 64}.items():
