@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import resources
@@ -69,6 +70,11 @@ def list_images(folder: Path, *, recursive: bool = False) -> list[Path]:
     if not found:
         raise InputError(f"{folder} holds no images (.jpg, .png, .webp, .tif and the like).")
     return sorted(found, key=natural_order)
+
+
+def fingerprint(count: int, marks: Sequence[object]) -> str:
+    """A short text that stands for `count` images in a checkpoint. `marks` are their names and the like."""
+    return f"{count} images, list {zlib.crc32(ascii(marks).encode()):08x}"
 
 
 def natural_order(path: Path) -> tuple[list[str | int], str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,8 +85,8 @@ class Photos:
 
     def fingerprint(self) -> str:
         """Changes when files are added, removed or renamed, but not when their folder moves."""
-        names = ascii([path.name for path in (*self.training, *self.held_out)])
-        return f"{len(self.training) + len(self.held_out)} files, list {zlib.crc32(names.encode()):08x}"
+        names = [path.name for path in (*self.training, *self.held_out)]
+        return images.fingerprint(len(names), names)
 
 
 def find_photos(folder: Path | None, reader: Reader) -> Photos:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -139,6 +140,23 @@ def load_clips(data: Path, maps: Maps | None, size: int, length: int) -> tuple[l
     total = len(clips[0].frames)
     cut = total - max(length, total // 10)
     return [clips[0].part(0, cut)], [clips[0].part(cut, total)]
+
+
+def fingerprint(clips: Sequence[Clip], data: Path) -> str:
+    """Changes when frames or maps are added, removed or renamed, but not when their folder moves.
+
+    Sets of frames are often numbered alike, so the first frame's and map's bytes count too. No others do,
+    which lets a bad file be mended.
+    """
+    marks: list[object] = []
+    for clip in clips:
+        files = [x.name for x in (*clip.frames, *clip.map_files) if isinstance(x, Path)]
+        marks.append((clip.path.relative_to(data).as_posix(), len(clip.frames), files))
+    for first in (clips[0].frames[0], *clips[0].map_files[:1]):
+        marks.append(
+            zlib.crc32(first.read_bytes()) if isinstance(first, Path) else clips[0].path.stat().st_size
+        )
+    return images.fingerprint(sum(len(clip.frames) for clip in clips), marks)
 
 
 def _find_clips(data: Path, size: int) -> list[tuple[Path, Sequence[Path] | Sequence[Pixels]]]:

@@ -49,8 +49,8 @@ PRESETS: dict[str, dict[str, object]] = {
 
 # A checkpoint is resumed only if these are unchanged.
 RECIPE = (
-    *("data", "labels", "edges", "classes", "size", "batch_size", "frames", "chunk", "seed"),
-    *("width", "d_width", "levels", "blocks", "scales", "rates", "lr", "decay_after", "pixel_weight", "vgg"),
+    *("classes", "size", "batch_size", "frames", "chunk", "seed"),
+    *("width", "d_width", "levels", "blocks", "scales", "rates", "lr", "decay_after", "pixel_weight"),
 )
 
 
@@ -106,6 +106,11 @@ def _check(options: argparse.Namespace) -> None:
         )
 
 
-def recipe(options: argparse.Namespace) -> dict[str, object]:
-    values = {name: getattr(options, name) for name in RECIPE}
-    return {name: str(x.resolve()) if isinstance(x, Path) else x for name, x in values.items()}
+def recipe(options: argparse.Namespace, data: str) -> dict[str, object]:
+    """It holds no paths, so that a run can move. `data` is the footage's fingerprint."""
+    maps = "labels" if options.labels else "edges" if options.edges else None
+    return {name: getattr(options, name) for name in RECIPE} | {
+        "data": data,
+        "maps": maps,
+        "vgg": bool(options.vgg),
+    }

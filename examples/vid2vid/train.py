@@ -46,13 +46,14 @@ def make_guard(model: Vid2Vid, options: Namespace, device: torch.device) -> Any:
     )(model.train_chunk)
 
 
-def load_footage(options: Namespace) -> tuple[Sequence[Footage], Sequence[Footage]]:
-    """What to train on, and what to hold out."""
+def load_footage(options: Namespace) -> tuple[Sequence[Footage], Sequence[Footage], str]:
+    """What to train on, what to hold out, and their fingerprint."""
     if options.data is None:
-        return camera.load_scenes(options.size)
+        return *camera.load_scenes(options.size), "photographs"
     folder = options.labels or options.edges
     maps = footage.Maps(folder, options.classes, options.ignore_label) if folder else None
-    return footage.load_clips(options.data, maps, options.size, PAST + options.frames)
+    training, held_out = footage.load_clips(options.data, maps, options.size, PAST + options.frames)
+    return training, held_out, footage.fingerprint(training + held_out, options.data)
 
 
 def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
     with join(options.device) as world:
         if world.size > 1:
             raise InputError("This example trains in one process. Start it with python, not torchrun.")
-        training, held_out = load_footage(options)
+        training, held_out, fingerprint = load_footage(options)
         test_video = evaluation.held_out_video(held_out, length)
         perceptual = vgg.Activations(vgg.load(options.vgg)) if options.vgg else None
         torch.manual_seed(options.seed)
@@ -75,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
 
         optimizers = {f"optimizer_{name}": optimizer for name, optimizer in model.optimizers.items()}
         job = loop.Job(
-            recipe(options),
+            recipe(options, fingerprint),
             {"networks": model.networks, "guard": guard, **optimizers},
             Batches(training, options.batch_size, length, options.rates, options.seed),
             step,

@@ -13,7 +13,7 @@ from examples.vid2vid import camera
 from examples.vid2vid.batches import Batches
 from examples.vid2vid.model import Vid2Vid
 from examples.vid2vid.networks import continue_video
-from examples.vid2vid.options import parse
+from examples.vid2vid.options import parse, recipe
 from examples.vid2vid.train import main, make_guard, train_sequence
 
 CPU = torch.device("cpu")
@@ -162,6 +162,19 @@ def test_the_advice_on_a_void_label_lets_the_run_go_on(tmp_path):
 def test_a_run_inside_its_data_resumes(tmp_path):
     write_footage(tmp_path)
     assert [run_on(tmp_path, tmp_path / "data/run", steps) for steps in (1, 2)] == [1, 2]
+
+
+def test_resuming_follows_the_footage_and_not_its_folder(tmp_path):
+    old, new, out = (tmp_path / name for name in ("old", "new", "out"))
+    write_footage(old)
+    run_on(old, out, 1)
+    assert run_on(old.rename(new), out, 2) == 2
+    for name in ("data", "labels"):
+        (new / name / "5.png").unlink()
+    with pytest.raises(InputError, match=r"data was '12 images.* is now '11 images"):
+        run_on(new, out, 3)
+    here, there, none = (recipe(parse(flags), "") for flags in (["--vgg=a.pth"], ["--vgg=b.pth"], []))
+    assert here == there != none
 
 
 def test_it_trains_on_label_maps_with_a_perceptual_loss(tmp_path):

@@ -9,7 +9,7 @@ from PIL import Image
 from examples.common.errors import InputError
 from examples.vid2vid import camera, flow
 from examples.vid2vid.batches import Batches
-from examples.vid2vid.footage import Maps, load_clips
+from examples.vid2vid.footage import Maps, fingerprint, load_clips
 from examples.vid2vid.options import parse
 
 LABELS = np.repeat(np.arange(48, dtype=np.uint8)[None] // 16, 32, axis=0)
@@ -97,6 +97,16 @@ def test_a_bad_file_is_named_at_the_start(tmp_path, file, pixels, message):
     Image.fromarray(pixels).save(tmp_path / file)
     with pytest.raises(InputError, match=f"{re.escape(str(tmp_path / file))} {message}"):
         load(tmp_path)
+
+
+def test_other_footage_with_the_same_names_has_another_fingerprint(tmp_path):
+    write_clip(tmp_path)
+    seen = set()
+    for file in (None, "frames/0.PNG", "labels/0.png"):
+        if file:
+            Image.new("L", (48, 32)).save(tmp_path / file)
+        seen.add(fingerprint(load(tmp_path)[0], tmp_path / "frames"))
+    assert len(seen) == 3
 
 
 def test_an_ignored_label_is_no_fault(tmp_path):
