@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import safetrain
-from examples.common import cli
+from examples.common import cli, images
 from examples.common.errors import InputError
 from examples.common.wrapping import Patches
 from examples.vid2vid.flow import reference_flow, warp
@@ -151,7 +151,16 @@ def _check_folder(original: Original, folder: str) -> list[list[str]]:
             f"There are no frames in {Path(folder).resolve()}. Set --dataroot to the folder that holds "
             f"{Path(folder).name}. Relative paths start in the checkout."
         )
-    return sequences
+    return [
+        _Sequence(sorted(files, key=lambda file: images.natural_order(Path(file)))) for files in sequences
+    ]
+
+
+class _Sequence(list[str]):
+    """Its files. The datasets sort their sequences, and this puts seq2 before seq10."""
+
+    def __lt__(self, other: list[str]) -> bool:
+        return images.natural_order(Path(self[0]).parent) < images.natural_order(Path(other[0]).parent)
 
 
 def _check_counts(original: Original, these: list[list[str]], those: list[list[str]]) -> None:

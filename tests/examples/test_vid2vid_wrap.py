@@ -155,3 +155,9 @@ def test_only_the_checkouts_cat_is_replaced():
     assert theirs.zeros is torch.zeros
     with pytest.raises(safetrain.DeviceError):
         theirs.cat((torch.zeros(1), torch.zeros(1, device="meta")), dim=0)
+
+
+def test_frames_and_sequences_are_put_in_natural_order(tmp_path):
+    meant = [[f"seq{clip}/{frame}.png" for frame in range(12)] for clip in (1, 2, 10)]
+    found = wrap_repairs._check_folder(lambda _: sorted(map(sorted, meant)), str(tmp_path))
+    assert sorted(found) == meant
