@@ -17,6 +17,7 @@ from PIL import Image
 import safetrain
 from examples.common import cli, images
 from examples.common.errors import InputError
+from examples.vid2vid.pairing import check_pairs
 
 Pixels = NDArray[Any]
 
@@ -186,6 +187,8 @@ def _with_maps(clip: Clip, data: Path, maps: Maps) -> Clip:
             f"{clip.path} has {len(clip.frames)} frames, but {folder} has {len(files)} {maps.noun}"
             f"{_unmatched(clip, files)}. Each frame needs one."
         )
+    if frames := [frame for frame in clip.frames if isinstance(frame, Path)]:
+        check_pairs(frames, files)
     return replace(clip, maps=maps, map_files=files)
 
 

@@ -23,6 +23,7 @@ from examples.common.errors import InputError
 from examples.common.wrapping import Patches
 from examples.vid2vid.flow import reference_flow, warp
 from examples.vid2vid.footage import class_numbers
+from examples.vid2vid.pairing import check_pairs
 
 Original = Callable[..., Any]
 
@@ -171,6 +172,7 @@ def _check_counts(original: Original, these: list[list[str]], those: list[list[s
         if len(one) != len(other):
             a, b = Path(one[0]).parent, Path(other[0]).parent
             raise InputError(f"{a} holds {len(one)} files, but {b} holds {len(other)}. Each frame needs one.")
+        check_pairs(list(map(Path, one)), list(map(Path, other)))
     original(these, those)
 
 

@@ -109,6 +109,38 @@ def test_other_footage_with_the_same_names_has_another_fingerprint(tmp_path):
     assert len(seen) == 3
 
 
+def rename_labels(root, pattern, numbers):
+    write_clip(root)
+    for path in (root / "labels").iterdir():
+        path.unlink()
+    for number in numbers:
+        Image.fromarray(LABELS).save(root / "labels" / f"{pattern.format(number)}.png")
+
+
+@pytest.mark.parametrize("pattern", ["{}", "cam2_{:04}_labelIds"])
+def test_a_gap_in_the_maps_alone_is_refused(tmp_path, pattern):
+    rename_labels(tmp_path, pattern, [0, 1, 2, *range(4, 13)])
+    with pytest.raises(InputError, match=rf"3\.PNG is paired with .*{pattern.format(4)}\.png"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers", "warns"),
+    [
+        ("{}", range(1, 13), True),
+        ("{:03}", range(12), False),
+        ("map_{}", range(1, 13), False),
+        ("{}", range(0, 24, 2), False),
+        ("{}", [n * n + 500 for n in range(12)], False),
+        ("{}", "abcdefghijkl", False),
+    ],
+)
+def test_maps_may_be_named_in_another_way(tmp_path, capsys, pattern, numbers, warns):
+    rename_labels(tmp_path, pattern, numbers)
+    load(tmp_path)
+    assert ("is paired with" in capsys.readouterr().err) == warns
+
+
 def test_an_ignored_label_is_no_fault(tmp_path):
     write_clip(tmp_path)
     assert load(tmp_path, classes=2, ignore=2)[0][0].read()[1].max() == 2

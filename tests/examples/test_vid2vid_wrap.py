@@ -161,3 +161,10 @@ def test_frames_and_sequences_are_put_in_natural_order(tmp_path):
     meant = [[f"seq{clip}/{frame}.png" for frame in range(12)] for clip in (1, 2, 10)]
     found = wrap_repairs._check_folder(lambda _: sorted(map(sorted, meant)), str(tmp_path))
     assert sorted(found) == meant
+
+
+def test_a_gap_in_one_folder_is_refused():
+    frames, labels = ([[f"{number}.png" for number in numbers]] for numbers in ("0123", "0134"))
+    wrap_repairs._check_counts(lambda *_: None, labels, labels)
+    with pytest.raises(InputError, match=r"2\.png is paired with 3\.png"):
+        wrap_repairs._check_counts(lambda *_: None, frames, labels)
