@@ -18,6 +18,7 @@ import safetrain
 from examples.common import cli, images
 from examples.common.errors import InputError
 from examples.vid2vid.pairing import check_pairs
+from examples.vid2vid.truncation import warn_if_cut
 
 Pixels = NDArray[Any]
 
@@ -212,9 +213,12 @@ def _read_video(path: Path, size: int) -> list[Pixels]:
     video = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
     frames: list[Pixels] = []
     room = psutil.virtual_memory().available // 2
+    last = 0.0
     try:
+        declared, rate = video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)
         while (frame := video.read()[1]) is not None:
             frames.append(_scaled(np.ascontiguousarray(frame[..., ::-1]), size))
+            last = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
             if len(frames) * frames[0].nbytes > room:
                 raise InputError(
                     f"{path} doesn't fit in memory after {len(frames)} frames. Extract its frames into a "
@@ -224,4 +228,5 @@ def _read_video(path: Path, size: int) -> list[Pixels]:
         video.release()
     if not frames:
         raise InputError(f"Can't read {path}: it isn't a video that OpenCV can decode.")
+    warn_if_cut(path, len(frames), last * rate + 1, declared)
     return frames

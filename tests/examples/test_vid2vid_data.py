@@ -1,4 +1,5 @@
 import re
+import struct
 
 import cv2
 import numpy as np
@@ -27,7 +28,7 @@ def write_clip(root, name="", count=12):
 def write_video(path, count=12):
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"mp4v"), 10, (48, 32))
     for n in range(count):
-        writer.write(np.full((32, 48, 3), (200, 0, 20 * n), np.uint8))
+        writer.write(np.full((32, 48, 3), (200, 0, 20 * n % 256), np.uint8))
     writer.release()
 
 
@@ -139,6 +140,27 @@ def test_maps_may_be_named_in_another_way(tmp_path, capsys, pattern, numbers, wa
     rename_labels(tmp_path, pattern, numbers)
     load(tmp_path)
     assert ("is paired with" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("name", ["clip.avi", "clip.mkv"])
+def test_a_cut_off_video_is_named(tmp_path, capsys, name):
+    path = tmp_path / name
+    write_video(path, 400)
+    load_clips(path, None, size=16, length=5)
+    assert name not in capsys.readouterr().err
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    load_clips(path, None, size=16, length=5)
+    assert re.search(rf"{name} seems cut off or damaged: only \d+ of about 400", capsys.readouterr().err)
+
+
+def test_a_count_that_is_an_estimate_raises_no_alarm(tmp_path, capsys):
+    path = tmp_path / "clip.mkv"
+    write_video(path)
+    # As if its sound went on for longer.
+    path.write_bytes(path.read_bytes().replace(struct.pack(">d", 1200), struct.pack(">d", 9000)))
+    assert cv2.VideoCapture(str(path)).get(cv2.CAP_PROP_FRAME_COUNT) == 90
+    load_clips(path, None, size=16, length=5)
+    assert path.name not in capsys.readouterr().err
 
 
 def test_an_ignored_label_is_no_fault(tmp_path):
