@@ -46,6 +46,8 @@ class Job(Generic[Batch]):
     """Trains on a batch, and returns the figures to show."""
     preview: Callable[[], object] | None = None
     """Called on the first rank after each save but the last, to write pictures. It must change no state."""
+    pretrained: bool = False
+    """Whether the first weights are worth evaluating, with no checkpoint and no step."""
 
 
 class _Stop(enum.IntEnum):
@@ -60,6 +62,11 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
     Ctrl-C, SIGTERM and SIGHUP finish the step, save and exit. A batch that can't be made saves too.
     """
     path = options.out / CHECKPOINT
+    if not (options.steps or resumes(options) or job.pretrained):
+        why = "--restart discards the checkpoint" if path.exists() else f"there is no {path}"
+        raise InputError(
+            f"--steps 0 would evaluate untrained networks: {why}. Name a trained run with --out, or raise --steps."
+        )
     _check_writable(options.out)
     done = saving.resume(path, job.recipe, job.state) if resumes(options) else 0
     if done and done >= options.steps:

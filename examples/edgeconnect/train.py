@@ -74,6 +74,7 @@ def train(options: Namespace, here: world.World) -> None:
         batch=sampler.training_batch,
         step=step,
         preview=lambda: evaluator.draw(options.out / images.PICTURE),
+        pretrained=all(name in loaded for name in networks if name.endswith("_G")),
     )
     done = loop.train(job, options, here)
     if here.leads:

@@ -26,7 +26,7 @@ from examples.common import cli, vgg, wrapping
 from examples.common.wrapping_old_names import restore_old_names
 from examples.common.wrapping_torchvision import provide_torchvision
 from examples.edgeconnect.networks import MIN_SIZE, MULTIPLE_OF
-from examples.edgeconnect.wrap_steps import EDGE, take_over
+from examples.edgeconnect.wrap_steps import EDGE, INPAINT, take_over
 from safetrain import UsageError
 
 EDGE_CONNECT = wrapping.Project(
@@ -72,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         program_class = importlib.import_module("src.edge_connect").EdgeConnect
         patches.wrap(program_class, "__init__", construct)
         patches.wrap(program_class, "train", _checked_train)
+        patches.wrap(program_class, "test", _checked_test)
         wrapping.run_script(checkout / ("test.py" if options.test else "train.py"), arguments)
 
 
@@ -83,6 +84,17 @@ def _to_grey(original: Callable[..., NDArray[Any]], image: NDArray[Any], **kwarg
 def _file_list(original: Callable[..., Any], dataset: object, source: object) -> Any:
     # NumPy reads a list of one line as a scalar.
     return np.atleast_1d(original(dataset, source)).tolist()
+
+
+def _checked_test(original: Callable[[Any], None], program: Any) -> None:
+    """Refuse a generator without weights, which it would run untrained."""
+    for model, unused_in in ((program.edge_model, INPAINT), (program.inpaint_model, EDGE)):
+        if unused_in != program.config.MODEL and not Path(model.gen_weights_path).is_file():
+            raise UsageError(
+                f"There is no {Path(model.gen_weights_path).resolve()}, so --test would run an untrained generator. "
+                f"Check --checkpoints and --model. Relative paths start at {Path.cwd()}."
+            )
+    original(program)
 
 
 def _checked_train(original: Callable[[Any], None], program: Any) -> None:

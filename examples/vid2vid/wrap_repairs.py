@@ -87,6 +87,7 @@ def repair_checkout(patches: Patches) -> None:
     patches.set(import_module("models.flownet").FlowNet, "initialize", _initialize_flow)
     patches.wrap(import_module("models.vid2vid_model_G").Vid2VidModelG, "encode_input", _encode_checked)
     patches.wrap(import_module("models.base_model").BaseModel, "build_pyr", _pyramid_of_any_batch)
+    patches.wrap(import_module("models.base_model").BaseModel, "load_network", _load_checked)
     for name in ("models", "base_model", "networks", "flownet", "vid2vid_model_G", "vid2vid_model_D"):
         patches.set(import_module(f"models.{name}"), "torch", TorchWithCheckedCat())
     # Before the datasets import these by name.
@@ -118,6 +119,19 @@ def _initialize_flow(self: Any, opt: argparse.Namespace) -> None:
 def _pyramid_of_any_batch(original: Original, self: Any, frames: Tensor | None, **named: Any) -> Any:
     # It calls .view on a slice in time, which works only with one sample on each GPU.
     return original(self, None if frames is None else frames.contiguous(), **named)
+
+
+def _load_checked(
+    original: Original, self: Any, network: object, label: str, epoch: str, folder: str = ""
+) -> None:
+    # Training may add a finer generator to a trained coarse one. Testing would run it untrained.
+    path = Path(folder or self.save_dir, f"{epoch}_net_{label}.pth")
+    if (label == "G0" or not self.opt.isTrain) and not path.is_file():
+        raise InputError(
+            f"There is no {path.resolve()}, so that generator would be untrained. "
+            "Check --name, --checkpoints_dir, --which_epoch and --n_scales_spatial."
+        )
+    original(self, network, label, epoch, folder)
 
 
 def _encode_checked(original: Original, self: Any, labels: Tensor, *args: Any, **named: Any) -> Any:

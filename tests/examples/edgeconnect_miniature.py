@@ -27,6 +27,7 @@ class EdgeModel(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.iteration = 0
+        self.gen_weights_path = config.PATH / f"{type(self).__name__}_gen.pth"
         self.generator = nn.Conv2d(self.inputs, self.outputs, 3, padding=1)
         self.discriminator = nn.Sequential(
             nn.utils.spectral_norm(nn.Conv2d(self.outputs, 2, 3)), nn.Tanh(), nn.Conv2d(2, 1, 3)

@@ -74,6 +74,21 @@ def test_the_four_modes_build_on_each_other(tmp_path, capsys):
         run(tmp_path / "other", "--init", tmp_path / "edge", "--mode", "inpaint")
 
 
+def test_only_trained_networks_are_evaluated(tmp_path):
+    def evaluate(out, *flags):
+        train.main([str(word) for word in [*TINY, "--steps", 0, "--out", tmp_path / out, *flags]])
+
+    run(tmp_path / "edge", "--mode", "edge")
+    init = "--init", tmp_path / "edge"
+    for words in [("typo",), ("typo", *init), ("edge", "--mode", "edge", "--restart")]:
+        with pytest.raises(InputError, match="--steps 0 would evaluate untrained networks"):
+            evaluate(*words)
+    assert not (tmp_path / "typo").exists()
+    evaluate("edge", "--mode", "edge")
+    evaluate("new", "--mode", "edge", *init)
+    assert (tmp_path / "new" / "held-out.json").exists()
+
+
 def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, capsys):
     Image.open(images.bundled("coins.png")).save(tmp_path / "only.JPEG")
     for steps in (1, 2):  # The second time, the folder also holds the run's own picture.

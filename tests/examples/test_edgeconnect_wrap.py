@@ -190,9 +190,23 @@ def test_sampling_and_testing_are_guarded_and_train_nothing(checkout, configure,
     wrap.main([*checkout, *configure(SAMPLE_INTERVAL=1)])
     assert [len(made) for made, _ in spy.program.results] == [2] * 4
     assert [int(state["step"]) for state in spy.program.edge_model.gen_optimizer.state.values()] == [2, 2]
+    for model in (spy.program.edge_model, spy.program.inpaint_model):
+        model.gen_weights_path.touch()
     wrap.main([*checkout, *configure(), "--test"])
     assert len(spy.program.results) == 1
     assert not spy.program.edge_model.gen_optimizer.state
+
+
+@everywhere
+@pytest.mark.parametrize(("mode", "missing"), [(1, "EdgeModel"), (2, "InpaintingModel"), (3, "EdgeModel")])
+def test_an_untrained_generator_is_not_tested(checkout, configure, mode, missing):
+    with pytest.raises(safetrain.UsageError, match=rf"no .*{missing}_gen\.pth"):
+        wrap.main([*checkout, *configure(MODEL=mode), "--test", "--model", str(mode)])
+
+
+def test_only_the_generator_that_is_tested_needs_weights(tmp_path, checkout, configure):
+    (tmp_path / "EdgeModel_gen.pth").touch()
+    wrap.main([*checkout, *configure(MODEL=1), "--test"])
 
 
 def test_evaluation_logs_the_whole_batch_s_loss(tmp_path, configure, spy):

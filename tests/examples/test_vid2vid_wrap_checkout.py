@@ -266,6 +266,9 @@ def test_one_command_trains_and_another_tests_and_the_checkout_is_untouched(root
     places = [f"--{name}={root}" for name in ("dataroot", "checkpoints_dir", "results_dir")]
     wrap.main([str(CHECKOUT), *f"{flags} --use_real_img --phase train --name run".split(), *places])
     assert len(list(root.glob("run/train_latest/0/fake_B_*.jpg"))) == 8
+    for wrong, missing in {"--name typo": "G0", "--name run --n_scales_spatial 2": "G1"}.items():
+        with pytest.raises(InputError, match=rf"no .*latest_net_{missing}\.pth"):
+            wrap.main([str(CHECKOUT), *f"{flags} --use_real_img --phase train {wrong}".split(), *places])
     assert sorted(CHECKOUT.rglob("*")) == before
 
 
