@@ -41,6 +41,11 @@ def train(options: Namespace, here: world.World) -> None:
     torch.manual_seed(options.seed)
     mode = model.MODES[options.mode]
     networks = model.build_networks(mode, options.width, options.blocks, standardise=options.standardise)
+    if options.init and loop.resumes(options):
+        here.say(
+            f"--init is ignored, since {options.out} holds a checkpoint. Pass --restart to start from --init."
+        )
+        options.init = None
     loaded = {name for run in options.init or () for name in load_networks(run, networks)}
     if options.mode == "edge-inpaint" and "edge_G" not in loaded and not loop.resumes(options):
         here.say(

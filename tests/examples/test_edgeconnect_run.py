@@ -89,6 +89,13 @@ def test_only_trained_networks_are_evaluated(tmp_path):
     assert (tmp_path / "new" / "held-out.json").exists()
 
 
+def test_a_resumed_run_says_that_init_is_ignored(tmp_path, capsys):
+    run(tmp_path / "a", "--mode", "edge")
+    for flags, ignored in [((), False), (("--steps", 3), True), (("--restart",), False)]:
+        run(tmp_path / "b", "--mode", "edge", "--init", tmp_path / "a", *flags)
+        assert ("--init is ignored" in capsys.readouterr().out) == ignored
+
+
 def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, capsys):
     Image.open(images.bundled("coins.png")).save(tmp_path / "only.JPEG")
     for steps in (1, 2):  # The second time, the folder also holds the run's own picture.
