@@ -25,8 +25,10 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from PIL import Image
 from torch.utils.data import DataLoader
 
+from examples.common import images
 from examples.common.errors import InputError
 
 
@@ -168,8 +170,20 @@ def inside(checkout: Path) -> Iterator[Patches]:
         patches.set(sys, "path", [str(checkout), *sys.path])
         patches.set(sys, "dont_write_bytecode", True)
         patches.wrap(DataLoader, "__init__", _loader_with_patched_workers)
+        patches.wrap(Image, "open", _open_and_decode)
         importlib.invalidate_caches()
         yield patches
+
+
+def _open_and_decode(original: Callable[..., Image.Image], fp: Any, *args: Any, **kwargs: Any) -> Image.Image:
+    # Pillow decodes at first use, where its errors no longer name the file.
+    if not isinstance(fp, str | Path):
+        return original(fp, *args, **kwargs)
+    with images.reading(fp), contextlib.ExitStack() as on_failure:
+        image = on_failure.enter_context(original(fp, *args, **kwargs))
+        image.load()
+        on_failure.pop_all()
+    return image
 
 
 def _loader_with_patched_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

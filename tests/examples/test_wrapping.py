@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from examples.common import images
 from examples.common import wrapping_old_names as old
 from examples.common import wrapping_torchvision as vision
 from examples.common.errors import InputError
@@ -142,3 +143,13 @@ def test_the_stand_in_never_makes_up_vgg_weights(stand_in):
 
     with pytest.raises(InputError, match="VGG-19's weights"):
         models.vgg19(pretrained=True)
+
+
+def test_a_cut_off_image_is_named_inside_a_checkout(tmp_path):
+    whole, before = images.bundled("rocket.jpg"), Image.open
+    (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:5000])
+    with inside(tmp_path):
+        assert Image.open(whole).convert("L").size == (640, 427)
+        with pytest.raises(InputError, match=r"Can't read cut\.jpg: image file is truncated"):
+            Image.open("cut.jpg").convert("L")
+    assert Image.open is before
