@@ -18,6 +18,7 @@ from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 if not __package__:  # Run as a plain script.
     sys.path[0] = str(Path(__file__).resolve().parents[2])
@@ -68,7 +69,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         provide_torchvision(patches, None if features is None else lambda: features)
         patches.placeholder("matplotlib.pyplot", "matplotlib")
         patches.wrap(importlib.import_module("skimage.color"), "rgb2gray", _to_grey)
-        patches.wrap(importlib.import_module("src.dataset").Dataset, "load_flist", _file_list)
+        patches.wrap(importlib.import_module("scipy.misc"), "imread", _grey_or_rgb)
+        dataset_class = importlib.import_module("src.dataset").Dataset
+        patches.wrap(dataset_class, "load_flist", _file_list)
+        for name in ("load_mask", "load_edge"):
+            patches.wrap(dataset_class, name, _one_channel)
         program_class = importlib.import_module("src.edge_connect").EdgeConnect
         patches.wrap(program_class, "__init__", construct)
         patches.wrap(program_class, "train", _checked_train)
@@ -79,6 +84,21 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _to_grey(original: Callable[..., NDArray[Any]], image: NDArray[Any], **kwargs: Any) -> NDArray[Any]:
     # scikit-image used to pass a grey image through, and to ignore alpha.
     return image if image.ndim == 2 else original(image[..., :3], **kwargs)
+
+
+def _grey_or_rgb(original: Callable[..., NDArray[Any]], path: str, *args: Any, **kwargs: Any) -> NDArray[Any]:
+    # Its networks take three channels, so alpha is dropped and CMYK converted.
+    pixels = original(path, *args, **kwargs)
+    if pixels.ndim == 2 or pixels.shape[2] == 3:
+        return pixels
+    with Image.open(path) as image:
+        return np.array(image.convert("RGB"))
+
+
+def _one_channel(original: Callable[..., NDArray[Any]], *args: Any, **kwargs: Any) -> NDArray[Any]:
+    # A mask or an edge map may be saved in colour.
+    pixels = original(*args, **kwargs)
+    return pixels.max(2) if pixels.ndim == 3 else pixels
 
 
 def _file_list(original: Callable[..., Any], dataset: object, source: object) -> Any:

@@ -20,6 +20,13 @@ class Dataset:
     def load_flist(self, path):
         return np.genfromtxt(path, dtype=np.str) if Path(path).is_file() else []
 
+    def load_mask(self, path):
+        import scipy.misc
+
+        return scipy.misc.imread(path)
+
+    load_edge = load_mask
+
 
 class EdgeModel(nn.Module):
     inputs, outputs = 3, 1

@@ -265,6 +265,22 @@ def test_settings_that_cannot_train_are_refused(tmp_path, checkout, configure, c
         wrap.main([*checkout, *configure(**changes)])
 
 
+@everywhere
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "CMYK"])
+def test_images_and_masks_of_any_mode_train(tmp_path, checkout, configure, spy, capsys, mode):
+    def read(program):
+        import scipy.misc
+
+        assert scipy.misc.imread(tmp_path / "image1.png").shape == (32, 32, 3)
+        assert REAL in checkout or program.train_dataset.load_mask(tmp_path / "mask1.png").shape == (32, 32)
+
+    for path in [tmp_path / "image1.png", *tmp_path.glob("mask?.png")]:
+        Image.open(path).convert(mode).save(path, "TIFF" if mode == "CMYK" else "PNG")
+    spy.prepare = read
+    wrap.main([*checkout, *configure(MODEL=1)])
+    assert "loading error" not in capsys.readouterr().out
+
+
 def test_nothing_stays_patched(checkout, configure):
     before = torch.mean, Path.cwd(), list(sys.path), dict(os.environ)
     wrap.main([*checkout, *configure()])
