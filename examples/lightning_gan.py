@@ -5,11 +5,13 @@
 
 It learns from the 100 faces of Labeled Faces in the Wild that come with scikit-image, so nothing is downloaded. It
 writes samples.png (real faces in the top row), last.ckpt and a CSV log, and goes on from last.ckpt if there is one.
+Ctrl-C, SIGTERM and SIGHUP finish the batch and save.
 """
 
 from __future__ import annotations
 
 import argparse
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -74,6 +76,36 @@ class FaceGAN(pl.LightningModule):
             return self.G(noise.to(self.device)).cpu()
 
 
+class StopOnSignal(pl.Callback):
+    """Ends `fit` between batches, on every rank. A second Ctrl-C ends it at once."""
+
+    signalled = False
+
+    def on_train_start(self, *_: Any) -> None:
+        # Lightning puts the earlier handlers back when `fit` ends.
+        signal.signal(signal.SIGINT, self.note)
+        signal.signal(signal.SIGTERM, self.note)
+        if (
+            hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        ):  # Not under nohup.
+            signal.signal(signal.SIGHUP, self.note)
+
+    def note(self, *_: object) -> None:
+        self.signalled = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        trainer.should_stop |= trainer.strategy.reduce_boolean_decision(self.signalled, all=False)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether the file is whole, and holds only plain data: older Lightning would run any code in it."""
+    try:
+        return "optimizer_states" in torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # The unpickler has no one type for a damaged file.
+        return False
+
+
 def save_sheet(images: Tensor, columns: int, path: Path) -> None:
     sheet = images.reshape(-1, columns, SIDE, SIDE).transpose(1, 2).reshape(-1, columns * SIDE)
     picture = Image.fromarray(((sheet + 1) * 127.5).round().byte().numpy())
@@ -94,8 +126,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     torch.manual_seed(options.seed)
     faces, model, checkpoint = load_faces(), FaceGAN(), options.out / "last.ckpt"
+    if checkpoint.exists() and not is_checkpoint(checkpoint):
+        parser.error(
+            f"{str(checkpoint)!r} is damaged, or isn't a checkpoint. Delete it, or choose another --out."
+        )
     trainer = pl.Trainer(
-        callbacks=[GANStep(G=0, D=1, accumulate=options.accumulate), *guards()],
+        callbacks=[GANStep(G=0, D=1, accumulate=options.accumulate), *guards(), StopOnSignal()],
         max_steps=options.steps,
         devices=options.devices,
         logger=CSVLogger(options.out, name="logs"),

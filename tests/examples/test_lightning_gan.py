@@ -1,4 +1,5 @@
 import csv
+import signal
 
 import pytest
 import torch
@@ -31,3 +32,26 @@ def test_a_bad_option_is_refused(capsys):
     with pytest.raises(SystemExit):
         lightning_gan.main(["--accumulate", "0"])
     assert "--accumulate must be 1 or more" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_the_run_goes_on(tmp_path, capsys, monkeypatch, number):
+    def interrupt(model, *_):
+        if model.global_step == 2:
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(lightning_gan.FaceGAN, "on_train_batch_start", interrupt)
+    before = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)))
+    for reached in (3, 5):
+        lightning_gan.main(["--steps", "5", "--out", str(tmp_path)])
+        assert f"Stopped at step {reached}." in capsys.readouterr().out
+    assert list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))) == before
+
+
+def test_a_cut_off_checkpoint_is_named(tmp_path, capsys):
+    flags, path = ["--steps", "1", "--out", str(tmp_path)], tmp_path / "last.ckpt"
+    lightning_gan.main(flags)
+    path.write_bytes(path.read_bytes()[:9000])
+    with pytest.raises(SystemExit, match="2"):
+        lightning_gan.main(flags)
+    assert "last.ckpt' is damaged" in capsys.readouterr().err
