@@ -144,7 +144,6 @@ ENDINGS = {
     "then an unknown error": (SPLIT + UNKNOWN, None),
     "a script's warning": (f"train.py:7: UserWarning: {OOM}" + traceback(CUDNN), "library-failure"),
     "printed": (PRINTED + LABEL, "class-range"),
-    "printed, then an unknown error": (PRINTED + PROGRESS + UNKNOWN, None),
     "logged with its traceback": (traceback(OOM) + PROGRESS + LABEL, "class-range"),
     "a label caught on a CPU": (LABEL + PROGRESS + traceback(OOM), "device-memory"),
     # These weren't survived, or nothing else happened.
@@ -154,6 +153,14 @@ ENDINGS = {
     "buffered progress": (
         traceback(OOM) + PROGRESS + traceback("ChildFailedError:") + UNKNOWN,
         "device-memory",
+    ),
+    "printed, and then another rank's progress": (
+        PRINTED + PROGRESS + traceback("ChildFailedError:"),
+        "device-memory",
+    ),
+    "the watchdog, and then another rank's progress": (
+        "Watchdog caught collective operation timeout\n" + PROGRESS + traceback("ChildFailedError:"),
+        "ddp-timeout",
     ),
     "printed by a rank that quit": (PRINTED + traceback(PEER), "device-memory"),
     "standard error logged as warnings": (

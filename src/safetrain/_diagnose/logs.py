@@ -50,7 +50,7 @@ def scan(chunks: Iterable[bytes]) -> Log:
     """The first and the last sighting of each known error, in the log's order."""
     found: dict[str, list[Sighting]] = {}
     tail, offset, line = b"", 0, 1
-    traceback = progress = -1
+    traceback = -1
     for chunk in chunks:
         text = _uncoloured(tail + chunk.replace(b"\0", b""))
         letters = _letters(text, distinct_lines=len(text) >= CHUNK // 4)
@@ -62,10 +62,10 @@ def scan(chunks: Iterable[bytes]) -> Log:
                 if not seen or offset + match.start() > seen[-1].offset:
                     seen[1:] = [_sighting(known, match, offset, line)]
         if (start := text.rfind(survived.TRACEBACK)) >= 0:
-            traceback, progress = offset + start, max(progress, survived.last_progress(text, start, offset))
+            traceback = offset + start
         done = max(len(text) - _OVERLAP, 0)
         tail, offset, line = text[done:], offset + done, line + text.count(b"\n", 0, done)
-    return Log(sorted(chain(*found.values()), key=lambda sighting: sighting.offset), traceback, progress)
+    return Log(sorted(chain(*found.values()), key=lambda sighting: sighting.offset), traceback)
 
 
 def _sighting(known: Known, match: re.Match[bytes], offset: int, line: int) -> Sighting:

@@ -54,7 +54,6 @@ def is_lasting(sighting: Sighting) -> bool:
 class Log:
     sightings: Sequence[Sighting]
     traceback: int  # The offset of the last one, or -1.
-    progress: int  # That of the last sign of training before it.
 
     def survived(self, sighting: Sighting) -> bool:
         """Whether the run went on after this, and ended by something else."""
@@ -65,7 +64,5 @@ class Log:
         if sighting.warned:
             return self.traceback > start or any(not other.warned for other in later)
         causes = [other for other in later if other.raised and other.known.depth is Depth.CAUSE]
-        if not sighting.raised:
-            return bool(causes) or max([self.progress, *(other.progress for other in later)]) > start
-        # Buffered progress is also printed after a fatal traceback, and before the launcher's own.
-        return any(other.progress > start for other in causes)
+        # Progress is also printed after a fatal error: from a buffer, or by another rank.
+        return any(not sighting.raised or other.progress > start for other in causes)
