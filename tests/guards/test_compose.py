@@ -21,6 +21,18 @@ from tests.guards.support import LikeCudnn, assert_same, batch, footprint, net
 LABELS = torch.tensor([0, 1, 2, 3, 0, 1, 2, 3])
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_mode_error_comes_before_any_player_of_the_phase_steps(accumulate):
+    G, D, x = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval(), torch.randn(8, 4)
+    opt_g, opt_d = (torch.optim.SGD(network.parameters(), 1.0) for network in (G, D))
+    before = copy.deepcopy([G.state_dict(), D.state_dict()])
+    with mode_guard(G, D), pytest.raises(ModeError):
+        fake = G(x)
+        updates = {"G": (D(fake).sin().mean(), opt_g), "D": (D(fake.detach()).cos().mean(), opt_d)}
+        safetrain.gan_step(updates, accumulate=accumulate)
+    torch.testing.assert_close([G.state_dict(), D.state_dict()], before)
+
+
 class Conditional(nn.Module):
     def __init__(self, rnn=False):
         super().__init__()

@@ -79,13 +79,12 @@ def test_short_cuts():
 
 
 @pytest.mark.parametrize("seed", [None, torch.tensor(3.0)])
-@pytest.mark.parametrize("everything", [False, True])
-def test_the_engine_is_called_as_torch_calls_it(seed, everything):
+def test_the_engine_is_called_as_torch_calls_it(seed):
     x, other = leaf(), leaf()
     loss = (x * other).sum()
-    nodes.backward(loss, seed, () if everything else (x,), True)
+    nodes.backward(loss, seed, (x,), True)
     torch.testing.assert_close(x.grad, other * (1 if seed is None else seed))
-    assert (other.grad is not None) == everything
+    assert other.grad is None
     nodes.backward(loss, seed, (x,), False)
     with pytest.raises(RuntimeError, match=nodes.FREED):
         loss.backward()

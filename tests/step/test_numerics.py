@@ -126,7 +126,7 @@ class Embeddings(nn.Module):
         return (torch.ones(3, 5, 4) + (self.a[None] + self.b[None])).sin().mean()
 
 
-@pytest.mark.parametrize("how", ["sum", "accumulate", "clip", "scaler"])
+@pytest.mark.parametrize("how", ["sum", "accumulate", "clip", "scaler", "optimizer"])
 def test_gradients_that_share_their_memory(how):
     net = Embeddings()
     opt, loss = sgd(net), net()
@@ -138,6 +138,9 @@ def test_gradients_that_share_their_memory(how):
     elif how == "accumulate":
         for _ in range(3):
             gan_step(net=(net(), opt), accumulate=3)
+    elif how == "optimizer":  # which changes its gradients in place
+        expected = after_step(loss * 1.5, net)
+        gan_step(net=(net(), sgd(net, momentum=0.5, nesterov=True, foreach=True)))
     elif how == "clip":
         gan_step(net=(net(), opt), clip_norm=0.01)
     else:
@@ -260,6 +263,26 @@ def test_the_scale_updates_once_a_call_and_waits_for_held_gradients():
         scales.append(scaler.get_scale())
     assert scales == [4, 4, 8]
     assert_weights(expected, a, b, **LOOSE)
+
+
+def test_an_overflow_spoils_its_whole_window_and_the_windows_stay_in_step():
+    a, b, x = mlp().float(), mlp().float(), data().float()
+    opt_a, opt_b, before = sgd(a), sgd(b), weights(a)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    seen = []
+    for call in range(4):
+        if call == 2:
+            assert_weights(before, a)
+            expected = after_step(a(x).mean(), a)
+        report = gan_step(
+            a=(a(x).mean() * (1e30 if call == 0 else 1), opt_a),
+            b=(b(x).mean(), opt_b),
+            accumulate=2,
+            scaler=scaler,
+        )
+        seen.append((report.stepped, report.skipped, scaler.get_scale() / 2**39))
+    assert seen == [((), (), 2), (("b",), ("a",), 1), ((), (), 1), (("a", "b"), (), 1)]
+    assert_weights(expected, a, **LOOSE)
 
 
 def test_a_disabled_scaler_and_float16_parameters():

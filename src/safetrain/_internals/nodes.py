@@ -36,7 +36,7 @@ def backward(loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain:
     """`torch.autograd.backward` for a scalar. Its checks of the arguments take a twentieth of a tiny step."""
     autograd: Any = torch.autograd
     if has_torch_function((loss, *inputs)):
-        autograd.backward(loss, seed, retain_graph=retain, inputs=inputs or None)
+        autograd.backward(loss, seed, retain_graph=retain, inputs=inputs)
     else:
         seeds = (torch.ones_like(loss) if seed is None else seed,)
         autograd._engine_run_backward(

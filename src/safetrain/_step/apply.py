@@ -144,7 +144,7 @@ class Phase:
             return
         if skips >= SKIPS_IN_A_ROW:
             raise NonFiniteError(
-                f"{fault}, and {names} has now been skipped {skips} times in a row, so training has stalled. {cure}"
+                f"{fault}, so {names} didn't step. That is {skips} times in a row, so training has stalled. {cure}"
             )
         if any(engine.ledger.skips == 1 for engine in self.gradients):
             warn(
@@ -154,7 +154,10 @@ class Phase:
 
     def _apply(self, overflowed: list[Engine], scaler: Scaling | None, piece: Piece | None) -> None:
         sound = [engine for engine in self.gradients if engine not in overflowed]
-        due = [engine for engine in sound if engine.ledger.count + 1 >= self.options.accumulate]
+        # An overflow stays in its window to the end, so that the players' windows stay in step.
+        held = [engine for engine in self.gradients if engine.ledger.count + 1 < self.options.accumulate]
+        overflowed = [engine for engine in overflowed if engine not in held]
+        due = [engine for engine in sound if engine not in held]
         for engine in due:
             if engine.ledger.count:
                 gradients.scale(self.gradients[engine], 1 / (engine.ledger.count + 1))
@@ -171,10 +174,9 @@ class Phase:
         for engine in overflowed:
             engine.ledger.drop_window()
             engine.skip()
-        for engine in sound:
-            if engine not in due:
-                engine.ledger.window = self.gradients[engine]
-                engine.ledger.count += 1
+        for engine in held:
+            engine.ledger.window = self.gradients[engine]
+            engine.ledger.count += 1
         if overflowed:
             self.report.skipped = self._names(overflowed)
         done: list[Engine] = []

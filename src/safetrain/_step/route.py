@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge
 from safetrain._errors import FreedGraphError, LossError, LostGradientError, ModeError, SafeTrainError
 from safetrain._internals import nodes
 from safetrain._internals.nodes import Node
+from safetrain._step.gradients import separate
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import LEDGERS, parameters_of
 from safetrain._step.reentrant import Containment, may_hold
@@ -101,9 +102,8 @@ class Route:
     def backward(self, seed: Tensor | None, *, retain: bool) -> dict[int, Tensor]:
         """The gradient of each parameter that gets one, by id. `.grad` is None before and after."""
         update = self.update
-        inputs: tuple[Any, ...] = ()  # every leaf, which spares torch its search for the way to them
-        if len(self.reached) < len(self.graph.leaves) or self.graph.custom:
-            inputs = tuple(map(nodes.variable, self.reached.values()))
+        # Named even if they are all the leaves: mode_guard takes that to mean that their gradients will be used.
+        inputs: tuple[Any, ...] = tuple(map(nodes.variable, self.reached.values()))
         try:
             if self.hidden:
                 inputs += tuple(GradientEdge(node, 0) for node in self.suspects())
@@ -123,6 +123,7 @@ class Route:
                 parameter.grad = None
         if len(gradients) != len(self.reached) or self.hidden:
             self._check_delivery(gradients)
+        separate(gradients)
         return gradients
 
     def _check_delivery(self, gradients: Mapping[int, Tensor]) -> None:

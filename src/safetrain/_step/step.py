@@ -176,7 +176,6 @@ class _Call:
             losses[route.update.name], seeds[route] = route.value(), self._seed(route.loss, share)
         for route, found in self.retention.differentiate(routes, seeds, later):
             update = route.update
-            gradients.separate(found)
             if self.scaling is not None:
                 _unscale(update.name, found, self.scaling.scale(route.loss.device))
             tally.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
