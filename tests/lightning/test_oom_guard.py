@@ -486,10 +486,9 @@ def test_values_logged_from_the_report_are_the_whole_batchs(alternate):
     class Module(ManualGAN):
         def after(self, report):
             self.log_dict({"norm": report.grad_norms["G"], "number": report.grad_norms["D"].item()})
-            self.log_dict({"stepped": float("G" in report.stepped), "loss": report.losses["G"]})
+            self.log("loss", report.losses["G"])
 
     plain, tight = (Module(each, alternate=alternate, accumulate=2) for each in (None, Tight(3)))
     wanted, got = fit(plain)[1], fit(tight, OOMGuard(**SPLIT))[1]
-    assert got.values("stepped") == [0, 1, 0, 1, 0]
     for key in "norm", "number", "loss":
         assert got.values(key) == pytest.approx(wanted.values(key), abs=1e-5), key

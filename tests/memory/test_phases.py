@@ -206,6 +206,26 @@ def test_sampling_inside_a_guarded_step_has_its_own_plan():
     assert (sample.plan.micro_batch, step.plan.micro_batch) == (2, None)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"reduction": "sum"},
+        {"state": [nn.Identity()]},
+        {"rungs": ["recompute"]},
+        {"min_batch": 2},
+        {"batch_multiple": 2},
+    ],
+)
+def test_an_outer_guard_must_have_the_inner_ones_options(options):
+    game = Game()
+    expected = game.expected()
+    inner = oom_guard(game.G, game.D, **options)(lambda: gan_step(game.updates()))
+    with pytest.raises(safetrain.UsageError, match=f"would ignore its {next(iter(options))}"):
+        oom_guard(game.G, game.D)(lambda: inner())()
+    oom_guard(game.G, game.D, **options)(lambda: inner())()
+    game.check(expected)
+
+
 def cropping(room, **options):
     @oom_guard(nn.Identity(), rungs=["resolution"], min_resolution=8, multiple_of=4, **options)
     def step(image, labels, history=None):

@@ -57,8 +57,8 @@ def test_a_rebuilt_number(read, used):
         fake = game.G(x)
         d_loss = game.d_loss(fake)
         number = read(d_loss.detach())
-        weight = 1 / number if used else 0.1
-        gan_step(D=(d_loss, game.opt_d), G=(lambda: fail() or game.g_loss(fake) * weight * 10, game.opt_g))
+        weight = number if used else 1 / 3
+        gan_step(D=(d_loss, game.opt_d), G=(lambda: fail() or game.g_loss(fake) * weight * 3, game.opt_g))
 
     with announced("comes from the new weights", expected=used):
         step(game.x)

@@ -1,5 +1,6 @@
 """Splitting arguments and merging results."""
 
+import contextlib
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -265,7 +266,7 @@ def test_an_argument_whose_graph_is_not_needed_is_split():
     assert_weights(expected, game.D)
 
 
-@pytest.mark.parametrize("kind", [list, tuple, lambda labels: list(torch.tensor(labels))])
+@pytest.mark.parametrize("kind", [list, lambda labels: list(torch.tensor(labels))])
 def test_labels_that_are_not_a_tensor(kind):
     network, x, labels = mlp(), data(4), [3, 0, 2, 1]
     expected, optimizer = after_step(network(x)[range(4), labels].mean(), network), sgd(network)
@@ -280,14 +281,42 @@ def test_labels_that_are_not_a_tensor(kind):
     assert_weights(expected, network)
 
 
-def test_a_pair_of_numbers_in_a_batch_of_two_is_announced():
+def test_a_list_of_two_numbers_in_a_batch_of_two_is_announced():
     def step(x, size):
         return len(size)
 
     with pytest.warns(safetrain.SplitWarning, match="batch_dim={'size': None}"):
-        split(1)(step)(data(2), (8, 8))
-    assert split(1, batch_dim={"size": None})(step)(data(2), (8, 8)) == 4
-    assert split(1, batch_dim={"size": 0})(step)(data(2), (8, 8)) == 2
+        split(1)(step)(data(2), [8, 8])
+    assert split(1, batch_dim={"size": None})(step)(data(2), [8, 8]) == 4
+    assert split(1, batch_dim={"size": 0})(step)(data(2), [8, 8]) == 2
+
+
+@pytest.mark.parametrize("count", [2, 4, 6])
+def test_a_tuple_of_numbers_is_passed_whole(count):
+    numbers = tuple(range(count))
+
+    @split(count // 2)
+    def step(x, settings):
+        assert settings["weights"] == numbers
+        return settings["weights"]
+
+    announced = pytest.warns(safetrain.SplitWarning, match="whole tuple of numbers in settings")
+    with announced if count > 4 else contextlib.nullcontext():
+        assert step(data(count), {"weights": numbers}) == numbers
+
+
+def test_a_list_of_scalars_is_one_a_sample_unless_it_is_short():
+    x = data(10)
+    torch.testing.assert_close(split(5)(lambda x: [*x.sum(1)])(x), [*x.sum(1)])
+    with pytest.warns(safetrain.SplitWarning, match="so they are averaged"):
+        torch.testing.assert_close(split(2)(lambda x: [x.mean(), -x.mean()])(x), [x.mean(), -x.mean()])
+
+
+def test_a_result_that_fits_two_batch_dimensions():
+    x, tokens = torch.randn(6, 3), torch.randn(5, 6)
+    step = split(3, batch_dim={"tokens": 1})(lambda x, tokens: (x * 2, tokens * 2))
+    with pytest.warns(safetrain.SplitWarning, match="in dimension 0"):
+        torch.testing.assert_close(step(x, tokens), (x * 2, tokens * 2))
 
 
 @pytest.mark.parametrize("stacked", [False, True])

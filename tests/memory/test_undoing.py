@@ -188,6 +188,27 @@ def test_running_state_in_a_frozen_parameter(fault, when):
     assert_weights(weights(right), network)
 
 
+def test_an_average_that_a_steps_hook_keeps_raises_no_alarm():
+    network = mlp()
+    right, average, optimizer = (
+        copy.deepcopy(network),
+        copy.deepcopy(network).requires_grad_(False),
+        sgd(network),
+    )
+    expected = weights(average)
+    optimizer.register_step_post_hook(
+        lambda *_: torch._foreach_lerp_([*average.parameters()], weights(network), 0.1) and None
+    )
+    step = oom_guard(network, average, rungs=["split"])(
+        lambda x: fits(3, x) or gan_step(net=(network(x).mean(), optimizer))
+    )
+    for x in data(), data():
+        step(x)
+        descend(right(x).mean(), right)
+        torch._foreach_lerp_(expected, weights(right), 0.1)
+    assert_weights(expected, average)
+
+
 def test_a_frozen_network_is_not_copied():
     vgg = nn.Linear(500, 500).requires_grad_(False)
     step, x = oom_guard(vgg)(vgg.forward), torch.zeros(1, 500)

@@ -10,12 +10,16 @@ from safetrain._memory.snapshot import Scope
 
 def split(history: History, batch: Batch, count: int, sizes: list[int]) -> None:
     head = f"{history.name} runs its {count} samples in {len(sizes)} pieces to fit in memory"
-    if (name := batch.doubt()) is not None:
+    if (doubt := batch.doubt()) is not None:
+        name, is_split = doubt
         history.warn_once(
             SplitWarning,
             "doubt",
             f"{head}, and splits {name} too, since it has as many numbers. Say which is meant: "
-            f"batch_dim={{{name!r}: 0}} for one a sample, or batch_dim={{{name!r}: None}} to pass it whole.",
+            f"batch_dim={{{name!r}: 0}} for one a sample, or batch_dim={{{name!r}: None}} to pass it whole."
+            if is_split
+            else f"{head}, and gives each the whole tuple of numbers in {name}. If that has one number a sample, "
+            f"make it a list or a tensor. If not, say batch_dim={{{name!r}: None}}.",
         )
     if history.steps_itself:
         history.warn_once(

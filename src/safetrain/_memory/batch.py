@@ -15,6 +15,8 @@ from safetrain._errors import UsageError
 from safetrain._memory import resolution, trees
 from safetrain._memory.options import Options, Size
 
+FEW = 4  # so many numbers are as likely to be a size, or a few losses, as one for each sample
+
 
 def length(value: Any, dim: int) -> int | None:
     """The size of a tensor or array along the batch's dimension."""
@@ -30,8 +32,8 @@ def is_list_of_samples(value: object, count: int, dim: int) -> bool:
     """Whether this has one item a sample, like file names. `[images, labels]` hasn't, even in a batch of two."""
     if not isinstance(value, list | tuple) or len(value) != count:
         return False
-    # Names and labels come as tuples from `zip(*samples)`. Any other tuple is a record.
-    if isinstance(value, tuple) and not (is_numbers(value) or all(isinstance(item, str) for item in value)):
+    # Names come as tuples from `zip(*samples)`. Any other tuple is a record, such as a size or some loss weights.
+    if isinstance(value, tuple) and not all(isinstance(item, str) for item in value):
         return False
     if any(isinstance(item, nn.Module | nn.Parameter | Optimizer) for item in value):
         return False
@@ -39,7 +41,7 @@ def is_list_of_samples(value: object, count: int, dim: int) -> bool:
     return not inside or any(length(tensor, dim) != count for tensor in inside)
 
 
-def is_numbers(value: object) -> bool:
+def _is_numbers(value: object) -> bool:
     """Whether this is a list or a plain tuple of single numbers."""
     return (isinstance(value, list) or type(value) is tuple) and all(
         isinstance(item, Real) or (isinstance(item, Tensor) and not item.dim()) for item in value
@@ -100,13 +102,25 @@ class Batch:
             )
         return count
 
-    def doubt(self) -> str | None:
-        """An argument that is taken for samples, and might as well be a size or a range."""
+    def doubt(self) -> tuple[str, bool] | None:
+        """An argument with as many numbers as the batch has samples, if that may be chance, and whether it is split."""
         named = self._options.batch_dim if isinstance(self._options.batch_dim, Mapping) else ()
-        for name, dim, value in self._named() if self.size <= 3 else ():
-            if dim is not None and name not in named and is_numbers(value) and len(value) == self.size:
-                return name
+        for name, dim, value in self._named():
+            for item, _ in trees.walk(value) if dim is not None else ():
+                if _is_numbers(item) and len(item) == self.size:
+                    split = isinstance(item, list)
+                    if (
+                        (self.size < FEW and item is value and name not in named)
+                        if split
+                        else self.size > FEW
+                    ):
+                        return name, split
         return None
+
+    def dims(self) -> list[int]:
+        """The dimensions in which the arguments' tensors have their samples, in the arguments' order."""
+        found = [dim for _, dim, value in self._named() if dim is not None and trees.tensors(value)]
+        return list(dict.fromkeys(found))
 
     def take(self, start: int, stop: int) -> Batch:
         return self._with(

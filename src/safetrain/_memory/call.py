@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from safetrain._diagnose.notes import annotate
-from safetrain._errors import FreedGraphError, SplitWarning, UsageError
+from safetrain._errors import FreedGraphError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
 from safetrain._memory import announce, resolution
 from safetrain._memory.activations.offload import can_offload, offloading
 from safetrain._memory.activations.recompute import can_recompute, recomputing
@@ -59,7 +59,6 @@ class Call:
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
         self._runs = self._moves = 0
-        self._prints: list[str] | None = None
 
     def run(self) -> Any:
         history = self.history
@@ -91,17 +90,20 @@ class Call:
     def _check_frozen(self) -> None:
         running, scope = self.history.running, self.scope
         self._insist(
-            partial(running.learn, scope.frozen, self._prints or (), scope.stepped, self.work.skipped),
+            partial(running.compare, scope.frozen, scope.stepped),
             "has finished, and its updates are applied, but there is no room to read its frozen parameters.",
         )
+        if not self.work.skipped:  # that was rolled back, which hides changes
+            running.count()
         if self._runs > 1 or self.work.skipped:
             announce.frozen(self.history, scope)
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
+        merger = Merger(
+            self.options, self.given.dims(), self.history.shapes, partial(announce.unsure, self.history)
+        )
         return self._insist(
-            lambda: Merger(self.options, self.history.shapes, partial(announce.unsure, self.history)).merge(
-                results
-            ),
+            partial(merger.merge, results),
             "finished every piece, and its updates are applied, but there is no room to join its results. Return "
             "less, or move the results to the CPU inside the function.",
         )
@@ -206,14 +208,13 @@ class Call:
 
     def _span(self) -> Span:
         if self.work.span is None and self._runs:
-            self.arguments.restore(
-                self.scope.stepped
-            )  # a failed attempt may have taken things out of the batch
+            # A failed attempt may have taken things out of the batch.
+            self.arguments.restore(self.scope.stepped)
         return self.work.span or (0, self.given.size)
 
     def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
-        if self._prints is None:
-            self._prints = self.history.running.prints(self.scope.frozen)
+        if not self._runs:
+            self.history.running.watch(self.scope.frozen)
         batch, arguments = self._at(plan.resolution)
         weight = sum(tensor.nbytes for tensor in self.arguments.tensors if tensor.layout is torch.strided)
 
@@ -359,10 +360,14 @@ class Call:
     def _abandon(self, error: BaseException) -> None:
         work = self.work
         try:
-            with contextlib.suppress(
-                RuntimeError, MemoryError
-            ):  # the device may be beyond use; `error` says why
+            # The device may be beyond use, and `error` says why.
+            with contextlib.suppress(RuntimeError, MemoryError):
                 work.undo()
+            if (
+                isinstance(error, SafeTrainError | SafeTrainWarning)
+                and getattr(error, "report", None) is None
+            ):
+                error.report = self._applied()  # type: ignore[union-attr]
             if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):
                 annotate(error)
                 if (plan := self.history.plan) != Plan():

@@ -19,7 +19,7 @@ from safetrain._memory.call import Call
 from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
 from safetrain._memory.networks import networks_of
-from safetrain._memory.options import Options, Rung, Shrink, check_function, read_options
+from safetrain._memory.options import Options, Rung, Shrink, check_function, check_nested, read_options
 from safetrain._step import piece
 
 P = ParamSpec("P")
@@ -135,7 +135,9 @@ class Guarded(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         function: Callable[..., R] = self._function
         # Inside another guard's step, the outer guard owns the phases, and recovers for both.
-        if piece.current.get() is not None and torch.is_grad_enabled():
+        outer: Any = piece.current.get()
+        if outer is not None and torch.is_grad_enabled():
+            check_nested(self._history.name, self._options, outer.options)
             return function(*args, **kwargs)
         modules, batch = self._options.modules, tuple(args)
         if self._of_instance:

@@ -55,7 +55,7 @@ class Look:
         self._kind = _kind(moved, fraction)
         self._lasting = self._ahead = False
         self._strangers = Strangers(scope)
-        self.rebuilt = Rebuilt(moved, fraction)
+        self.rebuilt = Rebuilt(moved)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -113,7 +113,8 @@ class Look:
                 "lasting",
                 f"To fit in memory, {self._history.name} ran several times, so a value that it returns, logs or stores "
                 "after a gan_step comes from the weights on the other side of that step. The updates are as meant. "
-                "Store the value before the gan_step, or run a stepped network outside the guarded function.",
+                "Take losses from the report, put other values in a buffer, a state= object or self.log before the "
+                "gan_step, and run a stepped network outside the guarded function.",
             )
 
     def check_strangers(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from safetrain._memory import trees
-from safetrain._memory.batch import is_array, is_list_of_samples, length
+from safetrain._memory.batch import FEW, is_array, is_list_of_samples, length
 from safetrain._memory.options import Options
 from safetrain._step.report import StepReport
 
 Parts = Sequence[tuple[Any, int]]  # each piece's result, and its number of samples
 Path = tuple[Any, ...]  # the keys that lead to a part of a result
 
-_FEW = 4
+_MOST = 4  # counts of samples, and levels of nesting, for which shapes are remembered
 
 
 def detached(result: Any) -> Any:
@@ -36,7 +36,7 @@ class Shapes:
         """The lengths of the vectors that it was seen to build from single numbers."""
 
     def note(self, result: Any, count: int) -> None:
-        if count not in self.by_count and len(self.by_count) < _FEW:
+        if count not in self.by_count and len(self.by_count) < _MOST:
             self.by_count[count] = dict(_shapes(result, ()))
 
     def is_fixed(self, path: Path, dim: int, count: int) -> bool | None:
@@ -54,17 +54,18 @@ def _shapes(value: Any, path: Path) -> Iterator[tuple[Path, Sequence[int]]]:
         return
     if isinstance(value, list | tuple):
         yield path, (len(value),)
-    if len(path) < _FEW and len(items := trees.children(value) or {}) <= 64:
+    if len(path) < _MOST and len(items := trees.children(value) or {}) <= 64:
         for key, item in items.items():
             yield from _shapes(item, (*path, key))
 
 
 class Merger:
-    def __init__(self, options: Options, shapes: Shapes, unsure: Callable[[str], None]) -> None:
-        """`unsure` is told of a result that may not be merged as was meant."""
+    def __init__(
+        self, options: Options, dims: Sequence[int], shapes: Shapes, unsure: Callable[[str], None]
+    ) -> None:
+        """`dims` are where the arguments have their samples. `unsure` is told of a result that is in doubt."""
         self._shapes = shapes
-        given = options.batch_dim.values() if isinstance(options.batch_dim, Mapping) else (options.batch_dim,)
-        self._dims = [*(dim for dim in given if dim is not None), 0]
+        self._given, self._dims = dims, list(dict.fromkeys([*dims, 0]))
         self._mean = options.reduction == "mean"
         self._unsure = unsure
 
@@ -93,6 +94,10 @@ class Merger:
             return (
                 sum(values) if all(isinstance(value, Integral) for value in values) else self._average(parts)
             )
+        if isinstance(last, tuple | list) and all(
+            value is last for value in values
+        ):  # passed whole, and returned
+            return last
         samples = all(is_list_of_samples(value, count, self._dims[0]) for value, count in parts)
         samples = samples and self._has_samples(parts, path, 0)
         if samples or (isinstance(last, list) and len(set(map(len, values))) > 1):
@@ -116,16 +121,19 @@ class Merger:
             return True
         if (fixed := self._shapes.is_fixed(path, dim, count)) is not None:
             return not fixed
-        if isinstance(last, tuple):  # a record, unless it has names
-            return all(isinstance(item, str) for item in last)
+        if isinstance(last, tuple):  # of names
+            return True
         if isinstance(last, list):
-            tensors = trees.tensors(last)
-            if tensors and not any(tensor.dim() for tensor in tensors):  # losses
+            if 1 < count <= FEW and all(isinstance(item, Tensor) and not item.dim() for item in last):
+                self._unsure(
+                    f"a list of {count} scalars for each piece of {count} samples, so they are averaged. Return losses "
+                    "in a tuple or a dict"
+                )
                 return False
             doubtful = all(isinstance(item, float) for item in last)
         else:
             doubtful = last.ndim == 1 and count in self._shapes.stacked
-        if doubtful and 1 < count <= _FEW:
+        if doubtful and 1 < count <= FEW:
             self._unsure(
                 f"{count} numbers for each piece of {count} samples, so they are concatenated. To have them averaged, "
                 "return each on its own in a tuple or a dict"
@@ -139,11 +147,18 @@ class Merger:
     def _tensors(self, parts: Parts, path: Path) -> Tensor:
         values = [value for value, _ in parts]
         first = values[0]
-        for dim in self._dims:
-            if all(length(value, dim) == count for value, count in parts) and self._has_samples(
-                parts, path, dim
-            ):
-                return torch.cat(values, dim)
+        fitting = [
+            dim
+            for dim in self._dims
+            if all(length(value, dim) == count for value, count in parts)
+            and self._has_samples(parts, path, dim)
+        ]
+        if fitting:
+            if len({dim % first.dim() for dim in fitting if dim in self._given}) > 1:
+                self._unsure(
+                    f"a tensor of shape {tuple(first.shape)}, whose samples it takes to be in dimension {fitting[0]}"
+                )
+            return torch.cat(values, fitting[0])
         if uneven := [dim for dim in range(first.dim()) if len({length(value, dim) for value in values}) > 1]:
             return torch.cat(values, uneven[0])
         if first.dtype is torch.bool:

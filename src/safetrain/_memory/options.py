@@ -149,3 +149,20 @@ def check_function(function: Any, options: Options) -> inspect.Signature:
                 f"{', '.join(signature.parameters) or 'none'}."
             )
     return signature
+
+
+def check_nested(name: str, inner: Options, outer: Options) -> None:
+    """The outer guard recovers for both, so it must heed what the inner one was told about the maths."""
+    lacks = {"state": not set(map(id, inner.state)) <= set(map(id, outer.state))}
+    if "split" in outer.rungs:
+        lacks |= {
+            "rungs": "split" not in inner.rungs,
+            "reduction": inner.reduction != outer.reduction,
+            "min_batch": inner.min_batch > outer.min_batch,
+            "batch_multiple": outer.batch_multiple % inner.batch_multiple != 0,
+        }
+    if options := [option for option, lacking in lacks.items() if lacking]:
+        raise UsageError(
+            f"{name} runs inside another oom_guard, which recovers for both, and would ignore its "
+            f"{' and '.join(options)}. Give the outer guard the same, or remove one of the two."
+        )

@@ -29,11 +29,11 @@ _IGNORES_VALUES = (
     "randint_like",
 )
 _USES_ONLY_THE_FIRST = ("to", "type_as", "expand_as", "view_as", "reshape_as")
-_READS = ("item", "tolist", "__float__", "numpy", "__array__")
+_READS = ("item", "tolist", "__float__")
 
 
 class Rebuilt(TorchFunctionMode):
-    def __init__(self, moved: Sequence[Sequence[Tensor]], fraction: float) -> None:
+    def __init__(self, moved: Sequence[Sequence[Tensor]]) -> None:
         """`moved` has the parameters that each phase already applied has stepped."""
         self.paused = False
         self.stacked: set[int] = set()
@@ -42,8 +42,9 @@ class Rebuilt(TorchFunctionMode):
         self._marked = WeakIdKeyDictionary()
         self._written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._early: set[int] = set()
-        self._read = False  # whether a marked value has become a Python number
-        self._innocent = {fraction}
+        self._numbers: dict[
+            int, float
+        ] = {}  # read from marked tensors, by id. Python's arithmetic can't be followed.
         self.reach(0)
 
     def reach(self, phase: int, restored: Iterable[Tensor] = ()) -> None:
@@ -65,9 +66,7 @@ class Rebuilt(TorchFunctionMode):
     def _affects(self, value: object) -> bool:
         if isinstance(value, Tensor):
             return id(viewed(value)) in self._early or value in self._marked
-        # Numbers can't be followed. A suspect is new since one was read, and has more digits than people type.
-        suspect = self._read and isinstance(value, float) and value not in self._innocent
-        return suspect and float(f"{value:.6g}") != value
+        return id(value) in self._numbers
 
     def reached(self, buffer: Tensor) -> bool:
         """As `affects`, and also if it was written through a view or `.data`."""
@@ -94,10 +93,9 @@ class Rebuilt(TorchFunctionMode):
         if name in ("stack", "tensor") and result.dim() == 1 and result.is_floating_point():
             self.stacked.add(len(result))
         if name in _READS and self._affects(args[0]):
-            self._read = True
-        elif name in _READS or not self._read:
-            numbers = leaves((result,) if name in _READS else (args, kwargs))
-            self._innocent.update(number for number in numbers if isinstance(number, float))
+            self._numbers.update(
+                (id(number), number) for number in leaves((result,)) if isinstance(number, float)
+            )
         operands = args[:1] if name in _USES_ONLY_THE_FIRST else (args, kwargs)
         self.derive(args[0] if name == "__setitem__" else result, operands)
         if (written := written_by(func, args, kwargs)) and self.affects((args[1:], kwargs)):

@@ -46,7 +46,7 @@ def shrink(
         return list(tensors)
     _require_one_size(tensors, full)
     return [
-        (_crop(tensor, size, window) if how == "crop" else _resize(tensor, size))
+        (_crop(tensor, size, window) if how == "crop" else _laid_out_like(tensor, _resize(tensor, size)))
         if tensor.dim() >= 3 and _size(tensor) == full
         else tensor
         for tensor in tensors
@@ -83,6 +83,12 @@ def _crop(tensor: Tensor, size: Size, window: tuple[float, float]) -> Tensor:
         spare = tensor.shape[dim] - side
         tensor = tensor.narrow(dim, min(spare, int(fraction * (spare + 1))), side)
     return tensor.clone()  # models call `.view` on their input
+
+
+def _laid_out_like(original: Tensor, tensor: Tensor) -> Tensor:
+    if not original.is_contiguous() and original.is_contiguous(memory_format=torch.channels_last):
+        return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor
 
 
 def _resize(tensor: Tensor, size: Size) -> Tensor:

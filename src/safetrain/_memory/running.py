@@ -29,6 +29,7 @@ class Running:
     def __init__(self) -> None:
         self._changing: set[tuple[int, str]] = set()
         self._calls = 0
+        self._before: list[str] = []
 
     def to_copy(self, frozen: Sequence[Frozen]) -> list[Frozen]:
         """Those that change, and in the first calls those that are likely to. The smallest come first."""
@@ -51,19 +52,20 @@ class Running:
     def changes(self, frozen: Frozen) -> bool:
         return (id(frozen[0]), frozen[1]) in self._changing
 
-    def prints(self, frozen: Sequence[Frozen]) -> list[str]:
-        """A short form of each one's value, if this call is to compare them."""
+    def watch(self, frozen: Sequence[Frozen]) -> None:
+        """Note a short form of each one's value, if this call is to compare them."""
         due = self._calls < _FIRST_CALLS or self._calls % _EVERY == 0
-        return [_print(tensor) for *_, tensor in frozen] if due else []
+        self._before = [_print(tensor) for *_, tensor in frozen] if due else []
 
-    def learn(
-        self, frozen: Sequence[Frozen], before: Sequence[str], stepped: set[int], skipped: bool
-    ) -> None:
-        """A call has ended. One that was `skipped` has been rolled back, which hides changes."""
-        for (layer, name, tensor), then in zip(frozen, before, strict=False):
+    def compare(self, frozen: Sequence[Frozen], stepped: set[int]) -> None:
+        """An optimizer is about to step, or the call has ended. What a step's hooks change, as for an EMA, is kept."""
+        for (layer, name, tensor), then in zip(frozen, self._before, strict=False):
             if id(tensor) not in stepped and _print(getattr(layer, name, tensor)) != then:
                 self._changing.add((id(layer), name))
-        self._calls += not skipped
+        self._before = []
+
+    def count(self) -> None:
+        self._calls += 1
 
 
 def _is_custom(layer: nn.Module) -> bool:

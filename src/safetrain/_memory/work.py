@@ -190,6 +190,7 @@ class _Run:
         last: bool,
     ) -> None:
         self.share, self.last, self.tally = fraction if job.mean else 1.0, last, tally
+        self.options = job.history.options
         self._work, self._job, self._fraction = work, job, fraction
         self._first, self._alone = first, first and last
         self._cursors = cursors  # the state in which this piece is to enter each segment
@@ -279,7 +280,9 @@ class _Run:
                 self._look.weigh(losses)
 
     def commit(self) -> None:
-        self._job.history.together.listen(ours=self._work.committed)
+        history, scope = self._job.history, self._work.scope
+        history.together.listen(ours=self._work.committed)
+        history.running.compare(scope.frozen, scope.stepped)
         self._work.committed = True
 
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
@@ -305,6 +308,7 @@ class _Run:
             work.held.forget(moved)
             work.committed = False
             work.entries.append(Snapshot(work.scope))  # with what the step and its hooks have changed
+            self._job.history.running.watch(work.scope.frozen)
 
     def scaling(self, scaler: object, *, steps: bool) -> None:
         """A GradScaler is about to be used. After an overflow its step never gets to the optimizer's."""
@@ -320,8 +324,8 @@ class _Run:
             if not self._alone:
                 raise StepsItself
             self._depth += 1
+            self.commit()
             self._work.own_steps += 1
-            self._work.committed = True
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
         if piece.current.get() is self and self._depth:

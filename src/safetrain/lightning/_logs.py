@@ -34,9 +34,7 @@ class _Entry:
 
 
 class Logs:
-    def __init__(self, sink: Any, progress: Progress, sampled: set[str]) -> None:
-        """`sampled` collects the names whose values have shown that they aren't a report's flag."""
-        self._sampled = sampled
+    def __init__(self, sink: Any, progress: Progress) -> None:
         self._sink, self._progress = sink, progress
         self._entries: list[_Entry] = []
         self._final: list[_Entry] = []
@@ -69,24 +67,22 @@ class Logs:
         for group in groups:
             last = group[-1]
             value, options = (last.value, last.options) if len(group) == 1 else _merged(group)
-            if len(group) > 1 and self._reads_report(group):
+            if len(group) > 1 and _is_a_norm(group):
                 value = last.value
             self._sink.log(last.hook, last.name, value, **options)
 
-    def _reads_report(self, group: list[_Entry]) -> bool:
-        """Whether each piece logged its report's norm, or its `"G" in report.stepped`. The last one's is right."""
-        reports = [entry.report for entry in group if entry.report is not None]
-        if len(reports) < len(group) or not isinstance(group[-1].value, Tensor):
-            return False
-        values = torch.stack([entry.value for entry in group])
-        for name in set.intersection(*(set(report.grad_norms) for report in reports)):
-            norms = torch.stack([report.grad_norms[name] for report in reports])
-            if values.is_floating_point() and torch.equal(values, norms.to(values)):
-                return True
-        *early, final = values.tolist()
-        if any(early) or final not in (0, 1):
-            self._sampled.add(group[-1].name)
-        return group[-1].name not in self._sampled and bool(reports[-1].stepped or reports[-1].skipped)
+
+def _is_a_norm(group: list[_Entry]) -> bool:
+    """Whether each piece logged a norm from its report. The last one's is the whole batch's."""
+    reports = [entry.report for entry in group if entry.report is not None]
+    last = group[-1].value
+    if len(reports) < len(group) or not (isinstance(last, Tensor) and last.is_floating_point()):
+        return False
+    values = torch.stack([entry.value for entry in group])
+    return any(
+        torch.equal(values, torch.stack([report.grad_norms[name] for report in reports]).to(values))
+        for name in set.intersection(*(set(report.grad_norms) for report in reports))
+    )
 
 
 def _merged(group: list[_Entry]) -> tuple[Any, dict[str, Any]]:

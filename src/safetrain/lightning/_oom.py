@@ -110,7 +110,6 @@ class _GuardedStep:
         self._trains = history.name == TRAINING
         self._signature = check_function(getattr(self._module, history.name), history.options)
         self._state = state
-        self._sampled: set[str] = set()
         self._metrics = metrics_in(self._module)
         self._shown: Plan | None = None if self._trains else Plan()
         self._obstacle = None
@@ -134,7 +133,7 @@ class _GuardedStep:
             return step(*args)
 
         progress = Progress()
-        logs, metrics = Logs(internals.log_sink(trainer), progress, self._sampled), Metrics(self._metrics)
+        logs, metrics = Logs(internals.log_sink(trainer), progress), Metrics(self._metrics)
         state = [*self._state, logs, metrics]
         backward = None
         with ExitStack() as stack:
