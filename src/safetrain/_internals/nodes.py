@@ -32,16 +32,19 @@ FREED = "Trying to backward through the graph a second time"
 _RELEASED = "safetrain.released"
 
 
-def backward(loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
-    """`torch.autograd.backward` for a scalar. Its checks of the arguments take a twentieth of a tiny step."""
-    autograd: Any = torch.autograd
-    if has_torch_function((loss, *inputs)):
-        autograd.backward(loss, seed, retain_graph=retain, inputs=inputs)
-    else:
+def backward(loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool, plain: bool) -> None:
+    """`torch.autograd.backward` for a scalar, whose preparations take a tenth of a tiny step.
+
+    They are left out for a `plain` graph, which has no Python Function, unless a mode or a subclass is watching.
+    """
+    if plain and not has_torch_function((loss, *inputs)):
         seeds = (torch.ones_like(loss) if seed is None else seed,)
-        autograd._engine_run_backward(
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.run_backward(
             (loss,), seeds, retain, False, inputs, allow_unreachable=True, accumulate_grad=True
         )
+    else:
+        torch.autograd.backward(loss, seed, retain_graph=retain, inputs=inputs)
 
 
 @functools.cache

@@ -23,14 +23,16 @@ _SHAPES_REMEMBERED = 256
 def discard_gradients(engines: Sequence[Engine]) -> None:
     """Set every `.grad` to None, with a warning if it can only have come from a stray backward pass."""
     for engine in engines:
-        leftovers = [parameter for parameter in engine.parameters.values() if parameter.grad is not None]
-        for parameter in leftovers:
-            parameter.grad = None
+        leftovers = 0
+        for parameter in engine.parameters.values():
+            if parameter.grad is not None:
+                parameter.grad = None
+                leftovers += 1
         if leftovers and engine.ledger.has_stepped:
             engine.ledger.warn_once(
                 LeftoverGradientWarning,
                 None,
-                f"{engine.ledger.name!r}: {len(leftovers)} of its parameters hold a gradient from a backward() "
+                f"{engine.ledger.name!r}: {leftovers} of its parameters hold a gradient from a backward() "
                 "outside gan_step. It is discarded. Remove that call, and add its loss to this update's if it "
                 "was meant to count.",
             )
@@ -41,14 +43,11 @@ def advise(routes: Sequence[Route], later: Set[int]) -> None:
 
     `later` has the ids of the parameters that only the call's later phases step.
     """
-    shape = hash(
-        tuple(
-            [
-                (route.update.name, *route.update.parameters, *route.graph.leaves, route.graph.shape)
-                for route in routes
-            ]
+    shape = 0
+    for route in routes:
+        shape = hash(
+            (shape, route.update.name, *route.update.parameters, *route.graph.leaves, route.graph.shape)
         )
-    )
     ledger = routes[0].update.engines[0].ledger
     if shape in ledger.shapes:
         return

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import UnsupportedError
-from safetrain._internals import frameworks, nodes, optimizers
+from safetrain._internals import frameworks, optimizers
 from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
 
 # These reduce or shard gradients inside their own backward or step.
@@ -44,8 +45,8 @@ class Engine:
     def scaler(self) -> Any:
         return None
 
-    def backward(self, loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
-        nodes.backward(loss, seed, inputs, retain)
+    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
+        run()
 
     def before_step(self) -> None:
         """Runs only if `has_hooks`, with the unscaled, unclipped gradients in `.grad`."""
@@ -97,9 +98,9 @@ class _Lightning(Engine):
     def scaler(self) -> Any:
         return getattr(frameworks.strategy_of(self.wrapper).precision_plugin, "scaler", None)
 
-    def backward(self, loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
+    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
         frameworks.call_trainer_hook(self.wrapper, "on_before_backward", loss)
-        nodes.backward(loss, seed, inputs, retain)
+        run()
         frameworks.call_trainer_hook(self.wrapper, "on_after_backward")
 
     def before_step(self) -> None:
@@ -122,9 +123,9 @@ class _Fabric(Engine):
     def scaler(self) -> Any:
         return getattr(frameworks.strategy_of(self.wrapper).precision, "scaler", None)
 
-    def backward(self, loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool) -> None:
+    def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
         with frameworks.fabric_backward(self.wrapper):
-            nodes.backward(loss, seed, inputs, retain)
+            run()
 
     def step(self) -> None:
         self.optimizer.step()

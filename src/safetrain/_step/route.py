@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -104,13 +105,15 @@ class Route:
         update = self.update
         # Named even if they are all the leaves: mode_guard takes that to mean that their gradients will be used.
         inputs: tuple[Any, ...] = tuple(map(nodes.variable, self.reached.values()))
+        if self.hidden:
+            inputs += tuple(GradientEdge(node, 0) for node in self.suspects())
+        run = partial(nodes.backward, self.loss, seed, inputs, retain, not self.graph.custom)
         try:
             if self.hidden:
-                inputs += tuple(GradientEdge(node, 0) for node in self.suspects())
                 with Containment(update).around(self.hidden):
-                    update.engines[0].backward(self.loss, seed, inputs, retain)
+                    update.engines[0].backward(self.loss, run)
             else:
-                update.engines[0].backward(self.loss, seed, inputs, retain)
+                update.engines[0].backward(self.loss, run)
         except RuntimeError as error:
             if (ours := _translate(update.name, error)) is None:
                 raise
