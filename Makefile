@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
+KEEP_HEAP := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=33000000
 
 .PHONY: test lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
@@ -28,6 +29,8 @@ demo-vid2vid: $(VENV)/.installed
 # Each in its own process, so that none inherits another's heap or hooks.
 bench: $(VENV)/.installed
 	for name in step memory guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+	@echo; echo "Again, with malloc keeping freed memory as CUDA's allocator does:"
+	for name in step lightning; do echo; $(KEEP_HEAP) $(BIN)/python -m benchmarks.$$name || exit; done
 
 scoreboard: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.scoreboard
