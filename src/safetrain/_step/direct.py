@@ -1,6 +1,6 @@
 """A short way through the commonest phase: one loss, one plain optimizer, and a graph that nothing else needs.
 
-It is the general way with its idle parts left out, which would take an eighth of a tiny network's step.
+It is the general way with its idle parts left out, which would take a twentieth of a tiny network's step.
 """
 
 from __future__ import annotations
