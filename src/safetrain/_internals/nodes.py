@@ -15,6 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 from torch.overrides import has_torch_function
 
+from safetrain._internals.activations import viewed
 from safetrain._packed import Packed
 from safetrain._patch import Patch
 
@@ -158,7 +159,7 @@ def saved_unchanged(node: Node) -> Iterator[Tensor]:
             if getattr(getattr(node, slot), "unpack_hook", True) is None:
                 tensor = getattr(node, slot.removeprefix("_raw"))
                 if tensor is not None:
-                    yield tensor if tensor._base is None else tensor._base
+                    yield viewed(tensor)
 
 
 def shape_of(node: Node, position: int) -> Sequence[int]:

@@ -107,14 +107,12 @@ class Batch:
         named = self._options.batch_dim if isinstance(self._options.batch_dim, Mapping) else ()
         for name, dim, value in self._named():
             for item, _ in trees.walk(value) if dim is not None else ():
-                if _is_numbers(item) and len(item) == self.size:
-                    split = isinstance(item, list)
-                    if (
-                        (self.size < FEW and item is value and name not in named)
-                        if split
-                        else self.size > FEW
-                    ):
-                        return name, split
+                if not _is_numbers(item) or len(item) != self.size:
+                    continue
+                if isinstance(item, tuple) and self.size > FEW:
+                    return name, False
+                if isinstance(item, list) and self.size < FEW and item is value and name not in named:
+                    return name, True
         return None
 
     def dims(self) -> list[int]:

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from safetrain._internals.activations import viewed
+
 _NORMS = (nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
@@ -22,7 +24,7 @@ def _plainly_strided(gradient: Tensor | None) -> Tensor | None:
 def _mend(_layer: nn.Module, _args: object, output: Tensor) -> None:
     if output.requires_grad and not torch.compiler.is_compiling():
         # An in-place ReLU on a view, which InstanceNorm returns, would bypass a hook on the view.
-        (output if output._base is None else output._base).register_hook(_plainly_strided)
+        viewed(output).register_hook(_plainly_strided)
 
 
 @contextlib.contextmanager

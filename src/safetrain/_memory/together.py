@@ -36,9 +36,8 @@ class Together:
         """Why one rank can't retry alone."""
         self._trains: bool | None = None
         self._team: ranks.Team | None = None
-        self._count: int | None = (
-            None  # of the collectives that are accounted for, while they are being counted
-        )
+        self._count: int | None = None
+        """The collectives that are accounted for, while they are being counted."""
         self._spoke = False
 
     def enter(self, scope: Scope) -> AbstractContextManager[None]:
