@@ -110,6 +110,10 @@ def test_a_module_that_calls_backward_is_told_that_it_cannot_recover(ranks):
     assert_same(agreed(ranks, "classic", ["RecoveryWarning"])["weights"], by_hand(batches(), alternate=True))
 
 
+def test_a_step_that_communicates_is_told_that_it_cannot_recover(ranks):
+    assert_same(agreed(ranks, "gathering", ["RecoveryWarning"])["weights"], by_hand(batches()))
+
+
 @pytest.mark.parametrize("name", ["gan_first", "gan_later", "automatic_first", "automatic_later"])
 def test_when_one_gives_up_both_raise(ranks, name):
     assert [rank[f"give_up_{name}"].get("error") for rank in ranks] == ["RankError", "OutOfMemoryError"]

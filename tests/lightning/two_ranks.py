@@ -107,6 +107,12 @@ def sharding():
     return {"strategy": ModelParallelStrategy(timeout=PATIENCE, **options)}
 
 
+class Gathering(GAN):
+    def training_step(self, batch, batch_idx):
+        self.all_gather(batch[1].mean())
+        return super().training_step(batch, batch_idx)
+
+
 def with_comm_hook():
     strategy = DDPStrategy(timeout=PATIENCE)
     module = Regressor()
@@ -153,6 +159,7 @@ SCENARIOS = {
     ),
     "automatic_hook": with_comm_hook,
     "classic": lambda: fit(ClassicGAN(), split(), ddp={"find_unused_parameters": True}),
+    "gathering": lambda: fit(Gathering(), step(), split()),
     "give_up_gan_first": lambda: fit(GAN(tight(room=0)), step(), split()),
     "give_up_gan_later": lambda: fit(GAN(tight("backward", 2, room=0), alternate=True), step(), split()),
     "give_up_automatic_first": lambda: fit(Regressor(tight(room=0)), split()),
