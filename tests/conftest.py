@@ -3,10 +3,17 @@ import contextlib
 import pytest
 import torch
 
+from tests import standin
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    for mark in item.iter_markers("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device, or the stand-in")
+        if standin.is_active() and (lacking := mark.kwargs.get("real")):
+            pytest.skip(f"the stand-in has no {lacking}")
+        if not standin.is_active() and (control := mark.kwargs.get("standin")):
+            pytest.skip(f"only the stand-in can {control}")
 
 
 @pytest.fixture(autouse=True)

@@ -25,5 +25,5 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
         env:
-          # torch's CUDA libraries take several GB, and a runner's disk is small.
-          PIP_NO_CACHE_DIR: "1"
+          # The GPU stand-in needs torch's CPU build, which PyPI lacks for Linux.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

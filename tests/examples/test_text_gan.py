@@ -44,7 +44,7 @@ def test_command_line(capsys):
         text_gan.main(["--steps", "0"])
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real="cuDNN")
 def test_on_cudnn(corpus):
     with pytest.raises(safetrain.ModeError, match="mode_guard"):
         text_gan.train(corpus, 1, torch.device("cuda"), guarded=False)

@@ -191,7 +191,8 @@ def test_it_trains_on_label_maps_with_a_perceptual_loss(tmp_path):
         assert animation.n_frames == 3
 
 
-def test_a_short_run_already_beats_the_baselines(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_short_run_already_beats_the_baselines(tmp_path, device):
     flags = "--preset demo --minutes 0 --size 32 --batch-size 2 --frames 4 --rates 1 --d-width 4 --steps 60"
-    errors = main([*flags.split(), "--out", str(tmp_path)])
+    errors = main([*flags.split(), "--device", device, "--out", str(tmp_path)])
     assert errors.model < 0.85 * min(errors.frozen, errors.flat)

@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -133,18 +129,6 @@ def test_a_watch_records_and_torchs_error_gains_a_note():
         torch.cat([torch.ones(2), torch.ones(2, device="meta")])
     assert [type(finding) for finding in found] == [DeviceError]
     assert not isinstance(caught.value, DeviceError) and "tensors[1]  meta" in caught.value.__notes__[0]
-
-
-@pytest.mark.skipif(
-    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch can't have a device written in Python",
-)
-def test_on_a_second_device_that_really_trains():
-    command = [sys.executable, "-m", "tests.guards.second_device"]
-    result = subprocess.run(
-        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
-    )
-    assert (result.returncode, result.stdout.split()) == (0, ["trained", "split", "caught"]), result.stderr
 
 
 @pytest.mark.gpu

@@ -113,7 +113,7 @@ def test_recomputation_calls_the_kernel_as_the_forward_pass_did(monkeypatch, ins
     assert footprint(rnn) == before
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real="cuDNN")
 @every_kind
 @packed_or_not
 def test_cudnn_really_refuses_and_the_guard_cures_it(kind, packed):

@@ -1,10 +1,7 @@
 """Most of these offload from the CPU to itself, which takes the same path as from a GPU."""
 
-import subprocess
-import sys
 import weakref
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -101,18 +98,6 @@ def test_can_offload(monkeypatch):
     assert not can_offload(torch.device("mps"))  # it shares the host's memory
     monkeypatch.setattr(offload, "host_room", lambda: GIB // 2)
     assert not can_offload(torch.device("cuda:0"))
-
-
-@pytest.mark.skipif(
-    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="this torch can't have a device written in Python",
-)
-def test_on_a_second_device_that_really_trains():
-    command = [sys.executable, "-m", "tests.memory.offload_on_device"]
-    result = subprocess.run(
-        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
-    )
-    assert (result.returncode, result.stdout.split()) == (0, ["offloaded"]), result.stderr
 
 
 @pytest.mark.gpu

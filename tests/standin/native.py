@@ -1,0 +1,20 @@
+"""Loads device.cpp. torch looks for its CUDA hooks only once, so this must come before torch is imported."""
+
+import ctypes
+import sys
+
+from tests.standin import build
+
+assert "torch" not in sys.modules, "Start Python through `python -m tests.standin`."
+
+
+class Stats(ctypes.Structure):
+    """The struct of the same name in device.cpp, which explains the fields."""
+
+    FIELDS = ("used", "peak", "cap", "fail_in", "allocations", "refusals", "launches", "waits", "wait_mode")
+    _fields_ = tuple((name, ctypes.c_int64) for name in FIELDS)
+
+
+library = ctypes.CDLL(str(build.library()), ctypes.RTLD_GLOBAL)
+library.standin_stats.restype = ctypes.POINTER(Stats)
+stats = library.standin_stats().contents
