@@ -20,6 +20,8 @@ from tests.diagnose.fatbins import elf, extension, fatbin, pe
 def doctor(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "visible_gpus", list)
     monkeypatch.setattr(machine, "driver_gpus", list)
+    monkeypatch.setattr(machine, "kernel_fault", lambda _: None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def run(*arguments, content=None):
         if content is not None:
@@ -140,6 +142,66 @@ def test_a_gpu_that_torch_cannot_use_is_a_fault(doctor, monkeypatch):
     assert doctor().gpu["verdict"] == "fault"
 
 
+A100 = "echo 'NVIDIA A100, 8.0'"
+OLD_DRIVER = (
+    """case $1 in *compute_cap) echo 'Field "compute_cap" is not a valid field'; exit 2;; esac; echo K80"""
+)
+MISMATCH = "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18"
+NO_DEVICES = "echo 'No devices were found'; exit 6"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell script for nvidia-smi")
+@pytest.mark.parametrize(
+    ("driver", "variable", "seen", "fault"),
+    [
+        (A100, None, 0, "NVIDIA A100: the driver lists this GPU, of capability 8.0"),
+        (A100, "0", 0, "NVIDIA A100: the driver lists"),
+        (A100, "GPU-8f6e", 0, "NVIDIA A100: the driver lists"),
+        (A100, "3", 0, "names 1 GPU (3), but torch can use none"),
+        (A100, "0,1", 1, "names 2 GPUs (0,1), but torch can use 1"),
+        (OLD_DRIVER, "0", 0, "K80: the driver lists this GPU but"),
+        (MISMATCH, None, 0, "version mismatch"),
+        (MISMATCH, "0", 0, "version mismatch"),
+        (NO_DEVICES, "0", 0, "torch can use none"),
+        (None, "0", 0, "torch can use none"),
+        (A100, "0", 1, None),
+        (A100, "0,-1,1", 1, None),
+        (MISMATCH, None, 1, None),
+        (NO_DEVICES, None, 0, None),
+        (None, None, 0, None),
+        *((A100, hidden, 0, None) for hidden in ("", "-1", "NoDevFiles")),
+    ],
+)
+def test_the_gpus_that_torch_should_see(driver, variable, seen, fault, tmp_path, monkeypatch):
+    if driver is not None:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{driver}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if variable is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", variable)
+    monkeypatch.setattr(machine, "installed_libraries", list)
+    monkeypatch.setattr(machine, "visible_gpus", lambda: [("NVIDIA A100", 80)] * seen)
+    monkeypatch.setattr(machine, "kernel_fault", lambda _: None)
+    monkeypatch.setattr(examine, "architectures", lambda: ["sm_80"])
+    report = examine.examine([], [])
+    faults = [f"{r.subject}: {r.message}" for r in report.results if r.verdict == "fault"]
+    assert (report.status, len(faults)) == ((1, 1) if fault else (0, 0))
+    assert not fault or (fault in faults[0] and report.summary == "1 fault.")
+
+
+def test_a_gpu_that_is_listed_and_runs_nothing(monkeypatch):
+    def busy(*_, **__):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable\nMore.")
+
+    assert machine.kernel_fault(torch.device("cpu")) is None
+    monkeypatch.setattr(machine, "installed_libraries", list)
+    monkeypatch.setattr(machine, "visible_gpus", lambda: [("A GPU", 86)])
+    monkeypatch.setattr(torch, "ones", busy)
+    gpu = examine.examine([], []).results[0]
+    assert gpu.verdict == "fault" and gpu.message.endswith("busy or unavailable")
+
+
 def test_a_copy_that_does_nothing_is_caught(monkeypatch):
     cpu = torch.device("cpu")
     assert machine.copy_fault(cpu, cpu) is None
@@ -158,7 +220,7 @@ def test_each_ordered_pair_of_gpus_is_tried(doctor, monkeypatch):
     assert [copy["subject"] for copy in copies if copy["verdict"] == "fault"] == ["cuda:2 to cuda:0"]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real="driver")
 def test_a_working_gpu_passes():
     results = examine.examine([], []).results
     assert {result.verdict for result in results if result.kind in ("gpu", "torch", "copy")} <= {"ok", "note"}

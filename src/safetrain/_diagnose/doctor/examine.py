@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -60,11 +59,11 @@ def examine(paths: Sequence[Path], capabilities: Sequence[str]) -> Report:
     """Judge torch and the extensions at `paths`, or the installed ones, for these GPUs or those present."""
     asked = [number for text in capabilities for number in parse_capabilities(text)]
     visible = machine.visible_gpus()
-    hidden = [] if visible or asked or "CUDA_VISIBLE_DEVICES" in os.environ else machine.driver_gpus()
-    targets = sorted(set(asked or [capability for _, capability in visible + hidden]))
+    missing, unseen = ([], []) if asked else _missing(len(visible))
+    targets = sorted(set(asked or [capability for _, capability in visible] + unseen))
     rebuild = arch_list(targets, torch.version.cuda) if targets else None
     files = list(_given(paths, targets, rebuild) if paths else _installed(targets, rebuild))
-    results = [*_gpus(visible, hidden), _torch(targets), *files, *_copies(len(visible)), *_host_memory()]
+    results = [*_gpus(visible), *missing, _torch(targets), *files, *_copies(len(visible)), *_host_memory()]
 
     decisive = files if paths else results
     status = max(_STATUS[result.verdict] for result in decisive)
@@ -72,19 +71,52 @@ def examine(paths: Sequence[Path], capabilities: Sequence[str]) -> Report:
     summary = f"{count(faults, 'fault') if faults else 'No faults'}{' in the given files' if paths else ''}."
     if status == 2:
         summary = f"Not every file could be read.{f' {summary}' if faults else ''}"
-    elif not targets:
+    elif not targets and not faults:
         summary = "There is no GPU to compare with. Name one, as in `safetrain doctor --capability 8.6`."
         status = 2 if paths else status
     return Report(status, summary, [dotted(target) for target in targets], rebuild, results)
 
 
-def _gpus(visible: list[tuple[str, int]], hidden: list[tuple[str, int]]) -> Iterator[Result]:
+def _gpus(visible: list[tuple[str, int]]) -> Iterator[Result]:
     for index, (name, capability) in enumerate(visible):
-        yield Result("gpu", f"cuda:{index}", "ok", f"{name}, capability {dotted(capability)}")
-    for name, capability in hidden:
-        message = f"the driver lists this GPU, of capability {dotted(capability)}, but torch can't use it"
-        fix = "Install a CUDA build of torch, for a CUDA version no newer than `nvidia-smi` shows."
-        yield Result("gpu", name, "fault", message, fix)
+        device, card = torch.device("cuda", index), f"{name}, capability {dotted(capability)}"
+        if (fault := machine.kernel_fault(device)) is None:
+            yield Result("gpu", str(device), "ok", card)
+        else:
+            fix = "If `nvidia-smi` shows another job on it, choose a free GPU. If not, install a torch that suits it."
+            yield Result("gpu", str(device), "fault", f"{card}, can't run a kernel: {fault}", fix)
+
+
+def _missing(seen: int) -> tuple[list[Result], list[int]]:
+    """What is wrong if torch sees fewer GPUs than it should, and the capabilities of those that it misses."""
+    wanted = machine.gpus_asked_for()
+    if torch.version.hip is not None or (seen and len(wanted or ()) <= seen):
+        return [], []
+    if wanted == []:
+        return [Result("gpu", "CUDA_VISIBLE_DEVICES", "note", "hides every GPU from this process")], []
+    try:
+        cards = [] if seen else machine.driver_gpus()
+    except machine.DriverError as error:
+        fix = (
+            "After an update of the driver, reboot. If that doesn't help, install the driver again. On a cluster's "
+            "login node, run doctor inside a job that has a GPU."
+        )
+        return [Result("gpu", "the NVIDIA driver", "fault", f"nvidia-smi fails: {error}", fix)], []
+    if wanted and (not cards or (wanted[0].isdecimal() and int(wanted[0]) >= len(cards))):
+        message = (
+            f"names {count(len(wanted), 'GPU')} ({','.join(wanted)}), but torch can use {seen or 'none'}"
+        )
+        fix = (
+            "List only numbers that `nvidia-smi -L` shows. Under Slurm, leave the variable as the job set it. Start "
+            "a container with `--gpus all`, or Apptainer with `--nv`."
+        )
+        return [Result("gpu", "CUDA_VISIBLE_DEVICES", "fault", message, fix)], []
+    fix = "Install a CUDA build of torch, for a CUDA version no newer than `nvidia-smi` shows, or update the driver."
+    results = []
+    for name, capability in cards:
+        card = "this GPU" if capability is None else f"this GPU, of capability {dotted(capability)},"
+        results.append(Result("gpu", name, "fault", f"the driver lists {card} but torch can't use it", fix))
+    return results, [capability for _, capability in cards if capability is not None]
 
 
 def _torch(targets: list[int]) -> Result:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -22,6 +23,8 @@ from safetrain._errors import UsageError
 _LIBRARY = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
 # torch is asked directly, NVIDIA's libraries come with it, and `build` holds leftovers that nothing loads.
 _NOT_EXTENSIONS = frozenset({"torch", "nvidia", "triton", "build", "node_modules", "site-packages"})
+_NO_DEVICES = 6  # nvidia-smi's exit status for "No devices were found"
+_NO_GPU = ("", "NoDevFiles")  # The second is Slurm's, in a job that asked for no GPU.
 _COPY_ELEMENTS = (256, 1 << 22)  # Small and large copies take different routes.
 
 
@@ -33,15 +36,50 @@ def visible_gpus() -> list[tuple[str, int]]:
     return [(card.name, card.major * 10 + card.minor) for card in cards]
 
 
-def driver_gpus() -> list[tuple[str, int]]:
-    """The GPUs that the driver lists, which a CPU build or too new a build of torch doesn't see."""
-    query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+class DriverError(Exception):
+    """nvidia-smi is installed, and fails."""
+
+
+def driver_gpus() -> list[tuple[str, int | None]]:
+    """The GPUs that the driver lists, which torch may not see. An old driver doesn't tell their capability."""
     try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-        rows = [line.rpartition(",") for line in lines.splitlines()]
+        rows = [line.rpartition(",") for line in _ask_driver("name,compute_cap")]
         return [(name, parse_capabilities(capability)[0]) for name, _, capability in rows]
-    except (OSError, subprocess.SubprocessError, UsageError):
+    except (DriverError, UsageError):
+        return [(name, None) for name in _ask_driver("name")]
+
+
+def _ask_driver(fields: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(
+            query, capture_output=True, text=True, errors="replace", timeout=20, check=False
+        )
+    except FileNotFoundError:
         return []
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DriverError(str(error)) from error
+    if done.returncode in (0, _NO_DEVICES):
+        return [] if done.returncode else [line for line in done.stdout.splitlines() if line.strip()]
+    said = (done.stdout + done.stderr).strip().partition("\n")[0]
+    raise DriverError(said or f"exit status {done.returncode}")
+
+
+def gpus_asked_for() -> list[str] | None:
+    """The entries of CUDA_VISIBLE_DEVICES, or None if it isn't set. CUDA reads them up to the first "-1"."""
+    if (value := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    entries = (entry.strip() for entry in value.split(","))
+    return list(takewhile(lambda entry: entry not in _NO_GPU and not entry.startswith("-"), entries))
+
+
+def kernel_fault(device: torch.device) -> str | None:
+    """Why a GPU that torch lists can't run a kernel, as when another job has it to itself."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def libraries_under(folder: Path, skip: frozenset[str] = frozenset()) -> Iterator[Path]:
