@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-# CUDNN_STATUS_NOT_SUPPORTED, CUBLAS_STATUS_NOT_INITIALIZED and "unable to find an engine" sometimes mean a
-# full device and as often don't. They are left out: a retry would hide the real fault behind a smaller batch.
+# CUDNN_STATUS_NOT_SUPPORTED and CUBLAS_STATUS_NOT_INITIALIZED sometimes mean a full device and as often don't.
+# They are left out: a retry would hide the real fault behind a smaller batch.
 DEVICE_SHORTAGE = (
     *(f"{backend} out of memory" for backend in ("CUDA", "HIP", "XPU", "MTIA", "MPS backend")),
     *(
@@ -34,6 +34,10 @@ HOST_SHORTAGE = (
     "OUT_OF_HOST_MEMORY",
 )
 
+# cuDNN catches the allocator's error, tries its other algorithms, and ends with one of these. It also does so for a
+# convolution that it can't compute at all, so the words alone prove nothing.
+NO_ALGORITHM = ("was unable to find an engine", "Unable to find a valid cuDNN algorithm")
+
 # These kill the device's context. Whatever else the message says, a retry can only fail again.
 BAD_ACCESS = (
     "an illegal memory access was encountered",
@@ -45,8 +49,8 @@ DEVICE_ASSERT = "device-side assert triggered"
 _FATAL = (*BAD_ACCESS, DEVICE_ASSERT, "illegal memory access", "uncorrectable ECC error")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a smaller attempt might succeed."""
+def is_out_of_memory(error: BaseException, *, refused: bool = False) -> bool:
+    """Whether a smaller attempt might succeed. `refused` says that the allocator has just turned a request down."""
     if isinstance(error, MemoryError):
         return True
     if not isinstance(error, RuntimeError):
@@ -55,4 +59,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     if any(phrase in message for phrase in _FATAL):
         return False
     named = any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
-    return named or any(phrase in message for phrase in DEVICE_SHORTAGE + HOST_SHORTAGE)
+    return named or any(
+        phrase in message for phrase in DEVICE_SHORTAGE + HOST_SHORTAGE + NO_ALGORITHM * refused
+    )

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from safetrain._errors import SafeTrainWarning
+from safetrain._threads import frames
 
 _LIBRARIES = frozenset(
     {"safetrain", "torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate"}
@@ -25,11 +26,7 @@ def is_library(frame: FrameType) -> bool:
 
 def user_frames() -> Iterator[FrameType]:
     """The running frames outside safetrain and the libraries under it, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not is_library(frame):
-            yield frame
-        frame = frame.f_back
+    return (frame for frame in frames() if not is_library(frame))
 
 
 def user_line() -> tuple[str, int]:

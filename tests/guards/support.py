@@ -44,6 +44,7 @@ def footprint(*modules):
         ],
         [len(p._backward_hooks or ()) for module in modules for p in module.parameters()],
         nn.Module.train,
+        torch.autograd._engine_run_backward,
         nn.DataParallel.parallel_apply,
         len(_global_optimizer_pre_hooks),
         torch._C._len_torch_function_stack(),

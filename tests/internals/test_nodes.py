@@ -78,18 +78,6 @@ def test_short_cuts():
         assert foreach.in_autocast()
 
 
-@pytest.mark.parametrize("seed", [None, torch.tensor(3.0)])
-def test_the_engine_is_called_as_torch_calls_it(seed):
-    x, other = leaf(), leaf()
-    loss = (x * other).sum()
-    nodes.backward(loss, seed, (x,), True, True)
-    torch.testing.assert_close(x.grad, other * (1 if seed is None else seed))
-    assert other.grad is None
-    nodes.backward(loss, seed, (x,), False, True)
-    with pytest.raises(RuntimeError, match=nodes.FREED):
-        loss.backward()
-
-
 def test_uncompiled_keeps_the_compiler_out():
     traced = []
 

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import safetrain
-from safetrain._memory.limits.cap import free_memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and counters")
 
@@ -49,27 +48,3 @@ def test_the_cpu_allocator_never_has_room():
     )
     with pytest.raises(safetrain.OutOfMemoryError, match=r"(?s)no rung is left.*(allocate|enough) memory"):
         step(torch.ones(2, 2))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rung", ["recompute", "split", "offload"])
-def test_a_cuda_cap(rung):
-    def game():
-        torch.manual_seed(0)
-        model = nn.Sequential(*(part for _ in range(48) for part in (nn.Linear(64, 64), nn.GELU()))).cuda()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        return model, lambda x: safetrain.gan_step(G=((model(x) - x).square().mean(), optimizer))
-
-    x = torch.randn(16, 4096, 64, device="cuda")  # 16 MiB, and 1.5 GiB of activations
-    expected, plain = game()
-    plain(x)
-    model, step = game()
-    free_memory(x.device)
-    limit = torch.cuda.memory_reserved() + 700 * 2**20
-    step = safetrain.oom_guard(model, rungs=[rung], memory_limit=limit)(step)
-    torch.cuda.reset_peak_memory_stats()
-    step(x)
-    assert getattr(step.plan, "micro_batch" if rung == "split" else rung)
-    assert torch.cuda.max_memory_reserved() <= limit
-    assert torch.cuda.get_per_process_memory_fraction() == 1
-    torch.testing.assert_close(model.state_dict(), expected.state_dict())

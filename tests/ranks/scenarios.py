@@ -5,6 +5,7 @@ import copy
 import datetime
 import json
 import sys
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -22,8 +23,8 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain import gan_step, oom_guard
-from tests.memory.games import Pair, batch, oom
-from tests.step.tools import after_step, assert_weights, data, mlp, sgd, weights
+from tests.memory.games import Pair, batch, once, oom
+from tests.step.tools import after_step, assert_weights, data, gradient, mlp, sgd, weights
 
 SCENARIOS = {}
 SCHEDULES = ("simultaneous", "alternating", "two_calls")
@@ -150,7 +151,7 @@ def gradients_travel_in_buckets():
     for room, most in ((2**20, 4), (1024, 16)):
         expected = after_step(network.module(x).mean(), network)
         with (
-            mock.patch("safetrain._step.ranks.BUCKET_BYTES", room),
+            mock.patch("safetrain._step.averaging.BUCKET_BYTES", room),
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy,
         ):
             gan_step(net=(network(*mine(x)).mean(), optimizer))
@@ -181,6 +182,123 @@ def one_rank_fails_or_disagrees(how):
     assert_weights(before, network)
     expected = after_step(network.module(x).sin().mean(), network)
     gan_step(net=(network(*mine(x)).sin().mean(), optimizer))
+    assert_weights(expected, network)
+
+
+@scenario("clipping", "callable", "backward", "first_step")
+def one_rank_fails_with_batch_norm(where):
+    """Nobody steps in that phase, the error comes at once, and the ranks can go on."""
+    pair, (x, real) = wrapped(coupled=True), mine(*batch())
+    failed = []
+
+    def fail(*_):
+        if second() and not failed:
+            failed.append(time.monotonic())
+            raise oom()
+
+    def g_loss():
+        fake = pair.G(x)
+        if where == "callable":
+            fail()
+        if not second():
+            time.sleep(1)  # the failed rank must not wait for this one
+        if where == "backward":
+            fake.register_hook(fail)
+        return pair.D(fake).sin().mean()
+
+    before, clamp = weights(pair.G), torch.Tensor.clamp
+    updates = {"D": (pair.D(real).sin().mean(), pair.opt_d), "G": (g_loss, pair.opt_g)}
+    with contextlib.ExitStack() as stack:
+        if where == "clipping":
+            stack.enter_context(
+                mock.patch.object(torch.Tensor, "clamp", lambda *a, **k: fail() or clamp(*a, **k))
+            )
+        if where == "first_step":
+            stack.enter_context(pair.opt_d.register_step_post_hook(fail))
+        with pytest.raises(torch.OutOfMemoryError if second() else safetrain.RankError):
+            gan_step(updates, clip_norm={"G": 1.0})
+    assert not failed or time.monotonic() - failed[0] < 0.5
+    assert_weights(before, pair.G)
+    pair.two_calls(x, real)
+    assert_replicas_equal(*(nn.ParameterList(network.parameters()) for network in (pair.G, pair.D)))
+
+
+@scenario()
+def a_step_that_fails_last_is_told_in_the_next_call():
+    """The others have left gan_step by then, and their next collective may be anything."""
+    network, x = DDP(mlp()), data()
+    optimizer = sgd(network)
+    with (
+        optimizer.register_step_pre_hook(once() if second() else lambda *_: None),
+        pytest.raises(torch.OutOfMemoryError) if second() else contextlib.nullcontext(),
+    ):
+        gan_step(net=(network(x).mean(), optimizer))
+    dist.all_reduce(total := torch.ones(3))
+    assert total.tolist() == [2, 2, 2]
+    with pytest.raises(safetrain.RankError, match="weights differ"):
+        gan_step(net=(network(x).mean(), optimizer))
+
+
+@scenario()
+def a_failure_is_never_paired_with_the_user_s_collective():
+    network, x = DDP(mlp()), data()
+    optimizer, totals = sgd(network), []
+
+    def loss(fails):
+        if fails:
+            raise oom()
+        dist.all_reduce(total := torch.ones(3))
+        totals.append(total.tolist())
+        return network(x).mean()
+
+    gan_step(net=(lambda: loss(False), optimizer))
+    if second():
+        with pytest.raises(torch.OutOfMemoryError):
+            gan_step(net=(lambda: loss(True), optimizer))
+    gan_step(net=(lambda: loss(False), optimizer))
+    assert totals == [[2, 2, 2]] * 2
+
+
+@scenario()
+def callables_see_the_first_rank_s_buffers():
+    pair, (x, real) = wrapped(coupled=True, broadcast_buffers=True), mine(*batch())
+
+    def g_loss():
+        assert_replicas_equal(pair.D)
+        return pair.D(pair.G(x)).mean()
+
+    gan_step(D=(pair.D(real).sin().mean(), pair.opt_d), G=(g_loss, pair.opt_g))
+    assert_replicas_equal(pair.G)
+    assert pair.G.broadcast_buffers and pair.D.broadcast_buffers
+
+
+@scenario()
+def a_parameter_outside_the_wrapper_is_clipped_alike():
+    network, x, own = DDP(mlp()), data(), nn.Parameter(torch.zeros((), dtype=torch.float64))
+    shared = torch.cat([g.flatten() for g in gradient(network.module(x).mean(), network)]).norm()
+    optimizer = torch.optim.SGD([*network.parameters(), own], 1.0)
+    report = gan_step(net=(network(x).mean() + own * (1 + 6 * second()), optimizer), clip_norm=1.0)
+    norm = (shared**2 + (1 + 7**2) / 2).sqrt()
+    torch.testing.assert_close(report.grad_norms["net"], norm)
+    torch.testing.assert_close(own.detach(), -(1 + 6 * second()) / (norm + 1e-6))
+    assert_replicas_equal(network)
+
+
+@scenario()
+def one_rank_s_gradient_is_finite_but_its_square_is_not():
+    network = DDP(nn.Linear(2, 1, bias=False))
+    before, x = network.module.weight.detach().clone(), torch.tensor([3.0, 4.0]) * (2e30 if second() else 0)
+    report = gan_step(net=(network(x).sum(), sgd(network)), clip_norm=1.0)
+    torch.testing.assert_close(report.grad_norms["net"], torch.tensor(5e30))
+    torch.testing.assert_close(before - network.module.weight, torch.tensor([[0.6, 0.8]]))
+
+
+@scenario()
+def more_parameters_than_one_header_has_room_for():
+    network, x = DDP(nn.Sequential(*(mlp() for _ in range(6)))), data(8)
+    expected = after_step(network.module(x).mean(), network)
+    with mock.patch("safetrain._step.ranks.HEADER_LENGTH", 12):
+        gan_step(net=(network(*mine(x)).mean(), sgd(network)))
     assert_weights(expected, network)
 
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step
+from tests import standin
 from tests.step.tools import SEES_PACKED, Game, after_step, assert_weights, data, descend, mlp, sgd, weights
 
 
@@ -168,6 +169,7 @@ def test_a_hand_written_checkpoint_that_hides_all_the_parameters():
     game.check(expected)
 
 
+@pytest.mark.skipif(standin.is_installed(), reason="one device thread runs both passes, in turn")
 def test_two_threads_in_reentrant_checkpoints_at_once():
     original = torch.autograd._is_checkpoint_valid
     both_inside, first_done = threading.Barrier(2, timeout=60), threading.Event()

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import safetrain
 from safetrain import gan_step
@@ -154,38 +153,6 @@ def test_the_report_keeps_its_own_copy_of_a_loss():
     value, report = loss.item(), gan_step(net=(loss, sgd(net)))
     loss /= 4
     assert report.losses["net"] == value
-
-
-class Waits(TorchFunctionMode):
-    """Counts the calls that need a tensor's value on the host."""
-
-    NAMES = ("item", "tolist", "__bool__", "__float__", "__int__", "numpy", "cpu", "equal", "nonzero")
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += getattr(func, "__name__", "") in self.NAMES
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.filterwarnings("ignore::safetrain.NonFiniteWarning")
-@pytest.mark.parametrize("bad", [False, True])
-@pytest.mark.parametrize(
-    ("options", "each"),
-    [
-        ({}, 1),
-        ({"clip_norm": 1, "accumulate": 2}, 1),
-        ({"scaler": True}, 1),
-        ({"nonfinite": "ignore", "clip_norm": 1}, 0),
-    ],
-)
-def test_a_phase_waits_for_the_device_at_most_once(options, each, bad):
-    game = Game()
-    game.x *= torch.nan if bad else 1
-    options = {"scaler": torch.amp.GradScaler("cpu")} if "scaler" in options else options
-    for _ in range(2):
-        with Waits() as waits:
-            gan_step(game.updates(), again=(lambda: game.g_loss(game.G(game.x)), game.opt_g), **options)
-        assert waits.count == 2 * each
 
 
 @pytest.mark.gpu

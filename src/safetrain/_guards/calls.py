@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import UsageError
 from safetrain._guards.scope import Report, Scope, fail
+from safetrain._internals.guard_hooks import backward_id
 from safetrain._patch import Patch
+from safetrain._threads import Inherited
 from safetrain._where import user_frames
 
 
@@ -27,40 +27,31 @@ class CallWatch(TorchFunctionMode):
         self.report = report
 
 
-@dataclass
-class _Thread(threading.local):
-    watches: list[CallWatch] = field(default_factory=list)
-
-
-_THREAD = _Thread()
+_WATCHES: Inherited[tuple[CallWatch, ...]] = Inherited(())
 
 
 @contextmanager
 def watching(watch: CallWatch) -> Iterator[None]:
     """Enter `watch` on this thread and on those that DataParallel starts from it."""
-    _THREAD.watches.append(watch)
-    try:
-        with _INTO_THREADS, watch:
-            yield
-    finally:
-        _THREAD.watches.pop()
+    with _WATCHES.holding((*_WATCHES.get(), watch)), _INTO_THREADS, watch:
+        yield
 
 
 def innermost_report(kind: type[CallWatch]) -> Report:
     """Where findings go from compiled code, which has no watch at hand."""
-    return next((watch.report for watch in reversed(_THREAD.watches) if isinstance(watch, kind)), fail)
+    return next((watch.report for watch in reversed(_WATCHES.get()) if isinstance(watch, kind)), fail)
 
 
 def _run_watched(watches: Sequence[CallWatch], replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for watch in watches:
-            if watch not in _THREAD.watches:  # A lone replica runs on the caller's thread.
+            if watch not in _WATCHES.get():  # A lone replica runs on the caller's thread.
                 stack.enter_context(watching(watch))
         return replica(*args, **kwargs)
 
 
 def _parallel_apply(self: nn.Module, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any) -> Any:
-    watches = list(_THREAD.watches)
+    watches = _WATCHES.get()
     watched = [partial(_run_watched, watches, replica) for replica in replicas] if watches else replicas
     return _INTO_THREADS.original(self, watched, inputs, kwargs)
 
@@ -97,7 +88,8 @@ class CallGuard(Scope):
         return step <= self._first or (self._every is not None and (step - self._first) % self._every == 0)
 
     def _context(self, outermost: bool) -> AbstractContextManager[object]:
-        if not outermost:
+        # In a backward pass this is a checkpoint's second run of a step that has been counted.
+        if not outermost or backward_id() is not None:
             return nullcontext()
         self._steps += 1
         return watching(self._watch()) if self._due(self._steps) else nullcontext()

@@ -15,6 +15,7 @@ from safetrain._guards.calls import at_user_line, call_name
 from safetrain._guards.operands import Operand, goes_anywhere, home_device, listing, tensors_in
 from safetrain._guards.scope import constant
 from safetrain._internals.guard_hooks import never_compile_alone
+from safetrain._threads import frames
 
 # Calls that are meant to take tensors from several devices.
 _CROSSING = re.compile(
@@ -148,12 +149,11 @@ def _may_be_number(name: str, tensor: Tensor, leads: bool) -> bool:
 
 def _running_layer() -> tuple[str, dict[int, str]]:
     """Names the innermost running module, and its parameters and buffers by their ids."""
-    running = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module):
-            running.append(frame.f_locals["self"])
-        frame = frame.f_back
+    running = [
+        frame.f_locals["self"]
+        for frame in frames()
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), nn.Module)
+    ]
     if not running:
         return "", {}
     layer, kind = running[0], type(running[0]).__name__

@@ -22,6 +22,7 @@ from safetrain._guards.mode_watch import ModeWatch, Place, nodes_of, root_place
 from safetrain._guards.scope import eager
 from safetrain._internals import guard_hooks as internals
 from safetrain._patch import LOCK
+from safetrain._threads import Inherited
 
 
 @dataclass(slots=True)
@@ -46,28 +47,26 @@ class _Lease:
 
 @dataclass
 class _Thread(threading.local):
-    depth: int = 0
     undo: list[tuple[nn.Module, ExitStack]] = field(default_factory=list)
     leases: list[_Lease] = field(default_factory=list)  # Waiting for an output that has a graph.
 
 
 _HOOKED: dict[int, _Hooked] = {}
 _THREAD = _Thread()
+_GUARDED = Inherited(False)
 
 
 @contextmanager
 def guarding(modules: Sequence[nn.Module], frozen: Sequence[nn.Module], watch: ModeWatch) -> Iterator[None]:
     hooked: list[_Hooked] = []
-    _THREAD.depth += 1
     try:
-        with held_in_eval(frozen):
+        with _GUARDED.holding(True), held_in_eval(frozen):
             with LOCK:
                 for module in (*modules, *frozen):
                     _hook_tree(root_place(module), watch, hooked, compiled=False, wanted=True)
             yield
     finally:
-        _THREAD.depth -= 1
-        if _THREAD.depth == 0:
+        if not _GUARDED.get():
             while _THREAD.undo:  # torch skips a module's last hook on KeyboardInterrupt.
                 _THREAD.undo.pop()[1].close()
             _THREAD.leases.clear()
@@ -150,7 +149,8 @@ def _after(module: nn.Module, args: Any, output: Any) -> None:
         return
     frozen = is_held(hooked.place.module)
     if torch.is_grad_enabled():
-        if (frozen or cudnn_would_refuse(module)) and internals.saved_tensors_are_hooked():
+        needs_hooks = (frozen or cudnn_would_refuse(module)) and internals.saved_tensors_are_hooked()
+        if needs_hooks and internals.backward_id() is None:  # a checkpoint's second run has no third
             thread.leases.append(_Lease(hooked, frozen))
         if thread.leases and (nodes := nodes_of(output)):
             for node in nodes:

@@ -155,7 +155,7 @@ class ModeWatch:
                 if output is not None and not excused and (effect := eval_effect(module)) is not None:
                     self.suspect(place or self._running_place(module), effect)
                 if thread.unplaced:
-                    thread.unplaced = [m for m in thread.unplaced if not self._place(m, module, output)]
+                    thread.unplaced[:] = [m for m in thread.unplaced if not self._place(m, module, output)]
         finally:
             if thread.running and thread.running[-1].module is module:
                 thread.running.pop()
@@ -169,6 +169,8 @@ class ModeWatch:
             role = self._roles.setdefault(internals.identity(layer.module), _Role())
             role.may_be_discarded |= self._at_step or self._thread.passes_through
             self._thread.unplaced.append(_Mark(layer, effect, *found, at_user_line(), role, self._report))
+            if internals.backward_id() is not None:  # `reset` can't reach a device thread's marks
+                internals.after_backward(self._thread.unplaced.clear)
 
     def reset(self) -> None:
         """Forget this thread's running calls. torch skips a module's last hook on KeyboardInterrupt."""
@@ -189,7 +191,8 @@ class ModeWatch:
             return True  # The modes have changed, so this is another forward pass.
         if closes or not mark.has_met_weights:
             # An idle dropout layer hands on the part's input, whose node other forward passes use too.
-            nodes = [node for node in nodes_of(output) if closes or call is None or age(node) >= call.began]
+            # Another thread may have made that one, and given it any number.
+            nodes = [n for n in nodes_of(output) if closes or call is None or call.began <= age(n) < now()]
             for node in nodes:
                 node.register_prehook(mark)
             mark.has_met_weights = bool(nodes) and any(p.requires_grad for p in module.parameters())

@@ -94,6 +94,11 @@ def backward_id() -> int | None:
     return None if task == -1 else task
 
 
+def after_backward(action: Callable[[], None]) -> None:
+    """Call `action` when the backward pass that is running on this thread has ended well."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
 def saved_tensors_are_hooked() -> bool:
     """Whether a checkpoint, or something like one, is taking what this forward pass saves."""
     try:

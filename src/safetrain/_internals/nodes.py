@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
-from torch.overrides import has_torch_function
 
 from safetrain._internals.activations import viewed
 from safetrain._packed import Packed
@@ -33,19 +32,9 @@ FREED = "Trying to backward through the graph a second time"
 _RELEASED = "safetrain.released"
 
 
-def backward(loss: Tensor, seed: Tensor | None, inputs: tuple[Any, ...], retain: bool, plain: bool) -> None:
-    """`torch.autograd.backward` for a scalar, whose preparations take a tenth of a tiny step.
-
-    They are left out for a `plain` graph, which has no Python Function, unless a mode or a subclass is watching.
-    """
-    if plain and not has_torch_function((loss, *inputs)):
-        seeds = (torch.ones_like(loss) if seed is None else seed,)
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.run_backward(
-            (loss,), seeds, retain, False, inputs, allow_unreachable=True, accumulate_grad=True
-        )
-    else:
-        torch.autograd.backward(loss, seed, retain_graph=retain, inputs=inputs)
+def serve_last(node: Node) -> None:
+    """Of the nodes that are ready, the engine runs the youngest first."""
+    node._set_sequence_nr(0)
 
 
 @functools.cache

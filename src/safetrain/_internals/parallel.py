@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -73,9 +74,9 @@ def disarm(wrapper: Any) -> None:
 
 
 @contextlib.contextmanager
-def local_forward(replicas: Iterable[Any]) -> Iterator[None]:
-    """Stop these wrappers from broadcasting buffers in forward, which one rank can then repeat alone."""
-    syncing = [wrapper for wrapper in replicas if wrapper.broadcast_buffers]
+def local_forward() -> Iterator[None]:
+    """Stop DDP from broadcasting buffers in forward, which one rank can then repeat, or fail in, alone."""
+    syncing = [w for w in wrappers() if isinstance(w, DistributedDataParallel) and w.broadcast_buffers]
     try:
         for wrapper in syncing:
             wrapper.broadcast_buffers = False
@@ -111,6 +112,17 @@ class Shard:
         self.whole: Tensor | None = getattr(parameter, "_unsharded_param", None)
         self.mesh = parameter.sharded_param.device_mesh
         self.reduces: bool = group.reduce_grads and group.all_reduce_grads
+
+    @property
+    def device(self) -> torch.device:
+        """Where its collectives run."""
+        return torch.device(self.mesh.device_type)
+
+    @property
+    def copies(self) -> int:
+        """How many ranks hold this same shard."""
+        placements = enumerate(self.sharded.placements)  # type: ignore[attr-defined]
+        return math.prod(self.mesh.size(dim) for dim, placement in placements if placement.is_replicate())
 
 
 def shards() -> list[Shard]:

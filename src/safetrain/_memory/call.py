@@ -21,9 +21,9 @@ from safetrain._memory.arguments import Arguments
 from safetrain._memory.batch import Batch
 from safetrain._memory.failure import OutOfMemoryError, Shortage, holders
 from safetrain._memory.ladder import Plan, finer, piece_sizes, spans
-from safetrain._memory.limits.cap import free_memory
+from safetrain._memory.limits.cap import free_memory, refusals
 from safetrain._memory.lone import lone_sample_mended
-from safetrain._memory.merge import Merger
+from safetrain._memory.merge import Merger, copied, detached
 from safetrain._memory.options import Size
 from safetrain._memory.snapshot import Scope
 from safetrain._memory.work import Job, Span, StepsItself, Work, drain_autograd
@@ -90,12 +90,13 @@ class Call:
     def _check_frozen(self) -> None:
         running, scope = self.history.running, self.scope
         self._insist(
-            partial(running.compare, scope.frozen, scope.stepped),
+            partial(running.compare, scope.stepped),
             "has finished, and its updates are applied, but there is no room to read its frozen parameters.",
         )
         if not self.work.skipped:  # that was rolled back, which hides changes
             running.count()
         if self._runs > 1 or self.work.skipped:
+            running.collect(wait=True)
             announce.frozen(self.history, scope)
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
@@ -110,7 +111,7 @@ class Call:
 
     def _undo(self) -> None:
         def undo() -> None:
-            drain_autograd()
+            drain_autograd(self.scope.accelerators)
             torch.clear_autocast_cache()
             free_memory(self.scope.device)
             self.work.undo()
@@ -141,6 +142,7 @@ class Call:
         while todo:
             self.work = work = todo[0]
             plan, pieces, shortage = history.plan, None, None
+            before = refusals(self.scope.accelerators)
             try:
                 pieces = self._pieces(plan)
                 if pieces and history.steps_itself:
@@ -151,7 +153,7 @@ class Call:
             except StepsItself:
                 history.steps_itself = True
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error, refused=refusals(self.scope.accelerators) > before):
                     self._blame_outer_graph(error)
                     raise
                 shortage = Shortage.of(error)
@@ -231,7 +233,10 @@ class Call:
                     stack.enter_context(lone_sample_mended(self.scope.layers))
                 if plan.recompute:
                     stack.enter_context(recomputing(self.modules))
-                return self.function(*part.args, **part.kwargs)
+                result = self.function(*part.args, **part.kwargs)
+            if span is not None and span[1] < batch.size:
+                return copied(detached(result), arguments.tensors)
+            return result
 
         repeats = bool(self._runs or pieces or self.work.span)
         job = Job(run, self.options.reduction == "mean", self.history, repeats)

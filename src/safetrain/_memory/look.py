@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,13 +16,14 @@ from safetrain._memory.networks import Strangers
 from safetrain._memory.rebuilt import Rebuilt
 from safetrain._memory.snapshot import Scope
 from safetrain._patch import Patch
+from safetrain._threads import Inherited
 
 if TYPE_CHECKING:
     from safetrain._memory.history import History
 
 _IN_A_ROW = 16  # a lazy regulariser adds its term once in so many batches
 
-_LOOK: ContextVar[Look | None] = ContextVar("safetrain.look", default=None)
+_LOOK: Inherited[Look | None] = Inherited(None)
 
 
 class Looks:
@@ -60,13 +60,9 @@ class Look:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         silence = self._history.together.silenced(lambda: self._ahead)
-        token = _LOOK.set(self)
-        try:
-            # Compiled code would be traced again with this mode in it.
-            with torch.compiler.set_stance("force_eager"), _CALLS, silence, self.rebuilt:
-                yield
-        finally:
-            _LOOK.reset(token)
+        # Compiled code would be traced again with this mode in it.
+        with _LOOK.holding(self), torch.compiler.set_stance("force_eager"), _CALLS, silence, self.rebuilt:
+            yield
 
     def call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._strangers.meet(layer)

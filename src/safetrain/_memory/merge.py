@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -25,6 +25,12 @@ def detached(result: Any) -> Any:
     if result is None or type(result) is StepReport:
         return result
     return trees.map_tensors(lambda tensor: tensor.detach() if tensor.requires_grad else tensor, result)
+
+
+def copied(result: Any, arguments: Iterable[Tensor]) -> Any:
+    """A result that can wait while the function runs again. A CUDA graph returns the same memory every time."""
+    given = set(map(id, arguments))
+    return trees.map_tensors(lambda t: t if t.is_cpu or id(t) in given else t.clone(), result)
 
 
 class Shapes:

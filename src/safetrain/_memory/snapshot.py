@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import random
 import sys
 from collections.abc import Collection, Sequence
@@ -16,6 +17,7 @@ from safetrain._internals import foreach
 from safetrain._memory import trees
 from safetrain._memory.running import SPECTRAL, Frozen, Running
 from safetrain._memory.torch_calls import is_dense
+from safetrain._step.gradients import gather
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -94,7 +96,7 @@ class _Copies:
             for group in alike.values()
         ]
 
-    def value_of(self, tensor: Tensor) -> Tensor | None:
+    def value_of(self, tensor: Tensor | None) -> Tensor | None:
         if self._values is None:
             self._values = dict(self._others)
             for flat, group, shapes in self._groups:
@@ -138,28 +140,35 @@ class Snapshot:
     def heal(self) -> None:
         """Put back only what was finite then and no longer is. A norm layer's statistics go back together."""
         slots = self._scope.slots
-        spoilt = {
-            index
-            for index, (then, now) in enumerate(
-                zip(self._buffers.tensors, self._scope.buffers(), strict=True)
-            )
-            if then is not None and not _is_finite(now) and _is_finite(self._buffers.value_of(then))
-        }
+        kept = [index for index, then in enumerate(self._buffers.tensors) if then is not None]
+        now, then = self._scope.buffers(), self._buffers
+        things = [
+            (thing, state)
+            for thing, state in zip(self._scope.state, self._state, strict=True)
+            if not isinstance(thing, torch.Generator)
+        ]
+        pairs = [(then.value_of(then.tensors[index]), now[index]) for index in kept]
+        verdicts = _turned_nonfinite(pairs + [(state, thing.state_dict()) for thing, state in things])
+        spoilt = set(itertools.compress(kept, verdicts))
         norms = {id(slots[index][0]) for index in spoilt if "num_batches_tracked" in slots[index][0]}
         for index, (holder, _) in enumerate(slots):
             if index in spoilt or id(holder) in norms:
                 self._put_back(index)
-        for thing, state in zip(self._scope.state, self._state, strict=True):
-            if (
-                not isinstance(thing, torch.Generator)
-                and not _is_finite(thing.state_dict())
-                and _is_finite(state)
-            ):
-                thing.load_state_dict(_copy(state))
+        for thing, state in itertools.compress(things, verdicts[len(kept) :]):
+            thing.load_state_dict(_copy(state))
 
 
-def _is_finite(value: Any) -> bool:
-    return all(t.isfinite().all() for t in trees.tensors(value) if is_dense(t) and not t.is_meta)
+def _turned_nonfinite(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
+    """For each (then, now), whether only the first is finite throughout. It waits for the device once."""
+    sides = [
+        [t.isfinite().all() for t in trees.tensors(side) if is_dense(t) and not t.is_meta]
+        for pair in pairs
+        for side in pair
+    ]
+    flags = list(itertools.chain(*sides))
+    read = iter(gather(flags).tolist() if flags else ())
+    finite = [sum(itertools.islice(read, len(side))) == len(side) for side in sides]
+    return [before and not after for before, after in zip(finite[::2], finite[1::2], strict=True)]
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import RecoveryWarning, UnsupportedError
@@ -53,9 +52,7 @@ class Together:
                 self._block("SyncBatchNorm communicates inside the forward pass")
             if self.obstacle is None:
                 self._count, self._spoke = parallel.collectives(), False
-                return parallel.local_forward(
-                    w for w in parallel.wrappers() if isinstance(w, DistributedDataParallel)
-                )
+                return parallel.local_forward()
         return contextlib.nullcontext()
 
     def _block(
@@ -109,8 +106,8 @@ class Together:
         """Tell the other ranks, if they are waiting in gan_step or will be."""
         expected = torch.is_grad_enabled() if self._trains is None else self._trains
         team = work.team or (self._team if expected else None)
-        if team is not None and (self.obstacle is None or (work.team and _between_collectives(error))):
-            team.give_up(error)
+        if team is not None:
+            team.give_up(error, stepping=work.committed, silent=self.obstacle is None)
 
 
 class _Silence(TorchFunctionMode):
@@ -131,7 +128,3 @@ def _unsplittable(name: str) -> UnsupportedError:
         f"{name} has to be split to fit in memory, but it communicates with the other ranks itself, and would do "
         f"so once for each piece. {_MOVE_IT}"
     )
-
-
-def _between_collectives(error: BaseException) -> bool:
-    return isinstance(error, ranks.OURS) and not isinstance(error, torch.OutOfMemoryError)

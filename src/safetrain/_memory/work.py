@@ -25,6 +25,7 @@ from torch.optim.optimizer import (
 )
 
 from safetrain._errors import UsageError
+from safetrain._internals import nodes
 from safetrain._internals.activations import viewed
 from safetrain._internals.scalers import Stages
 from safetrain._memory import scalers
@@ -59,11 +60,18 @@ def _different_calls() -> UsageError:
     )
 
 
-def drain_autograd() -> None:
-    """After an error, autograd's queue holds the graph's other branches until the next backward pass."""
-    with torch.inference_mode(False):
-        nothing = torch.empty(0, device="cpu", requires_grad=True)
-        torch.autograd.grad(nothing, nothing, nothing.detach())
+def drain_autograd(accelerators: Sequence[torch.device]) -> None:
+    """After an error, autograd's queues hold the graph's other branches. This returns once they are let go.
+
+    The CPU's queue is emptied by the next backward pass. A device's thread empties its own, but only after the error
+    has reached the caller, so a pass that is served last is queued behind them.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        for device in (*accelerators, torch.device("cpu")):
+            leaf = torch.empty(0, device=device, requires_grad=True)
+            nothing = leaf.view(0)
+            nodes.serve_last(nothing.grad_fn)
+            torch.autograd.grad(nothing, leaf, leaf.detach())
 
 
 @dataclass
@@ -224,16 +232,13 @@ class _Run:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        token = piece.current.set(self)
-        try:
-            with (
-                register_optimizer_step_pre_hook(self._stepping),
-                register_optimizer_step_post_hook(self._stepped),
-                scalers.WATCHED,
-            ):
-                yield
-        finally:
-            piece.current.reset(token)
+        with (
+            piece.current.holding(self),
+            register_optimizer_step_pre_hook(self._stepping),
+            register_optimizer_step_post_hook(self._stepped),
+            scalers.WATCHED,
+        ):
+            yield
 
     def _enter(self, segment: int) -> None:
         self._cursors[segment].restore(spectral_from=self._work.entries[segment])
@@ -282,7 +287,7 @@ class _Run:
     def commit(self) -> None:
         history, scope = self._job.history, self._work.scope
         history.together.listen(ours=self._work.committed)
-        history.running.compare(scope.frozen, scope.stepped)
+        history.running.compare(scope.stepped)
         self._work.committed = True
 
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:

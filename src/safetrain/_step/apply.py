@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +15,8 @@ from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
 from safetrain._step import gradients, scaling
 from safetrain._step.engines import Engine
 from safetrain._step.gradients import Gradients
+from safetrain._step.meeting import Meeting
 from safetrain._step.piece import Piece
-from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
 from safetrain._step.tally import Tally
@@ -46,85 +47,86 @@ class Phase:
         self.norms: dict[Engine, Tensor] = {}
         self.moved: list[Tensor] = []
         self.nonfinite = False
+        self.stepping = False
+        """Whether the optimizers have begun to step, and not finished."""
 
     def measure(self) -> None:
         """Take the norm of each optimizer's mean gradient."""
+        self._check_layouts()
+        self._take_norms({engine: gradients.norm(found) for engine, found in self.gradients.items()})
+
+    def _check_layouts(self) -> None:
         for engine, found in self.gradients.items():
             if gradients.coalesce(found) or isinstance(engine.optimizer, SparseAdam):
                 _check_layouts(engine, found)
-            count = engine.ledger.count + 1
-            self.norms[engine] = gradients.norm(found) if count == 1 else gradients.norm(found) / count
-        self._name_norms()
 
-    def _name_norms(self) -> None:
+    def _take_norms(self, of_sums: Mapping[Engine, Tensor]) -> None:
+        self.norms = {
+            e: norm / (e.ledger.count + 1) if e.ledger.count else norm for e, norm in of_sums.items()
+        }
         for update in self.updates:
             self.report.grad_norms[update.name] = gradients.joint_norm(
                 [self.norms[e] for e in update.engines]
             )
 
-    def conclude(self, scaler: Scaling | None, team: Team | None, piece: Piece | None) -> None:
-        if team is not None:
-            average = team.prepare([(engine.parameters, found) for engine, found in self.gradients.items()])
-            if piece is not None:
-                piece.commit()
-            team.agree(
-                ", ".join(f"{u.name!r} after {u.engines[0].ledger.count} held" for u in self.updates)
-                or "no loss"
-            )
-            average.run()
-            del average
-        if not self.updates:
-            return
+    def conclude(self, scaler: Scaling | None, meeting: Meeting | None, piece: Piece | None) -> None:
         for engine, found in self.gradients.items():
             if engine.ledger.count:
                 held = {key: value for key, value in engine.ledger.window.items() if key in engine.parameters}
                 gradients.add(found, held, borrowed=True)
-        self.measure()
-
-        overflowed: list[Engine] = []
+        more = [*self.report.losses.values()]
+        if scaler is not None and more:
+            more.append(scaler.scale(more[0].device))
         checked = self.options.nonfinite != "ignore" or scaler is not None
-        if team is not None and not checked:
-            self._share(team)
-        elif checked:
-            fault, overflowed = self._judge(scaler, team)
-            if fault:
-                self._skip(fault)
-                return
-        self._apply(overflowed, scaler, piece)
 
-    def _share(self, team: Team, *more: Tensor) -> Tensor:
-        """Parameters outside the wrappers have local gradients, and must not make ranks clip or skip apart."""
-        values = team.mean(gradients.gather([*self.norms.values(), *more]))
-        self.norms = dict(zip(self.norms, values, strict=False))
-        self._name_norms()
-        return values
+        values = self._fetched
+        if meeting is not None:
+            self._check_layouts()
+            norms, values = meeting.average(self.updates, self.gradients, more, piece)
+            self._take_norms(norms)
+        elif self.updates:
+            self.measure()
+            if checked and not values:
+                values = gradients.gather([*self.norms.values(), *more]).tolist()
+        fault, overflowed = self._judge(values, scaler, meeting) if checked else ("", [])
+        if self.updates and not fault:
+            self._apply(overflowed, scaler, meeting, piece)
+            return
+        if meeting is not None:
+            meeting.end()
+        if fault:
+            self._skip(fault)
 
-    def _judge(self, scaler: Scaling | None, team: Team | None) -> tuple[str, list[Engine]]:
-        """What is non-finite, if anything is, and the optimizers that merely overflowed. Waits for the device."""
-        losses = self.report.losses
-        more = [*losses.values(), *([scaler.scale(next(iter(losses.values())).device)] if scaler else [])]
-        vector = self._share(team, *more) if team else gradients.gather([*self.norms.values(), *more])
-        values = self._fetched or vector.tolist()
+    def _judge(
+        self, values: Sequence[float], scaler: Scaling | None, meeting: Meeting | None
+    ) -> tuple[str, list[Engine]]:
+        """What is non-finite, if anything is, and the optimizers that merely overflowed.
+
+        `values` are each optimizer's norm, each loss and the scale.
+        """
         if math.isfinite(sum(values)):
             return "", []
-
         norms = dict(zip(self.norms, values, strict=False))
-        where = " on some rank" if team else ""
-        for name, value in zip(losses, values[len(norms) :], strict=False):
+        where = " on some rank" if meeting else ""
+        for name, value in zip(self.report.losses, values[len(norms) :], strict=False):
             if not math.isfinite(value):
                 return f"The loss of {name!r} is {value}{where}", []
         if scaler is None and not any(map(math.isnan, norms.values())):
-            self.norms = {
-                e: gradients.wide_norm(found) / (e.ledger.count + 1) for e, found in self.gradients.items()
-            }
-            self._name_norms()
-            vector = self._share(team) if team else gradients.gather(list(self.norms.values()))
-            norms = dict(zip(self.norms, vector.tolist(), strict=True))
+            norms = dict(zip(self.norms, self._look_again(meeting), strict=True))
         bad = [engine for engine, value in norms.items() if not math.isfinite(value)]
         if bad and (scaler is None or values[-1] <= scaling.FLOOR):
             name = next(update.name for update in self.updates if bad[0] in update.engines)
             return f"The gradient of {name!r} holds NaN or infinity{where}, though its loss is finite", []
         return "", bad
+
+    def _look_again(self, meeting: Meeting | None) -> list[float]:
+        """A norm is infinite, but perhaps only the squares of finite values overflowed."""
+        if meeting is not None:
+            norms, values = meeting.wide_norms(self.gradients)
+            self._take_norms(norms)
+            return values
+        self._take_norms({engine: gradients.wide_norm(found) for engine, found in self.gradients.items()})
+        return gradients.gather(list(self.norms.values())).tolist()
 
     def _skip(self, fault: str) -> None:
         self.nonfinite = True
@@ -152,7 +154,9 @@ class Phase:
                 f"{fault}, so {names} didn't step; {SKIPS_IN_A_ROW} in a row will raise. {cure}",
             )
 
-    def _apply(self, overflowed: list[Engine], scaler: Scaling | None, piece: Piece | None) -> None:
+    def _apply(
+        self, overflowed: list[Engine], scaler: Scaling | None, meeting: Meeting | None, piece: Piece | None
+    ) -> None:
         sound = [engine for engine in self.gradients if engine not in overflowed]
         # An overflow stays in its window to the end, so that the players' windows stay in step.
         held = [engine for engine in self.gradients if engine.ledger.count + 1 < self.options.accumulate]
@@ -162,11 +166,14 @@ class Phase:
             if engine.ledger.count:
                 gradients.scale(self.gradients[engine], 1 / (engine.ledger.count + 1))
             if engine.has_hooks:
-                self._show(engine)
+                with meeting.team.in_user_code() if meeting else contextlib.nullcontext():
+                    self._show(engine)
         for engine, factor in self._clipping(due, sound).items() if self.options.limits else ():
             gradients.scale(self.gradients[engine], factor)
 
         # Nothing has changed up to here.
+        if meeting is not None:
+            meeting.agree_to_step()
         if piece is not None:
             piece.commit()
         if scaler is not None and (due or overflowed):
@@ -180,11 +187,13 @@ class Phase:
         if overflowed:
             self.report.skipped = self._names(overflowed)
         done: list[Engine] = []
+        self.stepping = True
         try:
             for engine in due:
                 self.moved += map(engine.parameters.__getitem__, self.gradients[engine])
                 step(engine, self.gradients[engine])
                 done.append(engine)
+            self.stepping = False
         finally:
             self.report.stepped = self._names(done)
 

@@ -44,6 +44,12 @@ def separate(gradients: Gradients) -> None:
             taken = start + size
 
 
+def copy(gradients: Gradients) -> None:
+    """Replace each gradient by a copy, one at a time so that the peak hardly rises."""
+    for key, gradient in gradients.items():
+        gradients[key] = gradient.clone()
+
+
 def _alike(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
     """Dense tensors with the gradients' values, in lists that one kernel can take."""
     groups: dict[object, list[Tensor]] = {}
@@ -65,12 +71,25 @@ def coalesce(gradients: Gradients) -> bool:
 
 def scale(gradients: Gradients, factor: Tensor | float) -> None:
     for group in _alike(gradients.values()):
-        local = [_local(gradient) for gradient in group]
-        foreach.multiply_(local, factor.to(local[0].device) if isinstance(factor, Tensor) else factor)
+        parts = [local(gradient) for gradient in group]
+        foreach.multiply_(parts, _beside(factor, parts[0].device) if isinstance(factor, Tensor) else factor)
 
 
-def _local(tensor: Any) -> Tensor:
+def _beside(scalar: Tensor, device: torch.device) -> Tensor:
+    """A copy to an accelerator needn't be waited for. One to the host must, or it is read before it is there."""
+    return scalar.to(device, non_blocking=device.type != "cpu")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor that may be sharded."""
     return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor that may be sharded. It may be offloaded too, and NCCL takes nothing from the host."""
+    return (
+        tensor.to(tensor.device_mesh.device_type).full_tensor() if hasattr(tensor, "device_mesh") else tensor
+    )
 
 
 def _is_small(gradients: list[Tensor]) -> bool:
@@ -93,8 +112,8 @@ def norm(gradients: Gradients) -> Tensor:
     for group in _alike(values):
         first = group[0]
         wide = torch.float32 if first.dtype in _NARROW else None
-        part: Any = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
-        parts.append(part.full_tensor() if hasattr(part, "device_mesh") else part)
+        part = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
+        parts.append(whole(part))
     return joint_norm(parts) if parts else torch.zeros(())
 
 
@@ -112,5 +131,5 @@ def gather(scalars: Sequence[Tensor]) -> Tensor:
     """One vector, on an accelerator if any of them is."""
     if len(set(map(Tensor.get_device, scalars))) > 1:
         device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+        scalars = [_beside(scalar, device) for scalar in scalars]
     return foreach.flatten(list(scalars))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
+
+from safetrain._threads import Inherited
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -43,4 +44,4 @@ class Piece(Protocol):
         """The phase is over, and stepped the parameters in `moved`."""
 
 
-current: ContextVar[Piece | None] = ContextVar("safetrain.piece", default=None)
+current: Inherited[Piece | None] = Inherited(None)

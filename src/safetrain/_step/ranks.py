@@ -1,166 +1,227 @@
 """Keeps ranks together: they agree on each phase, average its gradients, and fail as one.
 
-DDP's reducer goes wrong when several losses run through one wrapper, so it is disarmed and the averaging is done
-here. Every exchange starts with the same small header, which a rank that has failed can send from anywhere.
+DDP's reducer goes wrong when several losses run through one wrapper, so it is disarmed. A phase then goes:
+
+    backward                 on this rank alone
+    header, and wait         is everyone well, at the same phase, and finite? Who has which gradients?
+    average, then clip       nothing waits
+    header, and wait         is everyone still well?
+    optimizer.step
+
+Every header has the same size. So a rank that has failed can send one from anywhere, and it pairs with whichever
+header the others send next. It must never pair with another kind of collective, which would hang or mix up data.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import logging
+import math
+import weakref
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from safetrain._errors import LostGradientError, RankError, SafeTrainError, SafeTrainWarning, UnsupportedError
-from safetrain._internals import foreach, parallel
-from safetrain._step.gradients import Gradients
+from safetrain._diagnose.explain import headline
+from safetrain._errors import LostGradientError, RankError, UnsupportedError
+from safetrain._internals import parallel
+from safetrain._step.averaging import Average
+from safetrain._step.gradients import Gradients, local
 
-# Raised between collectives, where a rank can still reach the others, even under FSDP.
-OURS = (SafeTrainError, SafeTrainWarning)
+log = logging.getLogger("safetrain")
 
-BUCKET_BYTES = 32 * 2**20
+# A header is summed over the ranks. It starts with these, and has room for a number about each parameter.
+_FAILED, _WHO, _UNTOLD, _WELL, _SUBJECT, _PAYLOAD = range(6)
+HEADER_LENGTH = 4096
 
-_ABSENT, _DENSE, _SPARSE = range(3)
+_talkative: weakref.WeakSet[Any] = (
+    weakref.WeakSet()
+)  # wrappers whose forward or backward was seen to communicate
+_untold: set[Any] = set()  # groups that don't know yet that an optimizer's step failed on this rank
+
+
+class Next(enum.Enum):
+    """What the other ranks do before their next header, which decides whether a failed rank can tell them."""
+
+    NOTHING = enum.auto()
+    USER_CODE = enum.auto()
+    """Forward, backward or hooks. Those communicate under FSDP and SyncBatchNorm, and usually don't otherwise."""
+    COLLECTIVES = enum.auto()
+    LEAVE = enum.auto()
+    """They return from gan_step, and may do anything."""
 
 
 class Team:
     """The ranks that train some parameters together."""
 
-    def __init__(self, wrappers: list[Any], shards: list[parallel.Shard], sample: Tensor) -> None:
+    def __init__(self, wrappers: list[Any], shards: list[parallel.Shard]) -> None:
         self.wrappers = wrappers
         self.shards = shards
-        self._replicated = {id(p) for wrapper in wrappers for p in parallel.parameters_of(wrapper)}
-        self._device = sample.device
+        self.next = Next.USER_CODE
+        self._replicated = {id(p): w.process_group for w in wrappers for p in parallel.parameters_of(w)}
         groups = [wrapper.process_group for wrapper in wrappers]
         groups += [_group_of(mesh) for mesh in dict.fromkeys(shard.mesh for shard in shards)]
         self._group = groups[0]
+        # NCCL refuses CPU tensors, and that is where FSDP's offloading keeps the parameters.
+        self._device = (
+            next(iter(parallel.parameters_of(wrappers[0]))).device if wrappers else shards[0].device
+        )
         if len({tuple(dist.get_process_group_ranks(group)) for group in set(groups)}) > 1:
             raise UnsupportedError(
                 "These networks are spread over different sets of ranks, so they can't step or fail together. "
                 "Wrap them with one process group, or give each set its own gan_step call."
             )
-        self._size = dist.get_world_size(self._group)
+        self.size = dist.get_world_size(self._group)
 
-    def disarm(self) -> None:
+    def before_backward(self, names: Sequence[str]) -> None:
         for wrapper in self.wrappers:
             parallel.disarm(wrapper)
-
-    def check_reduces(self) -> None:
         if not all(shard.reduces for shard in self.shards):
             raise LostGradientError(
                 "FSDP keeps these gradients to itself, because of set_requires_gradient_sync(False) or "
                 "set_requires_all_reduce(False). Remove that call, and use gan_step(..., accumulate=k)."
             )
+        if self.shards:  # FSDP's backward pass communicates, so a rank that won't join it must say so now
+            self.agree(f"backward of {', '.join(map(repr, names))}")
 
-    def _header(self, failed: bool, subject: str) -> list[int]:
-        code = zlib.crc32(subject.encode(errors="replace"))
-        header = torch.tensor([dist.get_rank() if failed else -1, code, -code], device=self._device)
-        dist.all_reduce(header, dist.ReduceOp.MAX, self._group)
-        return header.tolist()
+    @contextlib.contextmanager
+    def in_user_code(self) -> Iterator[None]:
+        """Around a callable loss, a backward pass or hooks. It notes whether they communicate."""
+        before, self.next = parallel.collectives(), Next.USER_CODE
+        yield
+        self.next = Next.NOTHING
+        if parallel.collectives() != before:
+            _talkative.update(self.wrappers)
 
-    def agree(self, subject: str) -> None:
-        """Wait for the other ranks, and raise unless all of them are well and about to do the same."""
-        failed, highest, lowest = self._header(False, subject)
-        if failed >= 0:
-            raise RankError(f"Rank {failed} failed, so every rank stops here. Its own error gives the cause.")
-        if highest != -lowest:
+    def agree(self, subject: str, values: Tensor | None = None, numbers: Sequence[float] = ()) -> list[float]:
+        """Wait for the other ranks, and raise unless all are well and about to do the same.
+
+        Returns the sums over the ranks of `values`, which may be on the device, and then of `numbers`.
+        """
+        count = 0 if values is None else len(values)
+        code = zlib.crc32(f"{subject} {count} {len(numbers)}".encode(errors="replace"))
+        message = [0, 0, self._group in _untold, 1, code, *[0] * count, *numbers]
+        headers = self._headers(message)
+        if values is not None:
+            headers[_PAYLOAD : _PAYLOAD + count].copy_(values, non_blocking=True)
+        first, *others = headers.split(HEADER_LENGTH)
+        self.next = Next.COLLECTIVES
+        _untold.discard(self._group)
+        with self._in_contact():
+            dist.all_reduce(first, group=self._group)
+            sums = first[: len(message)].tolist()
+            self._check(sums, subject, code)
+            for header in others:
+                dist.all_reduce(header, group=self._group)
+            if others:
+                sums += headers[HEADER_LENGTH : len(message)].tolist()
+        return sums[_PAYLOAD:]
+
+    def _headers(self, message: Sequence[float]) -> Tensor:
+        length = math.ceil(len(message) / HEADER_LENGTH) * HEADER_LENGTH
+        headers = torch.zeros(length, dtype=torch.float64, device="cpu")
+        headers[: len(message)] = torch.tensor(message, dtype=torch.float64, device="cpu")
+        return headers.to(self._device, non_blocking=True)
+
+    def _check(self, sums: Sequence[float], subject: str, code: int) -> None:
+        if sums[_FAILED]:
+            who = f"Rank {sums[_WHO]:.0f}" if sums[_FAILED] == 1 else f"{sums[_FAILED]:.0f} ranks"
+            raise RankError(f"{who} failed, so every rank stops here. The error there gives the cause.")
+        if 0 < sums[_UNTOLD] < self.size:
+            raise RankError(
+                f"An earlier optimizer.step failed on {sums[_UNTOLD]:.0f} of the {self.size} ranks, so their weights "
+                "differ from the others'. Resume every rank from a checkpoint."
+            )
+        if sums[_SUBJECT] != code * sums[_WELL]:
             raise RankError(
                 f"The ranks disagree about this step. Rank {dist.get_rank()} is at: {subject}. Every rank must "
                 "make the same gan_step calls, with a loss of None on all of them or on none."
             )
 
-    def give_up(self, error: BaseException) -> None:
-        """Make the other ranks' next `agree` raise."""
-        if isinstance(error, Exception) and not isinstance(error, RankError):
-            with contextlib.suppress(RuntimeError):  # they have gone already; `error` is the one to see
-                self._header(True, "")
+    @contextlib.contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+                raise
+            raise RankError(
+                f"Rank {dist.get_rank()} has lost contact with another rank, which has ended or is stuck. Look for "
+                "the first error in the other ranks' logs."
+            ) from error
+
+    def failed_in_step(self) -> None:
+        """The user's code that the others still run before their header is only a part of gan_step's phase."""
+        if self.next is Next.USER_CODE and not self._communicates():
+            self.next = Next.NOTHING
+
+    def give_up(self, error: BaseException, *, stepping: bool, silent: bool = False) -> None:
+        """Make the other ranks' next header raise, if it can be reached. This waits for nobody.
+
+        `stepping` says that an optimizer's step failed, and `silent` that none of the user's code communicates.
+        """
+        if not isinstance(error, Exception) or isinstance(error, RankError):
+            return
+        # Said now, since a `finally: destroy_process_group()` above may wait for the others before Python prints it.
+        log.error("Rank %d failed: %s", dist.get_rank(), headline(error).partition("\n")[0])
+        if self.next is Next.NOTHING or (self.next is Next.USER_CODE and silent):
+            with contextlib.suppress(RuntimeError):  # they have gone already, and `error` is the one to see
+                dist.all_reduce(self._headers([1, dist.get_rank()]), group=self._group, async_op=True)
+        elif stepping:
+            _untold.add(self._group)
+
+    def _communicates(self) -> bool:
+        layers = (layer for wrapper in parallel.wrappers() for layer in wrapper.modules())
+        return (
+            bool(parallel.shards())
+            or any(wrapper in _talkative for wrapper in self.wrappers)
+            or any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in layers)
+        )
 
     def prepare(self, sets: Sequence[tuple[dict[int, Tensor], Gradients]]) -> Average:
-        """Allocate all that averaging needs, while a shortage is still this rank's own affair."""
+        """Allocate all that averaging needs, while running out of memory is still this rank's own affair."""
         slots = [
-            (gradients, key, parameter)
+            (gradients, parameter, self._replicated[key])
             for parameters, gradients in sets
             for key, parameter in parameters.items()
             if key in self._replicated
         ]
-        return Average(slots, self._group, self._size, self._device)
+        return Average(slots, self.size)
 
-    def mean(self, values: Tensor) -> Tensor:
-        shared = values.to(self._device) / self._size
-        dist.all_reduce(shared, group=self._group)
-        return shared
+    def average(self, average: Average, kinds: Sequence[float], buffers_of: Sequence[Any]) -> None:
+        with self._in_contact():
+            average.run(kinds)
+            for wrapper in buffers_of:
+                parallel.broadcast_buffers(wrapper)
+        self.next = Next.NOTHING
 
+    def divide(self, gradients: Gradients) -> tuple[Gradients, dict[int, Gradients]]:
+        """The gradients that will be averaged, and this rank's part of the others, by how many ranks have that part.
 
-class Average:
-    """One phase's gradients on their way to being averaged. A rank that lacks one that others have adds zero."""
-
-    def __init__(
-        self, slots: list[tuple[Gradients, int, Tensor]], group: Any, size: int, device: torch.device
-    ):
-        self._slots, self._group, self._size = slots, group, size
-        kinds = [_kind(gradients.get(key)) for gradients, key, _ in slots]
-        self._kinds = torch.tensor(kinds, dtype=torch.int32, device=device)
-        self._zeros = {
-            index: torch.zeros_like(parameter)
-            for index, (kind, (_, _, parameter)) in enumerate(zip(kinds, slots, strict=True))
-            if kind == _ABSENT and parameter.requires_grad
-        }
-        sizes: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-        for _, _, parameter in slots:
-            sizes.setdefault((parameter.device, parameter.dtype), []).append(parameter.numel())
-        self._buckets = {
-            (place, dtype): torch.empty(
-                max(*counts, min(sum(counts), BUCKET_BYTES // dtype.itemsize)), dtype=dtype, device=place
-            )
-            for (place, dtype), counts in sizes.items()
-        }
-
-    def run(self) -> None:
-        if not self._slots:
-            return
-        dist.all_reduce(self._kinds, dist.ReduceOp.MAX, self._group)
-        dense: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for index, kind in enumerate(self._kinds.tolist()):
-            if kind == _ABSENT:
-                continue
-            gradients, key, parameter = self._slots[index]
-            if key not in gradients:
-                gradients[key] = self._zeros[index] if index in self._zeros else torch.zeros_like(parameter)
-            if kind == _SPARSE:
-                own = gradients[key]
-                gradients[key] = (own if own.is_sparse else own.to_sparse(1)) / self._size
-                dist.all_reduce(gradients[key], group=self._group)
+        The second kind are FSDP's shards, and the gradients of parameters outside any wrapper. Those differ from
+        rank to rank, and count by their mean square, so that the ranks clip and skip together.
+        """
+        copies = {id(shard.sharded): shard.copies for shard in self.shards}
+        averaged: Gradients = {}
+        own: dict[int, Gradients] = {}
+        for key, gradient in gradients.items():
+            if key in self._replicated:
+                averaged[key] = gradient
+            elif key in copies:
+                own.setdefault(copies[key], {})[key] = local(gradient)
             else:
-                dense.setdefault((parameter.device, parameter.dtype), []).append(gradients[key])
-        for place, tensors in dense.items():
-            bucket = self._buckets[place]
-            for batch in _batches(tensors, len(bucket)):
-                counts = [tensor.numel() for tensor in batch]
-                flat = bucket[: sum(counts)]
-                views = [part.view(like.shape) for part, like in zip(flat.split(counts), batch, strict=True)]
-                foreach.copy_(views, batch)
-                dist.all_reduce(flat.div_(self._size), group=self._group)
-                foreach.copy_(batch, views)
+                own.setdefault(self.size, {})[key] = gradient
+        return averaged, own
 
-
-def _kind(gradient: Tensor | None) -> int:
-    return _ABSENT if gradient is None else _SPARSE if gradient.is_sparse else _DENSE
-
-
-def _batches(tensors: list[Tensor], room: int) -> Iterator[list[Tensor]]:
-    batch: list[Tensor] = []
-    used = 0
-    for tensor in tensors:
-        if used + tensor.numel() > room:
-            yield batch
-            batch, used = [], 0
-        batch.append(tensor)
-        used += tensor.numel()
-    yield batch
+    def done_with(self, now: Collection[int], later: Collection[int]) -> list[Any]:
+        """The wrappers that hold some of the parameters updated `now`, and none that are updated `later`."""
+        held = ((wrapper, set(map(id, parallel.parameters_of(wrapper)))) for wrapper in self.wrappers)
+        return [wrapper for wrapper, keys in held if not keys.isdisjoint(now) and keys.isdisjoint(later)]
 
 
 def _group_of(mesh: Any) -> Any:
@@ -185,9 +246,7 @@ def team_for(parameters: dict[int, Tensor]) -> Team | None:
     place = {key: index for index, key in enumerate(parameters)}
     wrappers.sort(key=lambda w: min(place.get(id(p), len(place)) for p in parallel.parameters_of(w)))
     shards = [s for s in parallel.shards() if id(s.sharded) in parameters or id(s.whole) in parameters]
-    if wrappers:
-        return Team(wrappers, shards, next(iter(parallel.parameters_of(wrappers[0]))))
-    return Team(wrappers, shards, shards[0].sharded) if shards else None
+    return Team(wrappers, shards) if wrappers or shards else None
 
 
 def _wrapping(parameters: Collection[int]) -> list[Any]:

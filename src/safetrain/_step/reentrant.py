@@ -14,7 +14,7 @@ from safetrain._internals.nodes import Node
 from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import LEDGERS, parameters_of
-from safetrain._step.stale import check_fresh_inside
+from safetrain._step.stale import stale_error, steps_after
 from safetrain._step.updates import Update
 
 _INSIDE = (
@@ -44,8 +44,10 @@ def _declared(checkpoint: Node) -> set[int] | None:
 class Containment:
     """A checkpoint's inner backward pass gives gradients to all its parameters. This undoes the foreign ones."""
 
-    def __init__(self, update: Update) -> None:
+    def __init__(self, update: Update, graph: Graph) -> None:
         self._update = update
+        # Asked here, since `_run` may be on a device thread, which has stepped nothing.
+        self._steps = list(steps_after(graph))
         self._before: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._inside: dict[Node, set[int]] = {}
 
@@ -81,7 +83,9 @@ class Containment:
         inner = Graph(output for output in outputs if isinstance(output, Tensor) and output.requires_grad)
         operands = {id(operand) for operand in args if not isinstance(operand, nn.Parameter)}
         leaves = {key: node.variable for key, node in inner.leaves.items() if key not in operands}
-        check_fresh_inside(self._update.name, outermost, leaves)
+        for ledger, moved, old in self._steps:
+            if outermost in old and not moved.isdisjoint(leaves):
+                raise stale_error(self._update.name, ledger.name)
         self._set_aside({key: leaf for key, leaf in leaves.items() if isinstance(leaf, nn.Parameter)})
         self._inside.setdefault(outermost, set()).update(leaves)
         for nested in inner.custom:

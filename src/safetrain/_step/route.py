@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
@@ -107,10 +108,10 @@ class Route:
         inputs: tuple[Any, ...] = tuple(map(nodes.variable, self.reached.values()))
         if self.hidden:
             inputs += tuple(GradientEdge(node, 0) for node in self.suspects())
-        run = partial(nodes.backward, self.loss, seed, inputs, retain, not self.graph.custom)
+        run = partial(torch.autograd.backward, self.loss, seed, retain_graph=retain, inputs=inputs)
         try:
             if self.hidden:
-                with Containment(update).around(self.hidden):
+                with Containment(update, self.graph).around(self.hidden):
                     update.engines[0].backward(self.loss, run)
             else:
                 update.engines[0].backward(self.loss, run)

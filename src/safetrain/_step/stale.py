@@ -6,14 +6,14 @@ and those that a checkpoint or FSDP fetches again in backward. So nodes' ages ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 
 from safetrain._errors import StaleGraphError
 from safetrain._internals import nodes
-from safetrain._internals.nodes import Leaf, Node
+from safetrain._internals.nodes import Node
 from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
-from safetrain._step.ledger import steps_since
+from safetrain._step.ledger import Ledger, steps_since
 
 
 def stale_error(name: str, stepped: str | None) -> StaleGraphError:
@@ -32,22 +32,51 @@ def stale_error(name: str, stepped: str | None) -> StaleGraphError:
 
 def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
     """Raise if a node that the backward pass needs used a weight that has stepped since."""
-    ages = list(map(nodes.age, graph.operations))
-    for ledger, moved, moved_at in steps_since(min(ages)) if ages else ():
-        old = [node for node, age in zip(graph.operations, ages, strict=False) if age < moved_at]
+    for ledger, moved, old in steps_after(graph):
         weights = set(graph.leaves_of(moved))
         if not weights:
             stale = _reruns_frozen_weights(graph, old, moved, needed)
         elif weights.isdisjoint([child for node in old for child, _ in graph.edges[node]]):
             continue
         else:
-            stale = _needs_a_user(graph.layers(moved).intersection(old), moved, needed())
-        if stale and not _from_several_threads(graph):
+            stale = _needs_a_user(graph.layers(moved) & old, moved, needed())
+        if stale:
             raise stale_error(name, ledger.name)
 
 
+def steps_after(graph: Graph) -> Iterator[tuple[Ledger, frozenset[int], set[Node]]]:
+    """The steps that came after a part of this graph: whose, of which parameters, and the nodes that came before."""
+    ages = list(map(nodes.age, graph.operations))
+    for ledger, moved, moved_at in steps_since(min(ages)) if ages else ():
+        old = {node for node, age in zip(graph.operations, ages, strict=False) if age < moved_at}
+        if old := old - _from_other_threads(graph, old, range(moved_at, nodes.now())):
+            yield ledger, moved, old
+
+
+def _from_other_threads(graph: Graph, old: set[Node], since: range) -> set[Node]:
+    """The nodes that only seem old, because each thread numbers its own from zero.
+
+    A GPU's thread builds a gradient penalty, and DataParallel starts new threads for every forward pass. But a node
+    can't be older than its operand. So one that uses a node which this thread has numbered `since` the step gives
+    itself away, and with it the low-numbered nodes that it is joined to.
+    """
+    todo = [
+        node
+        for node in old
+        for child, _ in graph.edges[node]
+        if child is not None and child not in old and nodes.age(child) in since
+    ]
+    found = graph.above(todo) & old if todo else set()
+    todo = list(found)
+    for node in todo:
+        joined = old.intersection(child for child, _ in graph.edges[node]) - found
+        found |= joined
+        todo += joined
+    return found
+
+
 def _needs_a_user(users: set[Node], moved: frozenset[int], needed: set[Node]) -> bool:
-    # A node that holds a weight as it is now only seems old, because another thread made it.
+    # A node that holds a weight as it is now only seems old: the whole forward pass ran on another thread.
     if any(id(tensor) in moved for user in users for tensor in nodes.saved_unchanged(user)):
         return False
     if not users.isdisjoint(needed):
@@ -57,7 +86,7 @@ def _needs_a_user(users: set[Node], moved: frozenset[int], needed: set[Node]) ->
 
 
 def _reruns_frozen_weights(
-    graph: Graph, old: list[Node], moved: frozenset[int], needed: Callable[[], set[Node]]
+    graph: Graph, old: set[Node], moved: frozenset[int], needed: Callable[[], set[Node]]
 ) -> bool:
     """Weights that were frozen for the forward pass aren't in the graph, but a checkpoint fetches them again.
 
@@ -66,22 +95,6 @@ def _reruns_frozen_weights(
     code: dict[Node, list[object]] = {
         node: [each] for node in filter(graph.is_frozen_layer, old) if (each := nodes.checkpoint_of(node))
     }
-    code.update((node, nodes.code_kept(node)) for node in set(graph.custom).intersection(old))
+    code.update((node, nodes.code_kept(node)) for node in old.intersection(graph.custom))
     kept = {id(each): each for node in (needed().intersection(code) if code else ()) for each in code[node]}
     return any(keys and keys <= moved for keys in parameters_in(kept.values()))
-
-
-def check_fresh_inside(name: str, checkpoint: Node, parameters: Collection[int]) -> None:
-    """The same for the parameters that a reentrant checkpoint turns out to use."""
-    for ledger, moved, _ in steps_since(nodes.age(checkpoint)):
-        if not moved.isdisjoint(parameters):
-            raise stale_error(name, ledger.name)
-
-
-def _from_several_threads(graph: Graph) -> bool:
-    """Whether a node seems older than its operand. On a GPU, a gradient penalty is built by another thread."""
-    return any(
-        child is not None and type(child) is not Leaf and nodes.age(child) > nodes.age(node)
-        for node, pairs in graph.edges.items()
-        for child, _ in pairs
-    )

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from safetrain._diagnose.notes import annotate
 from safetrain._errors import UnsupportedError
+from safetrain._internals import parallel
 from safetrain._internals.foreach import in_autocast, uncompiled
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.advice import advise, discard_gradients
 from safetrain._step.apply import Phase
 from safetrain._step.direct import is_direct, run_directly
 from safetrain._step.engines import Engine
+from safetrain._step.meeting import Meeting
 from safetrain._step.report import StepReport, extend
 from safetrain._step.retention import Retention
 from safetrain._step.route import Route, check_loss
@@ -84,6 +86,7 @@ class _Call:
         "report",
         "retention",
         "scaling",
+        "stepping",
         "team",
     )
 
@@ -94,7 +97,7 @@ class _Call:
         self.piece = piece.current.get()
         self.retention = Retention()
         self.report = StepReport({}, {})
-        self.failed = False
+        self.failed = self.stepping = False
         self.distributed = ranks.in_a_group()
         self.team = ranks.team_for(_parameters(engines)) if self.distributed else None
         self.plain = (
@@ -140,42 +143,68 @@ class _Call:
             part.weigh(route.loss for route in routes)
         with _without_autocast(routes):
             tally = Tally() if part is None else part.tally
-            losses = self._differentiate(routes, later, tally)
+            if self.team is not None:
+                self.team.before_backward([route.update.name for route in routes])
+            with self._in_user_code():
+                losses = self._differentiate(routes, later, tally)
             del routes
             phase = Phase(updates, tally, self.options)
             try:
                 if part is None or part.last:
-                    phase.conclude(self.scaling, self.team, part)
+                    phase.conclude(self.scaling, self._meeting(updates, rest), part)
                 else:
                     phase.measure()
             finally:
+                self.stepping = phase.stepping
                 # The phase's own report has the whole batch's losses, and the call's has this piece's.
                 extend(self.report, phase.report if part is None else replace(phase.report, losses=losses))
         if part is not None:
             part.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
 
+    def _meeting(self, updates: list[Update], rest: Sequence[list[Update]]) -> Meeting | None:
+        if self.team is None:
+            return None
+        # DDP broadcasts buffers as a forward pass starts. For the passes inside callables, it is done here instead.
+        buffers_of = []
+        if rest or callable(updates[0].loss):
+            now = {key for update in updates if update.loss is not None for key in update.parameters}
+            buffers_of = self.team.done_with(now, {key for (later,) in rest for key in later.parameters})
+        return Meeting(self.team, buffers_of, is_last=not rest and self.piece is None)
+
+    def _in_user_code(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.team is None else self.team.in_user_code()
+
+    def _loss(self, update: Update) -> object:
+        if not callable(update.loss):
+            return update.loss
+        if self.team is None:
+            return update.loss()
+        with self.team.in_user_code(), parallel.local_forward():
+            return update.loss()
+
     def _routes(self, updates: list[Update]) -> list[Route]:
-        routes = []
-        for update in updates:
-            if (loss := update.loss() if callable(update.loss) else update.loss) is not None:
-                aliases = ranks.sharded_aliases() if self.distributed else None
-                routes.append(Route(update, check_loss(update.name, loss), aliases))
-        return routes
+        losses = list(map(self._loss, updates))
+        if self.team is not None:  # FSDP's ranks meet before backward, and DDP's after it
+            self.team.next = ranks.Next.NOTHING if self.team.shards else ranks.Next.USER_CODE
+        aliases = ranks.sharded_aliases() if self.distributed else None
+        return [
+            Route(update, check_loss(update.name, loss), aliases)
+            for update, loss in zip(updates, losses, strict=True)
+            if loss is not None
+        ]
 
     def _differentiate(self, routes: list[Route], later: set[int], tally: Tally) -> dict[str, Tensor]:
         """Add the routes' gradients to the tally, and return their losses as they were given."""
         share = 1.0 if self.piece is None else self.piece.share
-        if self.team is not None:
-            self.team.disarm()
-            # FSDP's backward pass communicates, so a rank that won't join it must say so now.
-            if self.team.shards:
-                self.team.check_reduces()
-                self.team.agree("backward of " + ", ".join(repr(route.update.name) for route in routes))
         losses, seeds = {}, {}
         for route in routes:
             losses[route.update.name], seeds[route] = route.value(), self._seed(route.loss, share)
-        for route, found in self.retention.differentiate(routes, seeds, later):
+        waits = self.options.accumulate > 1 or not (self.piece is None or self.piece.last)
+        for done, (route, found) in enumerate(self.retention.differentiate(routes, seeds, later), 1):
             update = route.update
+            # A CUDA graph, which comes as a Python Function, writes its gradients to the same memory every time.
+            if route.graph.custom and (waits or done < len(routes)):
+                gradients.copy(found)
             if self.scaling is not None:
                 _unscale(update.name, found, self.scaling.scale(route.loss.device))
             tally.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
@@ -201,10 +230,12 @@ class _Call:
             error.add_note(
                 f"Before this, gan_step had stepped {' and '.join(map(repr, self.report.stepped))}."
             )
-        # oom_guard may yet recover, and tells the others if it can't. FSDP's peers may be in any collective.
-        ours = isinstance(error, ranks.OURS)
-        if self.team is not None and self.piece is None and (ours or not self.team.shards):
-            self.team.give_up(error)
+        if self.team is not None:
+            # Under oom_guard the others may have left the call, after which only the guard knows what they do.
+            if not (self.stepping and self.piece is not None):
+                self.team.failed_in_step()
+            if self.piece is None:  # oom_guard may yet recover, and tells them if it can't
+                self.team.give_up(error, stepping=self.stepping)
 
     def close(self) -> None:
         self.retention.release()

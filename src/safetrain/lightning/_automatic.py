@@ -94,7 +94,10 @@ class Backward:
                 without_gradient_hooks(self._parameters.values()),
             ):
                 (loss * (self._factor * part.share)).backward()
-            gradients.add(self._sum, self._take())
+            found = self._take()
+            if not part.last:  # a CUDA graph would overwrite them for the next piece
+                gradients.copy(found)
+            gradients.add(self._sum, found)
         except BaseException:
             self._sum = {}
             raise

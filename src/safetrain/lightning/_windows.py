@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safetrain._errors import UsageError
 from safetrain._step import scaling
+from safetrain._step.gradients import whole
 from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
 
 log = logging.getLogger("safetrain")
@@ -28,7 +29,7 @@ def save(trainer: Any) -> dict[str, Any] | None:
     windows = {}
     for index, ledger in _open(trainer):
         keys = parameters_of(trainer.optimizers[index])
-        held = {place: _whole(ledger.window[key]) for place, key in enumerate(keys) if key in ledger.window}
+        held = {place: whole(ledger.window[key]) for place, key in enumerate(keys) if key in ledger.window}
         windows[index] = {"name": ledger.name, "count": ledger.count, "gradients": held}
     scaler = scaler_of(trainer)
     return {"windows": windows, "scale": scaler and scaling.POSTPONED.get(scaler)} if windows else None
@@ -51,17 +52,13 @@ def load(trainer: Any, state: dict[str, Any]) -> None:
         scaling.POSTPONED[scaler] = tuple(state["scale"])
 
 
-def _whole(gradient: Any) -> Tensor:
-    return gradient.full_tensor() if hasattr(gradient, "device_mesh") else gradient
-
-
 def _like(parameter: Any, gradient: Tensor) -> Tensor:
     gradient = gradient.to(parameter.device, parameter.dtype, copy=True)
     if not hasattr(parameter, "device_mesh"):
         return gradient
     from torch.distributed.tensor import distribute_tensor  # slow to import, and absent from some builds
 
-    return distribute_tensor(gradient, parameter.device_mesh, parameter.placements)
+    return distribute_tensor(gradient, parameter.device_mesh, parameter.placements).to(parameter.device)
 
 
 def mention(trainer: Any) -> None:

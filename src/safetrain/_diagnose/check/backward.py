@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ from safetrain._internals.nodes import Node
 from safetrain._internals.watching import EngineCall, unobserved
 from safetrain._step.graph import Graph
 from safetrain._step.terms import describe_term, terms_of
-from safetrain._where import user_frames
+from safetrain._threads import frames
+from safetrain._where import is_library, user_frames
 
 _PENALTY = "safetrain.penalty"
 
@@ -219,13 +220,7 @@ def _nearest(graph: Graph, start: Node, calls: dict[Node, Call]) -> Call | None:
 
 def _started_by(*packages: str) -> bool:
     """Whether one of these packages, and not the user's code, started this pass."""
-    frame: Any = sys._getframe(1)
-    user = next(user_frames(), None)
-    while frame is not None and frame is not user:
-        if str(frame.f_globals.get("__name__")).startswith(packages):
-            return True
-        frame = frame.f_back
-    return False
+    return any(str(f.f_globals.get("__name__")).startswith(packages) for f in takewhile(is_library, frames()))
 
 
 def _note_pull(record: Pass, call: Call, reaches: int, gradients: tuple[Tensor | None, ...]) -> None:

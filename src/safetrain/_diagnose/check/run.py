@@ -17,6 +17,7 @@ from safetrain._diagnose.check.threads import Stop, Threads
 from safetrain._diagnose.explain import explain, headline
 from safetrain._diagnose.notes import is_annotated
 from safetrain._errors import SafeTrainError
+from safetrain._threads import calling_thread
 
 if TYPE_CHECKING:
     from safetrain._diagnose.check.watch import Watch
@@ -34,7 +35,7 @@ class _Run:
         self._stopped: Report | None = None
         self._stops = 0
         self._process = os.getpid()
-        self._home = threading.current_thread()
+        self._home = threading.get_ident()
         self._published = False
         self._lock = threading.RLock()
         self.threads = Threads(self._watch_thread)
@@ -65,7 +66,7 @@ class _Run:
         self._stops += 1
         if self._stops > _STOPS_IGNORED:  # A bare `except:` in the loop catches every one.
             self._leave(self._stopped)
-        if threading.current_thread() is not self._home:  # The main thread may wait for this one for ever.
+        if calling_thread() != self._home:  # The main thread may wait for this one for ever.
             _later(self._leave, self._stopped)
         raise Stop
 
@@ -140,7 +141,11 @@ def _later(action: Callable[[T], object], argument: T) -> None:
 
 def _print_traceback(error: BaseException) -> None:
     """As Python would print it, without the frames that the watching adds."""
-    added = (("_internals", "watching.py"), ("safetrain", "_guards", "device.py"))
+    added = (
+        ("_internals", "watching.py"),
+        ("safetrain", "_guards", "device.py"),
+        ("safetrain", "_threads.py"),
+    )
     ours = (os.path.dirname(__file__), *(os.path.join(*parts) for parts in added), "<frozen runpy>")
     relays = ("handle_torch_function", "__torch_function__")
     summary = traceback.TracebackException.from_exception(error)

@@ -6,7 +6,6 @@ import atexit
 import functools
 import os
 import sys
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -42,6 +41,7 @@ from safetrain._guards import mode_pending
 from safetrain._guards.calls import watching
 from safetrain._internals.watching import EngineCall, intercepting_engine, unobserved
 from safetrain._patch import Patch
+from safetrain._threads import calling_thread, frames
 from safetrain._where import overhearing
 
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
@@ -74,7 +74,7 @@ class Watch:
         self._previous: Owner | None = None
         self._closing: Owner | None = None  # Whose step ends the iteration in which the count was reached.
         self._done = False
-        self.stepping: set[threading.Thread] = set()
+        self.stepping: set[int] = set()
         """The threads that have called an optimizer's step."""
 
     @contextmanager
@@ -138,7 +138,7 @@ class Watch:
         if self._done or (owner.steps >= self._steps and self._has_seen_enough()):
             self._finish()
         owner.stepped = here()
-        self.stepping.add(threading.current_thread())
+        self.stepping.add(calling_thread())
 
         def judge() -> None:
             with unobserved():
@@ -240,7 +240,7 @@ def _is_users(frame: Any) -> bool:
 def _is_nested_step() -> bool:
     """From a step hook: whether a wrapping optimizer, or a subclass through `super()`, made this call."""
     wrapper = sys._getframe(2)
-    return any(frame.f_code is wrapper.f_code for frame, _ in traceback.walk_stack(wrapper.f_back))
+    return any(frame.f_code is wrapper.f_code and frame is not wrapper for frame in frames())
 
 
 def _followed_by(home: Any, name: str, action: Callable[..., None]) -> Patch:

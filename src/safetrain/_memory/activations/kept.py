@@ -6,13 +6,13 @@ Saved-tensor hooks turn off autograd's own check for changes in place, so every 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 
 from torch import Tensor, nn
 
 from safetrain._errors import FreedGraphError, StaleGraphError
 from safetrain._internals.activations import version
 from safetrain._packed import Packed
+from safetrain._threads import Inherited
 
 
 class Kept(Packed):
@@ -45,7 +45,7 @@ class Kept(Packed):
 Keep = Callable[[Tensor], Kept]
 
 # How tensors are being kept. Only the innermost hooks run, so recomputing finds offloading's here.
-KEEP: ContextVar[Keep] = ContextVar("keep", default=Kept)
+KEEP: Inherited[Keep] = Inherited(Kept)
 
 
 def freed() -> FreedGraphError:

@@ -30,12 +30,8 @@ def can_offload(device: torch.device) -> bool:
 def offloading(device: torch.device) -> Iterator[None]:
     """Activations saved on `device` inside this block wait on the host, for as long as that has room."""
     keep = _Mover(device).keep
-    token = KEEP.set(keep)
-    try:
-        with saved_tensors_hooks(keep, lambda kept: kept.unpack()):
-            yield
-    finally:
-        KEEP.reset(token)
+    with KEEP.holding(keep), saved_tensors_hooks(keep, lambda kept: kept.unpack()):
+        yield
 
 
 class _Offloaded(Kept):

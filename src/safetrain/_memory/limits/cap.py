@@ -7,8 +7,8 @@ import math
 import numbers
 import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 from torch import nn
@@ -136,6 +136,13 @@ def free_memory(device: torch.device) -> None:
     if hasattr(backend, "empty_cache"):
         backend.empty_cache()  # type: ignore[union-attr]
     trim()
+
+
+def refusals(devices: Iterable[torch.device]) -> int:
+    """How many requests CUDA's allocator has turned down on these devices, whoever caught the error."""
+    with suppress(RuntimeError, AttributeError):  # another allocator, which keeps no count
+        return sum(torch.cuda.memory_stats(d).get("num_ooms", 0) for d in devices if d.type == "cuda")
+    return 0
 
 
 def describe_memory(device: torch.device) -> str:

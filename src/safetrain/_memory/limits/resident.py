@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -31,6 +30,7 @@ from safetrain._memory.torch_calls import (
     tensors_in,
     written_by,
 )
+from safetrain._threads import Inherited
 
 _BETWEEN_LOOKS = 2**20  # bytes allocated
 _ALLOCATE_NOTHING = frozenset(
@@ -39,7 +39,7 @@ _ALLOCATE_NOTHING = frozenset(
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack"})
 _CHECKED = "safetrain.resident"
 
-_WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
+_WATCH: Inherited[Watch | None] = Inherited(None)
 
 
 def make_room(size: int) -> None:
@@ -71,7 +71,7 @@ class Watch(TorchFunctionMode):
     def watching(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         weights = _bytes_of([parameter for module in modules for parameter in module.parameters()])
         with ExitStack() as stack:
-            stack.callback(_WATCH.reset, _WATCH.set(self))
+            stack.enter_context(_WATCH.holding(self))
             stack.enter_context(register_optimizer_step_pre_hook(partial(self._before_step, weights)))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(self)

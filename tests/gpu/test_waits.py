@@ -1,0 +1,109 @@
+"""How often the host waits for the device. Each wait leaves a GPU idle until Python has queued more work."""
+
+import pytest
+import torch
+from torch import nn
+
+import safetrain
+from tests.gpu.tools import CUDA, ConvGan, counting_waits, images
+from tests.step.tools import assert_weights, sgd, weights
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_count_sees_a_wait():
+    with counting_waits() as waits:
+        torch.ones(2, device=CUDA).sum().item()
+    assert waits.count == 1
+
+
+@pytest.mark.filterwarnings("ignore::safetrain.NonFiniteWarning")
+@pytest.mark.parametrize("bad", [False, True])
+@pytest.mark.parametrize(
+    ("options", "each"),
+    [
+        ({}, 1),
+        ({"clip_norm": 1, "accumulate": 2}, 1),
+        ({"scaler": True}, 1),
+        ({"scaler": True, "clip_norm": 1, "accumulate": 2}, 1),
+        ({"nonfinite": "ignore", "clip_norm": 1}, 0),
+    ],
+)
+def test_a_phase_waits_at_most_once(options, each, bad):
+    gan, (x, real) = ConvGan(depth=1), images()
+    x *= torch.nan if bad else 1
+    options = options | {"scaler": torch.amp.GradScaler("cuda")} if "scaler" in options else options
+    for _ in range(3):
+        with counting_waits() as waits:
+            gan.step(x, real, **options)
+        assert waits.count == 2 * each
+
+
+class Codebook(nn.Module):
+    """Keeps running state in a frozen parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(3, device=CUDA), requires_grad=False)
+        self.count = nn.Parameter(torch.zeros((), dtype=torch.long, device=CUDA), requires_grad=False)
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.detach().mean((0, 2, 3)), 0.5)
+        self.count.data += 1
+        return x
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": "10GiB"}])
+def test_oom_guard_adds_none_while_memory_suffices(options):
+    gan, (x, real) = ConvGan(width=2, depth=0, norm=nn.BatchNorm2d), images(2, 4)
+    frozen = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(16))).to(CUDA).requires_grad_(False)
+    gan.G.append(Codebook())
+    step = safetrain.oom_guard(gan.G, gan.D, frozen, **options)(gan.step)
+    for _ in range(102):  # frozen parameters are compared in the first calls, and in every hundredth
+        with counting_waits() as waits:
+            step(x, real)
+        assert waits.count == 2
+
+
+def test_running_state_in_a_frozen_parameter_is_still_found():
+    network = nn.Sequential(nn.Conv2d(3, 3, 1).to(CUDA), Codebook())
+    optimizer, failures, x = sgd(network[0]), [], images()[0]
+
+    @safetrain.oom_guard(network)
+    def step(x):
+        loss = network(x).mean()
+        if failures:
+            raise failures.pop()
+        safetrain.gan_step(net=(loss, optimizer))
+
+    for _ in range(5):
+        step(x)
+    failures.append(torch.OutOfMemoryError("CUDA out of memory."))
+    step(x)
+    assert network[1].count == 6
+
+
+def test_rolling_back_a_skipped_phase_waits_once():
+    gan, (x, real) = ConvGan(depth=6, norm=nn.BatchNorm2d), images()
+    buffers = [buffer.clone() for buffer in gan.G.buffers()]
+
+    @safetrain.oom_guard(gan.G, gan.D)
+    def step(x, real):
+        fake = gan.G(x)
+        return safetrain.gan_step(D=(gan.D(real).mean(), gan.opt_d), G=(lambda: fake.mean(), gan.opt_g))
+
+    before, x = weights(gan.G), x * torch.nan
+    with pytest.warns(safetrain.NonFiniteWarning):
+        step(x, real)
+    with counting_waits() as waits:
+        assert step(x, real).skipped == ("G",)
+    assert waits.count == 3
+    assert_weights(before, gan.G)
+    torch.testing.assert_close(list(gan.G.buffers()), buffers)
+
+
+def test_mode_guard_and_device_guard_add_none():
+    gan, (x, real) = ConvGan(depth=1, norm=nn.BatchNorm2d), images()
+    with counting_waits() as waits, safetrain.mode_guard(gan.G, gan.D), safetrain.device_guard():
+        gan.step(x, real)
+    assert waits.count == 2
