@@ -1,14 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 PINS ?= --constraint constraints.txt
+REPORT ?= runs/gpu-report.md
 BIN := $(VENV)/bin
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
 KEEP_HEAP := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=33000000
 
-.PHONY: test lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
+.PHONY: test test-cpu test-standin gpu lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
 # The tests' tensors are tiny, and some tests run two processes, so more threads only get in the way.
-test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest
+test: test-cpu test-standin
+
+test-cpu: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# The `gpu` tests on a stand-in for a GPU, and then CPU tests with backward on autograd's device thread.
+test-standin: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin $(PYTEST) -m gpu -rs
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin --cpu $(PYTEST) -m "not gpu" tests/step tests/guards
+
+# For a machine with a GPU. It installs nothing, and uses the Python that has torch.
+gpu:
+	PYTHONPATH="$(CURDIR)/src"$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu --report "$(REPORT)"
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -233,10 +233,11 @@ def overhead() -> Iterator[Row]:
     def step(*_batch: Tensor) -> None:
         pair.alternating()
 
+    held = resident() if DEVICE.type == "cpu" else torch.cuda.memory_reserved()
     steps: dict[str, Callable[..., object]] = {
         "plain": step,
         "default": safetrain.oom_guard(pair.G, pair.D)(step),
-        "limited": safetrain.oom_guard(pair.G, pair.D, memory_limit=resident() + 500 * MIB)(step),
+        "limited": safetrain.oom_guard(pair.G, pair.D, memory_limit=held + 500 * MIB)(step),
     }
     times = race({name: partial(run, *pair.inputs, pair.real) for name, run in steps.items()}, rounds=100)
     ratio = times.ratio("default", "plain")
