@@ -41,7 +41,7 @@ demo-vid2vid: $(VENV)/.installed
 
 # Each in its own process, so that none inherits another's heap or hooks.
 bench: $(VENV)/.installed
-	for name in step memory guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in step memory dials guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
 	@echo; echo "Again, with malloc keeping freed memory as CUDA's allocator does:"
 	for name in step lightning; do echo; $(KEEP_HEAP) $(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -46,10 +46,12 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(
         self,
         func: Callable[..., Any],
-        types: object,
+        types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a DTensor comes back as operations on its local part
         result = func(*args, **(kwargs or {}))
         # `torch.tensor(...)` builds its storage unseen, then passes it through `lift_fresh`.
         given = () if func is torch.ops.aten.lift_fresh.default else (args, list((kwargs or {}).values()))

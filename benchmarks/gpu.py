@@ -63,7 +63,8 @@ def stages(folder: Path) -> list[list[Part]]:
             Part("The vid2vid demo", ["examples.vid2vid", *demo, str(folder / "vid2vid")], 220),
         ],
         [Part("The step", ["benchmarks.step"], 100)],
-        [Part("Memory", ["benchmarks.memory", "recompute", "split", "settling", "overhead"], 105)],
+        [Part("Memory", ["benchmarks.memory", "split", "settling", "overhead"], 75)],
+        [Part("Time against memory", ["benchmarks.dials"], 30)],
         [Part("Guards", ["benchmarks.guards"], 40)],
         [Part("Lightning", ["benchmarks.lightning"], 40)],
     ]

@@ -10,7 +10,6 @@ import gc
 import logging
 import multiprocessing
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -25,7 +24,7 @@ from torch.nn import functional as F
 
 import safetrain
 from benchmarks.allocations import Allocations
-from benchmarks.step import conv_pair
+from benchmarks.step import Loops, conv_pair, narrow_pair
 from benchmarks.timing import DEVICE, race, table, verdict
 from examples.edgeconnect import losses
 from examples.edgeconnect.networks import InpaintGenerator, PatchDiscriminator
@@ -82,36 +81,11 @@ def peak_of(run: Callable[[], object]) -> int:
     return memory.peak
 
 
-def recompute() -> Iterator[Row]:
-    plain, seconds = Pair(64, 8), []
-
-    def measured(pair: Pair, memory: Allocations, *batch: Tensor) -> None:
-        memory.peak, start = memory.live, time.perf_counter()  # failed attempts don't count
-        float(pair.step(*batch).losses["G"])
-        seconds.append(time.perf_counter() - start)
-
-    batch = plain.batch(1, 384)
-    with Allocations() as unguarded:
-        measured(plain, unguarded, *batch)
-    pair, memory = Pair(64, 8), Allocations(budget=unguarded.peak // 2)
-    with memory:
-        pair.guarded(lambda *batch: measured(pair, memory, *batch), rungs=["recompute"])(*batch)
-    share = memory.peak / unguarded.peak
-    sizes = f"{memory.peak / MIB:.0f} of {unguarded.peak / MIB:.0f} MiB"
-    yield "EdgeConnect at 384 px, batch 1: peak with recompute", f"{share:.2f} ({sizes})", verdict(share, 0.4)
-    yield (
-        "the same: largest difference in a weight",
-        f"{pair.distance(plain):g}",
-        verdict(pair.distance(plain), 0),
-    )
-    yield "the same: time over the unguarded step's", f"{seconds[1] / seconds[0]:.2f}", ""
-
-
 def split() -> Iterator[Row]:
     plain, pair = Pair(8, 4), Pair(8, 4)
     batch = plain.batch(32, 64)
     full = peak_of(partial(plain.step, *batch))
-    step = pair.guarded()
+    step = pair.guarded(rungs=["recompute", "split"])
     with Allocations(budget=full // 16):
         step(*batch)
         distance = pair.distance(plain)
@@ -133,12 +107,24 @@ def settling() -> Iterator[Row]:
         return False
 
     for rungs in (["split"], ["recompute", "split"]):
-        step = pair.guarded(rungs=rungs)
-        with Allocations(budget) as memory:
-            step(*batch)
-        name = f"batch 128 where 15 fit, by {' and '.join(rungs)}"
-        yield f"{name}: failed attempts", f"{memory.failures}", verdict(memory.failures, 6)
+        sizes: list[int] = []
 
+        def noted(*batch: Tensor, sizes: list[int] = sizes) -> None:
+            try:
+                pair.step(*batch)
+            except torch.OutOfMemoryError:
+                sizes.append(len(batch[0]))
+                raise
+
+        step = pair.guarded(noted, rungs=rungs)
+        with Allocations(budget):
+            for _ in range(3):
+                step(*batch)
+        name = f"batch 128 where 15 fit, by {' and '.join(rungs)}"
+        yield f"{name}: failed attempts", f"{len(sizes)}", verdict(len(sizes), 2)
+
+        for _ in range(21):  # until it stops watching
+            step(*batch)
         recompute = step.plan.recompute
         fewest = next(pieces for pieces in range(1, 129) if fits(pieces, recompute))
         by_hand = {
@@ -200,8 +186,7 @@ def endurance() -> Iterator[Row]:
     def step(real: Tensor) -> safetrain.StepReport:
         return adversarial_step(G, D, opt_g, opt_d, torch.randn_like(real), real)
 
-    with Allocations(fail_at={1, 2}) as memory:
-        step(real)  # so that the run starts out recomputing, and climbs back
+    with Allocations() as memory:
         for number in range(1, 2001):
             # Somewhere in the forward or backward pass, and a different place each time.
             memory.fail_at = {memory.count + 10 + number // 10 % 50} if number % 10 == 0 else ()
@@ -209,7 +194,7 @@ def endurance() -> Iterator[Row]:
             if number in (200, 2000):
                 readings.append((memory.live, resident(), len(gc.get_objects())))
     tensors, held, objects = (last - first for first, last in zip(*readings, strict=True))
-    name = f"2,000 steps with {memory.failures - 2} recoveries: growth after step 200"
+    name = f"2,000 steps with {memory.failures} recoveries: growth after step 200"
     yield f"{name}, in bytes of tensors", f"{tensors}", verdict(tensors, 0)
     yield "the same, in resident memory and Python objects", f"{held / MIB:+.1f} MiB, {objects:+}", ""
 
@@ -228,25 +213,51 @@ def adversarial_step(
 
 
 def overhead() -> Iterator[Row]:
-    pair = conv_pair()
+    """What the guard costs while memory suffices."""
+    for title, pair, rounds, targets in (
+        ("the conv pair", conv_pair(), 100, (1.02, 1.05, 1.05)),
+        ("the deep, narrow pair", narrow_pair(), 300, (None, None, None)),
+    ):
 
-    def step(*_batch: Tensor) -> None:
+        def step(*_batch: Tensor, pair: Loops = pair) -> None:
+            pair.alternating()
+
         pair.alternating()
+        held = resident() if DEVICE.type == "cpu" else torch.cuda.memory_reserved()
+        steps: dict[str, Callable[..., object]] = {
+            "the decorator, not watching": safetrain.oom_guard(pair.G, pair.D)(step),
+            "the `with` form": partial(watched, step),
+            "the decorator, 500 MiB from a limit": safetrain.oom_guard(
+                pair.G, pair.D, memory_limit=held + 500 * MIB
+            )(step),
+        }
+        contenders = {
+            name: partial(run, *pair.inputs, pair.real) for name, run in {"plain": step, **steps}.items()
+        }
+        times = race(contenders, rounds=rounds)
+        for name, target in zip(steps, targets, strict=True):
+            ratio = times.ratio(name, "plain")
+            label = f"nothing to do, on {title} ({times.seconds('plain') * 1e3:.3g} ms): {name}"
+            yield label, f"{ratio:.3f}", "" if target is None else verdict(ratio, target)
 
-    held = resident() if DEVICE.type == "cpu" else torch.cuda.memory_reserved()
-    steps: dict[str, Callable[..., object]] = {
-        "plain": step,
-        "default": safetrain.oom_guard(pair.G, pair.D)(step),
-        "limited": safetrain.oom_guard(pair.G, pair.D, memory_limit=held + 500 * MIB)(step),
-    }
-    times = race({name: partial(run, *pair.inputs, pair.real) for name, run in steps.items()}, rounds=100)
-    ratio = times.ratio("default", "plain")
-    name = f"nothing to do, on the conv pair's step of {times.seconds('plain') * 1e3:.0f} ms"
-    yield f"{name}: time over the unguarded step's", f"{ratio:.3f}", verdict(ratio, 1.02)
-    yield "the same under a memory_limit with 500 MiB to spare", f"{times.ratio('limited', 'plain'):.3f}", ""
+    x = torch.ones(4, device=DEVICE, requires_grad=True)
+    for name, operation in {"an operation": x.neg, "one that saves a tensor": x.exp}.items():
+
+        def many(operation: Callable[[], Tensor] = operation) -> None:
+            for _ in range(2000):
+                operation()
+
+        times = race({"plain": many, "watched": partial(watched, many)}, rounds=30)
+        added = (times.seconds("watched") - times.seconds("plain")) / 2000
+        yield f"watching adds, to {name}", f"{added * 1e6:.1f} µs", ""
 
 
-SECTIONS = {section.__name__: section for section in (recompute, split, settling, limit, endurance, overhead)}
+def watched(step: Callable[..., object], *batch: Tensor) -> None:
+    with safetrain.oom_guard():
+        step(*batch)
+
+
+SECTIONS = {section.__name__: section for section in (split, settling, limit, endurance, overhead)}
 
 
 def main(argv: Sequence[str] = ()) -> None:

@@ -94,6 +94,24 @@ def conv_pair(width: int = 32, depth: int = 4, batch: int = 16, side: int = 32) 
     return Loops(network(3), network(1), [x], real)
 
 
+def narrow_pair() -> Loops:
+    """Many layers with next to no arithmetic, so the time is the host's, as it is beside a fast GPU."""
+
+    def network(outputs: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for _ in range(15):
+            convolution = nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 2, 3, padding=1))
+            layers += [convolution, nn.BatchNorm2d(2), nn.LeakyReLU(0.2)]
+        return nn.Sequential(*layers, nn.Conv2d(2, outputs, 3, padding=1))
+
+    x, real = torch.randn(2, 2, 2, 4, 4)
+    pair = Loops(network(2), network(1), [x], real)
+    pair.opt_g, pair.opt_d = (
+        torch.optim.Adam(net.parameters(), 1e-5, foreach=True) for net in (pair.G, pair.D)
+    )
+    return pair
+
+
 def dcgan_pair() -> Loops:
     G, D = dcgan(32)
     logits = nn.Sequential(*list(D.children())[:-1])

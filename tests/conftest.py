@@ -23,6 +23,14 @@ def _seeded():
 
 @pytest.fixture
 def quick_guard(monkeypatch):
-    """For tests whose shortages are simulated: no watching of resident memory, and no garbage collection."""
+    """For tests that simulate running out of memory: no CPU limit, garbage collection or walk of pytest's frames."""
     monkeypatch.setattr("safetrain._memory.limits.cap.Limit.enforced", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr("safetrain._memory.call.free_memory", lambda _: None)
+    monkeypatch.setattr("safetrain._memory.limits.cap._collector.collect", lambda: None)
+    monkeypatch.setattr("safetrain._memory.limits.cap.trim", lambda: None)
+    monkeypatch.setattr("safetrain._memory.holders._variables", list)
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """Each call starts as one far into a run does, so a failure is answered by running the function again."""
+    monkeypatch.setattr("safetrain._memory.history.History.should_watch", lambda *_: False)

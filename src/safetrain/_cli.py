@@ -12,10 +12,14 @@ import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TYPE_CHECKING, cast
 
 from safetrain._diagnose.text import printable
 from safetrain._errors import UsageError
+from safetrain._sizes import parse_size
+
+if TYPE_CHECKING:
+    from safetrain._diagnose.check.program import Program
 
 COULD_NOT_RUN = 2
 _JSON_FORMAT = 1
@@ -55,11 +59,22 @@ def _parser() -> argparse.ArgumentParser:
         "--steps", type=_positive, default=20, metavar="N", help="steps of the busiest optimizer (default 20)"
     )
     check.add_argument("--sync", action="store_true", help="make CUDA errors surface at their true line")
-    check.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as in python -m")
-    check.add_argument(
-        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script and its arguments"
-    )
+    _add_program(check)
     check.set_defaults(run=_check)
+
+    summary = "run a script, and survive running out of memory"
+    run = commands.add_parser(
+        "run", help=summary, description=summary, epilog="Exit status: the script's.", allow_abbrev=False
+    )
+    run.usage = "safetrain run [--memory-limit SIZE] (SCRIPT | -m MODULE) [ARGS ...]"
+    run.add_argument(
+        "--memory-limit",
+        type=_size,
+        metavar="SIZE",
+        help="a cap such as 11GiB on the GPU, or on a CPU's process",
+    )
+    _add_program(run)
+    run.set_defaults(run=_run, json=False)
 
     explain = command("explain", "name the first cause in a log", "0 if it names a cause, 1 if it knows none")
     explain.add_argument(
@@ -76,6 +91,32 @@ def _parser() -> argparse.ArgumentParser:
     )
     doctor.set_defaults(run=_doctor)
     return parser
+
+
+def _add_program(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as in python -m"
+    )
+    command.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script and its arguments"
+    )
+
+
+def _program(options: argparse.Namespace) -> Program:
+    from safetrain._diagnose.check.program import Program
+
+    if options.module is None:
+        return Program.script(options.script, options.command)
+    return Program.module(options.module + options.script, options.command)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except UsageError:
+        raise argparse.ArgumentTypeError(
+            f"needs a size with a unit, such as 11GiB or 500MB, not {text!r}"
+        ) from None
 
 
 def _positive(text: str) -> int:
@@ -124,15 +165,18 @@ def _doctor(options: argparse.Namespace) -> int:
     return report.status
 
 
+def _run(options: argparse.Namespace) -> int:
+    from safetrain._memory.script import run
+
+    return run(_program(options), options.memory_limit)
+
+
 def _check(options: argparse.Namespace) -> int:
-    from safetrain._diagnose.check.program import Program, report_stream
+    from safetrain._diagnose.check.program import report_stream
     from safetrain._diagnose.check.report import Report
     from safetrain._diagnose.check.run import check
 
-    if options.module is None:
-        program = Program.script(options.script)
-    else:
-        program = Program.module(options.module + options.script)
+    program = _program(options)
     with report_stream(alone=options.json) as out:
 
         def publish(report: Report) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 # Reentrant, because a finalizer that takes it can run in the middle of anything.
@@ -15,7 +16,7 @@ class Patch:
 
     def __init__(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self._owner, self._name, self._replacement = owner, name, replacement
-        self._users = 0
+        self._users = self._lifts = 0
         self.original: Callable[..., Any] = getattr(owner, name)
 
     def __enter__(self) -> None:
@@ -23,10 +24,31 @@ class Patch:
             self._users += 1
             if self._users == 1:
                 self.original = getattr(self._owner, self._name)
-                setattr(self._owner, self._name, self._replacement)
+                self._install()
 
     def __exit__(self, *error: object) -> None:
         with LOCK:
             self._users -= 1
             if self._users == 0:
-                setattr(self._owner, self._name, self.original)
+                self._install()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Step out for a while, if anyone is inside."""
+        if not self._users:
+            yield
+            return
+        with LOCK:
+            self._lifts += 1
+            self._install()
+        try:
+            yield
+        finally:
+            with LOCK:
+                self._lifts -= 1
+                self._install()
+
+    def _install(self) -> None:
+        setattr(
+            self._owner, self._name, self._replacement if self._users and not self._lifts else self.original
+        )

@@ -58,7 +58,7 @@ class Inherited(Generic[T]):
     @contextmanager
     def holding(self, value: T) -> Iterator[None]:
         own = _THREAD.values
-        before = {self: own[self]} if self in own else {}
+        before: Values = {self: own[self]} if self in own else {}
         with LOCK:
             handing_over = _engine_patch()
         own[self] = value
@@ -86,7 +86,7 @@ def _hand_over(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     try:
         with ExitStack() as hooks:
             for output in outputs if len(values) > 1 else ():
-                if (node := output.node if isinstance(output, tuple) else output.grad_fn) is not None:
+                if (node := output.node if hasattr(output, "node") else output.grad_fn) is not None:
                     hooks.enter_context(node.register_prehook(file))
             return _engine_patch().original(outputs, *args, **kwargs)
     finally:

@@ -159,6 +159,7 @@ def test_a_passing_shortage_changes_nothing(make, fraction):
     assert sum(shortages) >= STEPS - 1
 
 
+@pytest.mark.usefixtures("unwatched")
 def test_the_pool_needs_its_state_rolled_back():
     with pytest.raises(AssertionError, match="not close"):
         assert_like_the_hand_written_loop(recipe(cyclegan, short_of_memory([], 1, 0.8), state=()), cyclegan)

@@ -492,3 +492,28 @@ def test_values_logged_from_the_report_are_the_whole_batchs(alternate):
     wanted, got = fit(plain)[1], fit(tight, OOMGuard(**SPLIT))[1]
     for key in "norm", "number", "loss":
         assert got.values(key) == pytest.approx(wanted.values(key), abs=1e-5), key
+
+
+@pytest.mark.parametrize("kind", ["automatic", "manual", "GANStep"])
+def test_a_refused_allocation_is_retried_in_place_in_the_optimizer_too(kind):
+    def run(fail_at):
+        class Module({"automatic": Regressor, "manual": ManualGAN, "GANStep": GAN}[kind]):
+            def on_train_batch_start(self, *_):
+                memory.__enter__()
+
+            def on_train_batch_end(self, *_):
+                memory.__exit__(None, None, None)
+
+            def training_step(self, batch, batch_idx):
+                runs.append(batch_idx)
+                return super().training_step(batch, batch_idx)
+
+        runs, memory, module = [], Allocations(fail_at=fail_at), Module()
+        callbacks = [GANStep(G=0, D=1)] * (kind == "GANStep")
+        trainer(OOMGuard(), *callbacks, max_epochs=1).fit(module, loader(batches(1)))
+        assert runs == [0] and memory.failures == len(fail_at)
+        return memory.count, weights(module)
+
+    count, expected = run(())
+    for index in {*range(5, count, 9), count - 3}:
+        assert torch.equal(run({index})[1], expected), index

@@ -96,7 +96,7 @@ def test_resuming_with_a_window_open(ranks, name):
     assert_same(agreed(ranks, name)["weights"], by_hand(batches() * 3, accumulate=3))
 
 
-@pytest.mark.parametrize("name", ["forward", "backward", "views", "hook", "sharded"])
+@pytest.mark.parametrize("name", ["forward", "backward", "views", "hook", "sharded", "in_place"])
 def test_automatic_optimization(ranks, name):
     plain, rows = Regressor(), Rows()
     trainer(logger=rows, accumulate_grad_batches=1 if name == "hook" else 2).fit(plain, loader(batches()))

@@ -16,6 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.fsdp import fully_shard
 
 import safetrain
+from benchmarks.allocations import Allocations
 from safetrain.lightning import GANStep, OOMGuard, guards
 from tests.lightning.loops import with_accelerate, with_fabric
 from tests.lightning.support import (
@@ -117,7 +118,24 @@ def with_comm_hook():
     strategy = DDPStrategy(timeout=PATIENCE)
     module = Regressor()
     module.on_fit_start = lambda: strategy.model.register_comm_hook(None, allreduce_hook)
-    return fit(module, OOMGuard(), strategy=strategy)
+    return fit(module, split(), strategy=strategy)
+
+
+def in_place():
+    """Under FSDP2 the step can't run twice. One rank has every 25th allocation of its batches refused."""
+
+    class Refusing(ShardedRegressor):
+        def on_train_batch_start(self, *_):
+            self.memory = [Allocations(fail_at=range(10, 10**4, 25) if rank() else ())]
+            self.memory[0].__enter__()
+
+        def on_train_batch_end(self, *_):
+            self.memory[0].__exit__(None, None, None)
+            failures.append(self.memory[0].failures)
+
+    failures = []
+    result = fit(Refusing(), OOMGuard(), accumulate_grad_batches=2, **sharding())
+    return {**result, "failures": sum(failures)}
 
 
 def fabric(*args):
@@ -166,6 +184,7 @@ SCENARIOS = {
     "give_up_automatic_later": lambda: fit(Regressor(tight("backward", 2, room=0)), split()),
     "sharded": lambda: resumed(Sharded, sharding),
     "automatic_sharded": lambda: fit(ShardedRegressor(), split(), accumulate_grad_batches=2, **sharding()),
+    "automatic_in_place": in_place,
     "fabric": fabric,
     "fabric_tight": lambda: fabric(tight("backward", 1)),
     "accelerate": accelerate,

@@ -148,7 +148,7 @@ def test_the_final_error():
         "as written; recomputing",
         "2 samples at a time",
         "min_resolution",
-        "Parameters take",
+        "weights: ",
     ):
         assert part in str(caught.value)
     torch.testing.assert_close((pair.G.state_dict(), pair.D.state_dict()), before)
@@ -164,7 +164,7 @@ def test_the_final_error():
     ],
 )
 def test_nothing_else_is_retried(error):
-    network, calls = nn.BatchNorm1d(3), []
+    network, calls, hooks = nn.BatchNorm1d(3), [], list(_global_optimizer_pre_hooks.values())
 
     @oom_guard(network)
     def step(x):
@@ -175,7 +175,7 @@ def test_nothing_else_is_retried(error):
         step(torch.randn(4, 3))
     assert len(calls) == 1
     assert network.num_batches_tracked == 0
-    assert not _global_optimizer_pre_hooks
+    assert list(_global_optimizer_pre_hooks.values()) == hooks
 
 
 def test_a_real_refusal_by_the_allocator():
@@ -221,7 +221,8 @@ FORMAT_1 = {
 def test_format_1_opens_whole():
     step, _, _ = probe(min_resolution=32)
     step.load_state_dict(FORMAT_1)
-    assert step.state_dict() == FORMAT_1
+    plans = [{**plan, "recompute_bytes": None, "offload_bytes": None} for plan in FORMAT_1["plans"]]
+    assert step.state_dict() == {**FORMAT_1, "format": 2, "plans": plans, "size": 0, "other_sizes": []}
 
 
 @pytest.mark.parametrize(
@@ -230,6 +231,11 @@ def test_format_1_opens_whole():
         None,
         {},
         {**FORMAT_1, "format": 2},
+        {**FORMAT_1, "format": 3},
+        {**FORMAT_1, "pause": 0},
+        {**FORMAT_1, "clean": -1},
+        {**FORMAT_1, "dropped": -1},
+        {**FORMAT_1, "plans": [{"recompute": True, "recompute_bytes": -5}]},
         {**FORMAT_1, "plans": [{"micro_batch": 0}]},
         {**FORMAT_1, "windows": "x"},
     ],

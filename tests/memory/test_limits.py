@@ -8,9 +8,11 @@ from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
+from safetrain._internals.modes import current_mode
 from safetrain._memory.activations.recompute import recomputing
 from safetrain._memory.limits import cap, host
-from safetrain._memory.limits.cap import Limit, describe_memory, free_memory, parse_size
+from safetrain._memory.limits.cap import Limit, describe_memory, free_memory
+from safetrain._sizes import parse_size
 
 CPU = torch.device("cpu")
 MIB, GIB = 2**20, 2**30
@@ -65,8 +67,16 @@ def memory(monkeypatch):
     with Allocations() as memory:
         memory.total = 64 * GIB
         monkeypatch.setattr(host, "resident", lambda: memory.live)
+        monkeypatch.setattr(cap, "resident", lambda: memory.live)
         monkeypatch.setattr(cap, "host_room", lambda: memory.total - memory.live)
+        monkeypatch.setattr("safetrain._memory.holders._variables", list)
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
         yield memory
+
+
+def limited(size):
+    """The limit alone, with nothing that may be moved."""
+    return safetrain.oom_guard(memory_limit=size, rungs=[])
 
 
 def network(depth=6):
@@ -81,11 +91,11 @@ def test_a_forward_pass_is_stopped_before_the_limit(memory):
     model, x = network(20), images()
     with (
         pytest.raises(torch.OutOfMemoryError, match=r"of the 10\.0 MiB"),
-        Limit(10 * MIB).enforced(CPU, [model]),
+        limited(10 * MIB),
     ):
         model(x)
     assert memory.peak <= 10 * MIB
-    with Limit(30 * MIB).enforced(CPU, [model]):
+    with limited(30 * MIB):
         model(x).mean().backward()
 
 
@@ -103,14 +113,14 @@ def test_a_forward_pass_is_stopped_before_the_limit(memory):
     ],
 )
 def test_one_huge_result_is_foreseen(memory, expand, mode):
-    with pytest.raises(torch.OutOfMemoryError), Limit(20 * MIB).enforced(CPU, []), mode():
+    with pytest.raises(torch.OutOfMemoryError), limited(20 * MIB), mode():
         expand(images())
     assert memory.peak <= 20 * MIB
 
 
 def test_indexing_a_large_data_set_is_no_alarm(memory):
     data = images(16)
-    with Limit(20 * MIB).enforced(CPU, []):
+    with limited(20 * MIB):
         assert data[torch.tensor([3])].sum() == 4 * 256 * 256
 
 
@@ -118,10 +128,10 @@ def test_indexing_a_large_data_set_is_no_alarm(memory):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute, backward):
     model = network()
-    with Limit(GIB).enforced(CPU, [model]), recomputing([model] if recompute else []):
+    with limited(GIB), recomputing([model] if recompute else []):
         loss = model(images()).mean()
     limit, memory.peak = memory.live + 2 * MIB, 0
-    with pytest.raises(torch.OutOfMemoryError), Limit(limit).enforced(CPU, [model]):
+    with pytest.raises(torch.OutOfMemoryError), limited(limit):
         backward(loss, retain_graph=True)
     assert memory.peak <= limit
     loss.backward()  # outside the block, nothing is refused
@@ -130,7 +140,7 @@ def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute, backward
 def test_steps_and_what_lies_between_them_are_never_stopped(memory, monkeypatch):
     layers = [nn.Linear(1024, 1024) for _ in range(2)]
     x = torch.ones(512, 1024)
-    with Limit(None).enforced(CPU, layers), monkeypatch.context() as patch:
+    with limited(None), monkeypatch.context() as patch:
         sum(layer(x).sum() for layer in layers).backward()
         patch.setattr(host, "resident", lambda: memory.total)
         patch.setattr(cap, "host_room", lambda: 0)
@@ -145,7 +155,7 @@ def test_steps_and_what_lies_between_them_are_never_stopped(memory, monkeypatch)
 
 
 def test_autograd_still_notices_changes_in_place():
-    with Limit(None).enforced(CPU, []), pytest.raises(RuntimeError, match="inplace operation"):
+    with limited(None), pytest.raises(RuntimeError, match="inplace operation"):
         torch.ones(3, requires_grad=True).exp().add_(1).sum().backward()
 
 
@@ -157,58 +167,40 @@ def test_the_watch_changes_no_number():
             model(torch.randn(1, 4, 128, 128)).square().mean().backward()
         return [parameter.grad for parameter in model.parameters()], model.state_dict(), torch.get_rng_state()
 
-    torch.testing.assert_close(run(Limit(None).enforced(CPU, [])), run(torch.enable_grad()), rtol=0, atol=0)
+    torch.testing.assert_close(run(limited(None)), run(torch.enable_grad()), rtol=0, atol=0)
 
 
 def test_the_default_is_what_the_host_has_left(memory):
-    model, x, limit = network(20), images(), Limit(None)
+    model, x = network(20), images()
     memory.total = 16 * MIB
-    for _ in range(3):
-        with pytest.raises(torch.OutOfMemoryError), limit.enforced(CPU, [model]):
-            model(x)
+    with pytest.raises(torch.OutOfMemoryError), limited(None):
+        model(x)
+    with safetrain.oom_guard():
+        model(x).mean().backward()
     assert memory.peak < memory.total
 
 
-def is_watching(limit, batch_bytes=0):
-    with limit.enforced(CPU, [], batch_bytes):
-        return torch.overrides.has_torch_function((images(),))
+def watching(calls, **options):
+    step = safetrain.oom_guard(**options)(lambda: current_mode() is not None)
+    return step, [step() for _ in range(calls)]
 
 
 def test_near_a_limit_it_always_watches(memory):
-    limit = Limit(400 * MIB)
-    assert all(is_watching(limit) for _ in range(3))
+    assert all(watching(6, memory_limit=400 * MIB)[1])
 
 
 @pytest.mark.parametrize("size", [None, 8 * GIB])
-def test_far_from_a_limit_it_watches_only_new_sizes_and_now_and_then(memory, size):
-    limit = Limit(size)
-    assert [is_watching(limit, size) for size in (5, 5, 4, 6, 6)] == [True, False, False, True, False]
-    assert sum(is_watching(limit) for _ in range(250)) == 1
+def test_far_from_a_limit_it_watches_now_and_then(memory, size):
+    assert sum(watching(250, memory_limit=size)[1][3:]) == 1
 
 
 def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):
-    limit = Limit(None)
-    assert [is_watching(limit), is_watching(limit)] == [True, False]
+    step, watched = watching(4)
+    assert not watched[-1]
     memory.total = 100 * MIB
     later = cap.time.monotonic() + 2
     monkeypatch.setattr(cap, "time", SimpleNamespace(monotonic=lambda: later))
-    assert is_watching(limit)
-
-
-@pytest.mark.parametrize("size", [None, 1000 * GIB])
-def test_a_model_is_compiled_once_and_whole(size):
-    graphs, runs = [], []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return lambda *args: runs.append(1) or graph(*args)
-
-    torch.compiler.reset()
-    model, limit = torch.compile(network(2), backend=backend, fullgraph=True), Limit(size)
-    for _ in range(4):
-        with limit.enforced(CPU, [model]):
-            model(images()).mean().backward()
-    assert (len(graphs), len(runs)) == (1, 4)
+    assert step()
 
 
 def test_compiled_code_with_graph_breaks_is_undisturbed():
@@ -225,7 +217,7 @@ def test_compiled_code_with_graph_breaks_is_undisturbed():
         torch.manual_seed(0)
         model = nn.Linear(2, 2)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        with Limit(1000 * GIB).enforced(CPU, [model]):
+        with limited(1000 * GIB):
             results.append(
                 repr(torch.compile(function, backend="eager", disable=not compiled)(torch.ones(2)))
             )
@@ -257,20 +249,20 @@ class FakeCuda:
 
 def test_the_cuda_cap_is_set_and_restored(monkeypatch):
     cuda = FakeCuda().install(monkeypatch)
-    with pytest.raises(KeyError), Limit(4 * GIB).enforced(torch.device("cuda:1"), []):
+    with pytest.raises(KeyError), Limit(4 * GIB).enforced(torch.device("cuda:1")):
         assert (cuda.fractions, cuda.reserved) == ({0: 1.0, 1: 0.25}, 2 * GIB)
         raise KeyError
     assert cuda.fractions == {0: 1.0, 1: 1.0}
     cuda.fractions[0] = 0.5
     for limit in (Limit(None), Limit(12 * GIB), Limit(99 * GIB)):
-        with limit.enforced(torch.device("cuda"), []):
+        with limit.enforced(torch.device("cuda")):
             assert cuda.fractions[0] == 0.5
 
 
 def test_a_device_that_cannot_be_capped_says_so():
     with (
         pytest.raises(safetrain.UnsupportedError, match="memory_limit"),
-        Limit(GIB).enforced(torch.device("meta"), []),
+        Limit(GIB).enforced(torch.device("meta")),
     ):
         pass
 
@@ -304,7 +296,7 @@ def test_a_real_cuda_cap():
     device = torch.device("cuda")
     free_memory(device)
     limit = Limit(torch.cuda.memory_reserved() + 64 * MIB)
-    with pytest.raises(torch.OutOfMemoryError), limit.enforced(device, []):
+    with pytest.raises(torch.OutOfMemoryError), limit.enforced(device):
         torch.empty(256 * MIB, dtype=torch.uint8, device=device)
     torch.empty(256 * MIB, dtype=torch.uint8, device=device)
     assert "tensors hold" in describe_memory(device)

@@ -46,5 +46,7 @@ def test_the_cpu_allocator_never_has_room():
     step = safetrain.oom_guard(nn.Linear(2, 2), rungs=["split"])(
         lambda x: torch.empty(2**60, dtype=torch.uint8)
     )
-    with pytest.raises(safetrain.OutOfMemoryError, match=r"(?s)no rung is left.*(allocate|enough) memory"):
+    with pytest.raises(
+        safetrain.OutOfMemoryError, match=r"(?s)no rung is left.*(allocate|enough|CPU out of) memory"
+    ):
         step(torch.ones(2, 2))

@@ -22,9 +22,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import safetrain
+from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
+from safetrain._step.gradients import whole
 from tests.memory.games import Pair, batch, once, oom
-from tests.step.tools import after_step, assert_weights, data, gradient, mlp, sgd, weights
+from tests.step.tools import after_step, assert_weights, data, descend, gradient, mlp, sgd, weights
 
 SCENARIOS = {}
 SCHEDULES = ("simultaneous", "alternating", "two_calls")
@@ -380,7 +382,9 @@ def recovery_that_would_hang_is_announced(why):
     if why == "SyncBatchNorm":
         network.append(nn.SyncBatchNorm(4))
     network = shard(network) if why == "FSDP2" else DDP(network) if why == "backward" else network
-    step = oom_guard(network)(lambda x: network(x).mean().backward() if why == "backward" else None)
+    step = oom_guard(network, rungs=["recompute", "split"])(
+        lambda x: network(x).mean().backward() if why == "backward" else None
+    )
     with pytest.warns(safetrain.RecoveryWarning, match=why):
         step(data())
 
@@ -461,8 +465,50 @@ def fsdp2(schedule, limit):
                 score.cos().mean() if schedule == "simultaneous" else lambda fake=fake: D(fake).cos().mean()
             )
             gan_step(D=d_update, G=(g_loss, opt_g), clip_norm=limit)
-    whole = [p.full_tensor() for network in (G, D) for p in network.parameters()]
-    assert_weights(whole, right_g, right_d)
+    assert_weights([p.full_tensor() for network in (G, D) for p in network.parameters()], right_g, right_d)
+
+
+@scenario(*((w, h) for w in ("ddp", "fsdp2") for h in ("gan_step", "backward", "with")))
+def one_rank_recovers_alone_in_place(wrapper, how):
+    """The function runs once and calls a collective, so no rank could have run it again."""
+    layers = [part for _ in range(12) for part in (nn.Linear(4, 4), nn.Tanh())]
+    right, x, runs = nn.Sequential(*layers).double(), data(1024), []
+    network = (shard if wrapper == "fsdp2" else DDP)(copy.deepcopy(right))
+    optimizer = sgd(network)
+
+    def step(x):
+        loss = network(x).square().mean()
+        dist.all_reduce(total := torch.ones(()))
+        runs.append(total.item())
+        if how == "gan_step":
+            gan_step(net=(loss, optimizer))
+        else:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    guarded = oom_guard(network)(step) if how != "with" else step
+    with (
+        Allocations(7 * 2**14 if second() else None) as memory,
+        oom_guard() if how == "with" else torch.enable_grad(),
+    ):
+        for _ in range(5):
+            guarded(*mine(x))
+    assert runs == [2] * 5 and bool(memory.failures) == second()
+    for _ in range(5):
+        descend(right(x).square().mean(), right)
+    assert_weights([whole(p).detach() for p in network.parameters()], right)
+
+
+@scenario()
+def fsdp2_s_own_allocation_raises_at_once():
+    network = shard(mlp())
+    step = oom_guard(network)(lambda x: network(x))
+    with (
+        mock.patch.object(torch.UntypedStorage, "resize_", side_effect=oom()),
+        pytest.raises(safetrain.OutOfMemoryError, match="FSDP2"),
+    ):
+        step(data())
 
 
 @scenario("nan", "stale", "no_sync")
@@ -491,7 +537,7 @@ def sgd_of_shards(network):
 
 
 def main(folder, rank, only=""):
-    timeout = datetime.timedelta(seconds=60)
+    timeout = datetime.timedelta(seconds=30)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, int(rank))
     warnings.simplefilter("error", safetrain.SafeTrainWarning)
     results = {}

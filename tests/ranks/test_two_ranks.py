@@ -35,7 +35,7 @@ def results(tmp_path_factory, pytestconfig):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_scenario(name, results):
-    if name.startswith("fsdp2") and not hasattr(torch.cpu.Stream, "record_event"):
+    if "fsdp2" in name and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch's FSDP2 needs a GPU")
     failures = [result.get(name, "never finished") for result in results]
     assert not any(failures), "\n".join(failures)

@@ -145,10 +145,30 @@ def saved_unchanged(node: Node) -> Iterator[Tensor]:
     kind: Any = type(node)
     for slot in _slots(kind):
         with contextlib.suppress(RuntimeError):  # changed, or freed
-            if getattr(getattr(node, slot), "unpack_hook", True) is None:
+            saved = getattr(node, slot)
+            if getattr(saved, "unpack_hook", True) is None:
                 tensor = getattr(node, slot.removeprefix("_raw"))
-                if tensor is not None:
-                    yield viewed(tensor)
+            else:
+                tensor = packed.peek() if isinstance(packed := getattr(saved, "data", None), Packed) else None
+            if tensor is not None:
+                yield viewed(tensor)
+
+
+def saved_here(node: Node) -> Iterator[Tensor]:
+    """The saved tensors that this node keeps in memory, as far as this torch shows them."""
+    for saved in _saved(node):
+        data = getattr(saved, "data", None)
+        if isinstance(tensor := data.peek() if isinstance(data, Packed) else data, Tensor):
+            yield tensor
+
+
+def weight_behind(tensor: Tensor) -> int | None:
+    """The id of the parameter that autocast or a spectral norm has made this tensor from, in one operation."""
+    node = tensor.grad_fn
+    if node is None or not type(node).__name__.startswith(("ToCopy", "Div", "WeightNorm")):
+        return None
+    first: Node = node.next_functions[0][0]
+    return id(first.variable) if type(first) is Leaf else None
 
 
 def shape_of(node: Node, position: int) -> Sequence[int]:
@@ -173,6 +193,9 @@ class _Copied(Packed):
             _refuse(None)
         storage = tensor.untyped_storage().clone()
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def peek(self) -> Tensor | None:
+        return self.tensor
 
     def release(self) -> None:
         self.tensor = None

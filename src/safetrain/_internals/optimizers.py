@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 import torch
@@ -30,3 +31,12 @@ def step(optimizer: Any) -> None:
         method.__wrapped__(optimizer)
     else:
         method()
+
+
+def was_building_state(error: BaseException) -> bool:
+    """Whether one of torch's optimizers failed while it made the state for a group, which it then hadn't touched."""
+    return any(
+        frame.f_code.co_name == "_init_group"
+        and str(frame.f_globals.get("__name__")).startswith("torch.optim.")
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )

@@ -34,6 +34,25 @@ def optimizing(module: Any, *, automatic: bool) -> contextlib.AbstractContextMan
     return replaced(module, "automatic_optimization", automatic)  # a class attribute hides the property
 
 
+def around_optimization(
+    trainer: Any, context: Callable[[], contextlib.AbstractContextManager[None]]
+) -> contextlib.AbstractContextManager[None]:
+    """Run each batch, from `training_step` to the optimizer's step, inside `context()`."""
+    loops = trainer.fit_loop.epoch_loop
+    loop = (
+        loops.automatic_optimization
+        if trainer.lightning_module.automatic_optimization
+        else loops.manual_optimization
+    )
+    run = loop.run
+
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
+
+    return replaced(loop, "run", inside)
+
+
 def wrapped_optimizers(trainer: Any) -> list[Any]:
     return trainer.strategy._lightning_optimizers
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,18 +16,20 @@ import torch
 
 from safetrain._diagnose.notes import annotate
 from safetrain._errors import FreedGraphError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
-from safetrain._memory import announce, resolution
-from safetrain._memory.activations.offload import can_offload, offloading
+from safetrain._memory import announce, planning, resolution
 from safetrain._memory.activations.recompute import can_recompute, recomputing
+from safetrain._memory.activations.store import Store
 from safetrain._memory.arguments import Arguments
 from safetrain._memory.batch import Batch
-from safetrain._memory.failure import OutOfMemoryError, Shortage, holders
-from safetrain._memory.ladder import Plan, finer, piece_sizes, spans
-from safetrain._memory.limits.cap import free_memory, refusals
+from safetrain._memory.failure import OutOfMemoryError, Shortage
+from safetrain._memory.holders import take_census
+from safetrain._memory.ladder import Plan, piece_sizes, spans
+from safetrain._memory.limits.cap import free_memory, in_use, refusals
 from safetrain._memory.lone import lone_sample_mended
 from safetrain._memory.merge import Merger, copied, detached
 from safetrain._memory.options import Size
 from safetrain._memory.snapshot import Scope
+from safetrain._memory.watch import Meter, Watch
 from safetrain._memory.work import Job, Span, StepsItself, Work, drain_autograd
 from safetrain._shortage import is_out_of_memory
 from safetrain._step.report import StepReport, extend
@@ -41,6 +45,7 @@ _FREED = "backward through the graph a second time"
 _SMALL_PIECES = " If pieces can't be that small, set min_batch or batch_multiple."
 _MORE = {
     "recompute": "add 'recompute' to rungs",
+    "offload": "add 'offload' to rungs",
     "split": "add 'split' to rungs",
     "resolution": "allow smaller images with min_resolution=",
 }
@@ -58,11 +63,14 @@ class Call:
         self.work = Work(self.scope)
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
-        self._runs = self._moves = 0
+        self._runs = self._dropped = 0
+        self._size = sum(t.nbytes for t in self.arguments.tensors if t.layout is torch.strided)
+        self._watch: Watch | None = None
+        """That of the latest attempt, if it was watched."""
 
     def run(self) -> Any:
         history = self.history
-        history.begin()
+        history.begin(self._size)
         try:
             with history.together.enter(self.scope):
                 results = self._attempts()
@@ -72,7 +80,7 @@ class Call:
         finally:
             history.writes_to_arguments |= self.arguments.written(self.scope.stepped)
         history.together.finish(self.work)
-        history.succeed()
+        history.succeed(self.scope.device, self._size)
         if self.scope.frozen:
             self._check_frozen()
         if len(results) != 1:
@@ -142,7 +150,7 @@ class Call:
         while todo:
             self.work = work = todo[0]
             plan, pieces, shortage = history.plan, None, None
-            before = refusals(self.scope.accelerators)
+            before, start = refusals(self.scope.accelerators), time.perf_counter()
             try:
                 pieces = self._pieces(plan)
                 if pieces and history.steps_itself:
@@ -156,9 +164,10 @@ class Call:
                 if not is_out_of_memory(error, refused=refusals(self.scope.accelerators) > before):
                     self._blame_outer_graph(error)
                     raise
-                shortage = Shortage.of(error)
+                shortage = Shortage.of(error, self._watch.failure if self._watch is not None else None)
             else:
                 history.steps_itself |= bool(work.own_steps)
+                self._plan_ahead(plan, pieces, time.perf_counter() - start)
                 sizes = [stop - start for start, stop in pieces or [work.span or (0, 1)]]
                 results += zip(outputs, sizes, strict=True)
                 todo.popleft()
@@ -185,7 +194,7 @@ class Call:
                 f"{self.name} ran several times, so it can't use a graph from before the call. {cure}"
             )
             return
-        self.history.ladder.forget(self._moves)
+        self.history.ladder.forget()
         refusal = OutOfMemoryError(
             f"To fit in memory {self.name} must run several times, but an argument has a graph from before the "
             f"call, which one backward pass frees. {cure}"
@@ -218,7 +227,7 @@ class Call:
         if not self._runs:
             self.history.running.watch(self.scope.frozen)
         batch, arguments = self._at(plan.resolution)
-        weight = sum(tensor.nbytes for tensor in self.arguments.tensors if tensor.layout is torch.strided)
+        history, device = self.history, self.scope.device
 
         def run(span: Span | None) -> Any:
             if self._runs:
@@ -227,12 +236,15 @@ class Call:
             self._runs += 1
             part = batch if span is None else batch.take(*span)
             with contextlib.ExitStack() as stack:
-                if plan.offload and self.scope.accelerators:
-                    stack.enter_context(offloading(self.scope.device))
+                if plan.offload and plan.offload_bytes is None and history.saw_compiled:
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))  # or the hooks see nothing
                 if span is not None and span[1] - span[0] == 1 and not self.scope.accelerators:
                     stack.enter_context(lone_sample_mended(self.scope.layers))
                 if plan.recompute:
-                    stack.enter_context(recomputing(self.modules))
+                    recorder = stack.enter_context(recomputing(self.modules, plan.recompute_bytes))
+                    stack.callback(
+                        lambda: setattr(self, "_dropped", max(self._dropped, recorder.most_dropped))
+                    )
                 result = self.function(*part.args, **part.kwargs)
             if span is not None and span[1] < batch.size:
                 return copied(detached(result), arguments.tensors)
@@ -240,8 +252,72 @@ class Call:
 
         repeats = bool(self._runs or pieces or self.work.span)
         job = Job(run, self.options.reduction == "mean", self.history, repeats)
-        with self.history.limit.enforced(self.scope.device, self.modules, weight):
-            return self.work.attempt(job, pieces)
+        self._watch, self._dropped = None, 0
+        if not (self._runs or self.tried or history.should_watch(device, self._size)):
+            with history.limit.enforced(device) if self.scope.accelerators else contextlib.nullcontext():
+                return self.work.attempt(job, pieces)
+        wanted = (plan.offload_bytes or math.inf) if plan.offload else 0
+        store = Store(may_move="offload" in self.options.rungs, wanted=wanted)
+        self._watch = watch = Watch(
+            store, history.limit, meter=Meter(self._size) if history.is_unsettled(self._size) else None
+        )
+        try:
+            with watch.watching(device):
+                return self.work.attempt(job, pieces)
+        finally:
+            history.saw_compiled |= watch.saw_compiled
+
+    def _note_shortage(self) -> None:
+        history = self.history
+        history.note_shortage()
+        if history.census is None:
+            history.census = take_census(self.scope.device, self.modules, self.arguments.tensors)
+
+    def _plan_ahead(self, plan: Plan, pieces: list[Span] | None, seconds: float) -> None:
+        """The attempt has succeeded. Use what it measured, so that later calls neither fail nor do too much."""
+        history, watch = self.history, self._watch
+        if watch is None or not (watch.shortages or history.ladder.failed):
+            return
+        if watch.shortages:
+            self._note_shortage()
+        total = 1
+        with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
+            total = self.given.size
+        count = max(stop - start for start, stop in pieces or [self.work.span or (0, total)])
+        peak = watch.meter.peak if watch.meter else 0
+        seen = planning.Measured(peak, watch.store.most_away, self._dropped, count)
+        if not watch.store.was_pressed or (plan.offload and plan.offload_bytes is None):
+            ladder = history.ladder
+            if (
+                ladder.failed is not None
+                and watch.meter is not None
+                and not ladder.on_trial
+                and plan == ladder.plan
+            ):
+                (failed, room), ladder.failed = ladder.failed, None
+                if (better := planning.refined(plan, seen, failed, room, total, self.options)) != plan:
+                    ladder.adjust(better)
+                    ladder.failed = failed, room - watch.meter.live  # the next call measures again
+        elif history.ladder.on_trial:
+            history.ladder.retreat(count)
+        else:
+            better = planning.ahead(plan, seen, self._exact_rungs(), total, self.options)
+            history.descend(better)
+            history.log_once(
+                f"in place {better.recompute} {better.offload} {better.micro_batch is None}",
+                logging.WARNING,
+                f"{announce.went_on(self.name, watch, seconds)} From now on it runs {better.describe()}.",
+            )
+
+    def _exact_rungs(self) -> list[str]:
+        """The rungs that a plan may take up of its own accord, after a call that needed none of them."""
+        history = self.history
+        usable = {
+            "recompute": not history.saw_compiled and can_recompute(self.modules),
+            "offload": True,
+            "split": not history.steps_itself and history.together.obstacle is None,
+        }
+        return [rung for rung in self.options.rungs if usable.get(rung)]
 
     def _at(self, size: Size | None) -> tuple[Batch, Arguments]:
         """The batch at this resolution. Every attempt at one size sees the same window."""
@@ -262,6 +338,10 @@ class Call:
         """Undo the attempt and choose the next, or raise."""
         history, work = self.history, self.work
         head = f"{self.name} ran out of memory{shortage.line}"
+        history.note_shortage()
+        # The watch has made room and tried again already, if it saw the operation that failed.
+        failure = self._watch.failure if self._watch is not None else None
+        retried = failure is not None
         if work.committed:
             raise self._error(
                 f"{head} inside optimizer.step, or on the way to it with the other ranks. That may have changed some "
@@ -276,6 +356,7 @@ class Call:
         if history.together.obstacle is not None:
             raise self._error(f"{head}, and can't be retried: {history.together.obstacle}.", shortage)
         self._undo()
+        self._note_shortage()
 
         if history.ladder.on_trial:
             largest = max(stop - start for start, stop in pieces) if pieces else None
@@ -286,13 +367,13 @@ class Call:
             return
         first = not self.tried
         self.tried.append(plan)
-        if first and not work.own_steps:
+        if first and not retried and not work.own_steps:
             log.warning("%s (%s); trying once more.", head, shortage.reason())
             return
         if not history.deferred and (lower := self._below(plan)) is not None:
             log.warning("%s (%s); now %s.", head, shortage.reason(), lower.describe())
             history.descend(lower)
-            self._moves += 1
+            history.ladder.failed = (plan, failure.room) if failure is not None and failure.room else None
             if not history.deferred:
                 return
         if history.deferred:
@@ -301,7 +382,7 @@ class Call:
                 "hold(): catch this error outside the `with`, and go on to the next sequence.",
                 shortage,
             )
-        history.ladder.forget(self._moves)  # none of them helped, and the next batch may fit as before
+        history.ladder.forget()  # none of them helped, and the next batch may fit as before
         tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
         ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
         ways += ["pass the batch in as tensors, so that it can be split"] * (not self.arguments.tensors)
@@ -317,14 +398,32 @@ class Call:
 
     def _below(self, plan: Plan) -> Plan | None:
         options = self.options
-        saves = torch.is_grad_enabled()
+        watch = self._watch
+        failure = watch.failure if watch is not None else None
+        # If the watch has moved every activation away in vain, no plan for the activations will do better.
+        helps = torch.is_grad_enabled() and not (
+            watch and failure and watch.store.may_move and not watch.store.obstacle
+        )
+        helps |= torch.is_grad_enabled() and self.history.saw_compiled
+        has_activations = (
+            watch is None or watch.saw_compiled or bool(watch.store.device and not watch.store.obstacle)
+        )
         for rung in options.rungs:
-            if rung == "recompute" and not plan.recompute and saves and can_recompute(self.modules):
-                return replace(plan, recompute=True)
-            if rung == "split" and (fewer := finer(self._count(), plan.micro_batch, options)) is not None:
-                return replace(plan, micro_batch=fewer)
-            if rung == "offload" and not plan.offload and saves and can_offload(self.scope.device):
-                return replace(plan, offload=True)
+            if rung == "recompute" and helps and can_recompute(self.modules):
+                if (lower := replace(plan, recompute=True, recompute_bytes=None)) != plan:
+                    return lower
+            elif rung == "offload" and helps and has_activations:
+                if (lower := replace(plan, offload=True, offload_bytes=None)) != plan:
+                    return lower
+            elif rung == "split":
+                in_forward = (
+                    failure is not None
+                    and failure.room > 0
+                    and failure.in_forward
+                    and not self.history.steps_itself
+                )
+                if (fewer := planning.guess(plan, self._count(), options, in_forward=in_forward)) is not None:
+                    return replace(plan, micro_batch=fewer)
             if rung == "resolution" and options.min_resolution and (full := self.given.spatial_size()):
                 cap = plan.resolution or full
                 size = min(full[0], cap[0]), min(full[1], cap[1])
@@ -350,8 +449,15 @@ class Call:
         )
 
     def _error(self, message: str, shortage: Shortage) -> OutOfMemoryError:
+        history, watch, device = self.history, self._watch, self.scope.device
+        failure = watch.failure if watch is not None else None
+        activations = failure.activations if failure is not None else {}
+        growth = 0 if history.baseline is None else in_use(device) - history.baseline
+        census = take_census(device, self.modules, self.arguments.tensors)
+        leak, holders = census.describe(activations, history.census, growth)
+        full = f" {watch.store.obstacle}" if watch is not None and watch.store.obstacle else ""
         error = OutOfMemoryError(
-            f"{message}\n{holders(self.scope, self.arguments.tensors)}\nThe last attempt ended with: {shortage.message}"
+            f"{leak}{message}{full}\n{holders}\nThe last attempt ended with: {shortage.message}"
         )
         error.report = self._applied()
         return error

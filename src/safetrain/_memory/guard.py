@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,11 +16,20 @@ from torch import nn
 
 from safetrain._errors import UsageError
 from safetrain._memory.batch import Batch
+from safetrain._memory.block import Block
 from safetrain._memory.call import Call
 from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
 from safetrain._memory.networks import networks_of
-from safetrain._memory.options import Options, Rung, Shrink, check_function, check_nested, read_options
+from safetrain._memory.options import (
+    Options,
+    Rung,
+    Shrink,
+    check_function,
+    check_nested,
+    needs_a_function,
+    read_options,
+)
 from safetrain._step import piece
 
 P = ParamSpec("P")
@@ -38,18 +48,22 @@ def oom_guard(
     min_resolution: int | tuple[int, int] | None = None,
     multiple_of: int = 1,
     shrink: Shrink = "crop",
-) -> Callable[[Callable[P, R]], Guarded[P, R]]:
-    """Make a function of a batch survive running out of memory, applying each update exactly once.
+) -> Guard:
+    """Survive running out of memory. Put it around your loop, or on a function of one batch.
+
+        with oom_guard():
+            for batch in loader: ...
 
         @oom_guard(G, D)
         def train_step(x, real): ...
 
-    A failed attempt is undone and tried once more, and then with each rung in turn. The function may thus run
-    several times for one batch, so schedulers, EMA and counters belong outside it. Its results are detached.
+    Both move saved activations out of the way, and retry the one operation that failed. The `with` form takes only
+    `memory_limit` and `rungs`. The decorator also plans later calls, and as a last resort undoes the call and runs it
+    again, with each rung in turn. Its results are detached.
 
     Args:
         modules: The networks that it runs, besides those in its arguments. On a method the default is `self`'s.
-        rungs: Which of "recompute", "split", "offload" and "resolution" to use, in order. Listing "split" accepts
+        rungs: Which of "recompute", "offload", "split" and "resolution" to use, in order. Listing "split" accepts
             that BatchNorm and the like will see smaller batches.
         memory_limit: A cap such as "11GiB" on the training device, or on a CPU on the process's resident memory.
         state: Further objects to roll back, with `state_dict` and `load_state_dict`: an image pool, say.
@@ -74,7 +88,31 @@ def oom_guard(
         multiple_of=multiple_of,
         shrink=shrink,
     )
-    return lambda function: Guarded(function, options)
+    return Guard(options)
+
+
+class Guard:
+    """What `oom_guard` returns: a decorator, and a context manager."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._blocks: dict[int, list[AbstractContextManager[None]]] = {}
+
+    def __call__(self, function: Callable[P, R]) -> Guarded[P, R]:
+        return Guarded(function, self.options)
+
+    def __enter__(self) -> None:
+        if refused := needs_a_function(self.options):
+            raise UsageError(
+                f"`with oom_guard():` never runs your code twice, so it can't use {' or '.join(refused)}. Leave that "
+                "out, or put one batch's work in a function, and decorate that with @oom_guard(...)."
+            )
+        block = Block(self.options).guarding()
+        block.__enter__()
+        self._blocks.setdefault(threading.get_ident(), []).append(block)
+
+    def __exit__(self, *error: Any) -> None:
+        self._blocks[threading.get_ident()].pop().__exit__(*error)
 
 
 class Guarded(Generic[P, R]):
@@ -93,7 +131,7 @@ class Guarded(Generic[P, R]):
 
     @property
     def plan(self) -> Plan:
-        """How the function is being run: `micro_batch`, `recompute`, `offload` and `resolution`."""
+        """How batches like the latest are run: `micro_batch`, `recompute`, `offload` and `resolution`."""
         return self._history.plan
 
     @property

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from safetrain._errors import SafeTrainWarning, UsageError
+from safetrain._memory.holders import Census
 from safetrain._memory.ladder import Ladder, Plan
-from safetrain._memory.limits.cap import Limit
+from safetrain._memory.limits.cap import Limit, in_use
 from safetrain._memory.look import Looks
 from safetrain._memory.merge import Shapes
 from safetrain._memory.options import Options
@@ -20,7 +21,11 @@ from safetrain._memory.running import Running
 from safetrain._memory.together import Together
 from safetrain._where import warn
 
-FORMAT = 1
+FORMAT = 2  # Format 1 had one ladder for every size of batch, and no dials.
+
+_FIRST_CALLS = 3  # Adam builds its state in the first, which the second then has to live with.
+_CALLS_AFTER_SHORTAGE = 20
+_MOST_LADDERS = 32
 
 log = logging.getLogger("safetrain")
 
@@ -29,8 +34,17 @@ class History:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.ladder = Ladder(options)
+        """That of the latest batch."""
+        self._ladders = [self.ladder]
+        self._size = 0
+        self.saw_compiled = False
+        self.census: Census | None = None
+        """From the first shortage, and `baseline` is the memory in use after the first calls. Both show a leak."""
+        self.baseline: int | None = None
+        self.calls = 0
+        self._watch_until = _FIRST_CALLS
         self.limit = Limit(options.memory_limit)
-        self.together = Together(name)
+        self.together = Together(name, in_place="offload" in options.rungs)
         self.running = Running()
         self.shapes = Shapes()
         self.dropped = 0
@@ -63,15 +77,47 @@ class History:
         finally:
             self._holds -= 1
             if not self._holds and self.deferred is not None:
-                self.ladder.descend(self.deferred)
+                self.descend(self.deferred)
                 self.deferred = None
 
-    def begin(self) -> None:
+    def begin(self, size: int) -> None:
+        """A call starts, with a batch of so many bytes. The calls in a `hold` go by their first one's."""
         self._windows += not self.holding
+        if not (self.holding and self._calls_in_hold):
+            self._size = size
+            self.ladder = max(
+                (each for each in self._ladders if each.size <= size), key=lambda each: each.size
+            )
         self.ladder.begin(fixed_resolution=self.holding and self._calls_in_hold > 0)
         self._calls_in_hold += 1
 
-    def succeed(self) -> None:
+    def is_unsettled(self, size: int) -> bool:
+        """Whether it isn't known yet that a batch of this size fits under the plan."""
+        return self.calls < self._watch_until or size > self.ladder.largest or self.ladder.on_trial
+
+    def should_watch(self, device: torch.device, size: int) -> bool:
+        """Whether running out of memory is likely in this call, or running it again would do harm."""
+        if self.is_unsettled(size) or self.plan.offload or (device.type == "cpu" and self.limit.is_near()):
+            return True
+        harm = "it calls optimizer.step() itself" if self.steps_itself else self.together.obstacle
+        if harm is None or "offload" not in self.options.rungs:
+            return False
+        self.log_once(
+            "watched",
+            logging.INFO,
+            f"{self.name} can't be run twice, since {harm}. So oom_guard watches every call, which adds about 10 "
+            "microseconds to each torch operation.",
+        )
+        return True
+
+    def note_shortage(self) -> None:
+        self._watch_until = self.calls + 1 + _CALLS_AFTER_SHORTAGE
+
+    def succeed(self, device: torch.device, size: int) -> None:
+        self.calls += 1
+        self.ladder.largest = max(self.ladder.largest, size)
+        if self.calls == _FIRST_CALLS:
+            self.baseline = in_use(device)
         if self.ladder.on_trial:
             log.warning("%s has room again; now %s.", self.name, self.plan.describe())
         self.ladder.succeed()
@@ -79,8 +125,13 @@ class History:
     def descend(self, plan: Plan) -> None:
         if self.holding and plan.resolution != self.plan.resolution:
             self.deferred = plan
-        else:
-            self.ladder.descend(plan)
+            return
+        if self._size > self.ladder.size:  # smaller batches keep their plan
+            self.ladder = self.ladder.for_size(self._size)
+            # The first serves all the smallest batches, so the next oldest makes way.
+            del self._ladders[1 : max(1, len(self._ladders) - _MOST_LADDERS + 2)]
+            self._ladders.append(self.ladder)
+        self.ladder.descend(plan)
 
     def window(self) -> tuple[float, float]:
         """Where to crop. It follows torch's seed, and takes nothing from the generators that training uses."""
@@ -92,10 +143,16 @@ class History:
             warn(category, message)
             self._said.add(cause)
 
+    def log_once(self, cause: str, level: int, message: str) -> None:
+        if cause not in self._said:
+            log.log(level, "%s", message)
+            self._said.add(cause)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
             **self.ladder.state_dict(),
+            "other_sizes": [each.state_dict() for each in self._ladders if each is not self.ladder],
             "windows": self._windows,
             "dropped": self.dropped,
         }
@@ -108,12 +165,19 @@ class History:
                 f"This oom_guard state has format {version}, from a newer safetrain. Upgrade safetrain."
             )
         try:
-            if version != FORMAT:
+            if version == 1:
+                state = {**state, "size": 0, "other_sizes": []}
+            elif version != FORMAT:
                 raise ValueError(f"format {version!r}")
             windows, dropped = int(state["windows"]), int(state["dropped"])
-            self.ladder.load_state_dict(state)
+            ladders = [Ladder(self.options) for _ in range(1 + len(state["other_sizes"]))]
+            for ladder, saved in zip(ladders, (state, *state["other_sizes"]), strict=True):
+                ladder.load_state_dict(saved)
+            if min(windows, dropped) < 0 or min(ladder.size for ladder in ladders):
+                raise ValueError(state)
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(
                 "This isn't the state of an oom_guard. Pass what its state_dict() returned."
             ) from error
-        self._windows, self.dropped = windows, dropped
+        self.ladder, self._ladders = ladders[0], sorted(ladders, key=lambda ladder: ladder.size)
+        self._size, self._windows, self.dropped = self.ladder.size, windows, dropped

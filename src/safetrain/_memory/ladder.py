@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from safetrain._memory.options import Options, Size, is_size
+from safetrain._sizes import format_size
 from safetrain._step.updates import is_count
 
 FIRST_PAUSE = 100
@@ -25,15 +27,29 @@ class Plan:
     offload: bool = False
     resolution: Size | None = None
     """The largest (height, width), or None for the batch's own."""
+    recompute_bytes: int | None = None
+    """How many bytes of activations are recomputed, or None for all."""
+    offload_bytes: int | None = None
+    """How many bytes of activations are offloaded, or None for all."""
+
+    def has_rungs_of(self, other: Plan) -> bool:
+        """Whether the two differ in their dials at most."""
+        return (
+            replace(self, recompute_bytes=other.recompute_bytes, offload_bytes=other.offload_bytes) == other
+        )
 
     def describe(self) -> str:
         parts = {
-            "recomputing activations": self.recompute,
+            f"recomputing {_amount(self.recompute_bytes)}activations": self.recompute,
+            f"offloading {_amount(self.offload_bytes)}activations": self.offload,
             f"{self.micro_batch} sample{'s' * (self.micro_batch != 1)} at a time": self.micro_batch,
-            "offloading activations to the host": self.offload,
             "at {}x{}".format(*(self.resolution or (0, 0))): self.resolution,
         }
         return ", ".join(text for text, on in parts.items() if on) or "as written"
+
+
+def _amount(size: int | None) -> str:
+    return "" if size is None else f"{format_size(size)} of "
 
 
 def piece_sizes(count: int, micro_batch: int | None, options: Options) -> list[int]:
@@ -69,9 +85,16 @@ def finer(count: int, micro_batch: int | None, options: Options) -> int | None:
 class Ladder:
     """The plans that led down to the current one, and when to try the one above."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, size: int = 0) -> None:
         self._options = options
+        self.size = size
+        """It serves batches from this many bytes up, as far as the next ladder's size."""
+        self.largest = -1
+        """The largest batch that has been watched on it."""
+        self.failed: tuple[Plan, int] | None = None
+        """The plan that last ran out of memory, and the room that it had, while the plan after it is being refined."""
         self._trail = [Plan()]
+        self._at_start = self._trail[:]
         self._clean = 0
         self._pause = FIRST_PAUSE
         self._climbed = False
@@ -87,13 +110,26 @@ class Ladder:
         return self._trial is not None
 
     def descend(self, plan: Plan) -> None:
+        if len(self._trail) > 1 and plan.has_rungs_of(self._trail[-1]):
+            self._trail.pop()
         self._trail.append(plan)
-        self._too_large = None
+        self._too_large = self._trial = self.failed = None
         self._wait(longer=self._climbed)
 
-    def forget(self, moves: int) -> None:
-        """Take back the last moves down."""
-        del self._trail[len(self._trail) - moves :]
+    def adjust(self, plan: Plan) -> None:
+        """The last move down went further than it had to."""
+        self._trail[-1] = plan
+
+    def forget(self) -> None:
+        """Take back this call's moves down."""
+        self._trail, self.failed = self._at_start[:], None
+
+    def for_size(self, size: int) -> Ladder:
+        """A copy that larger batches can go down on their own."""
+        twin = copy.copy(self)
+        twin.size, twin._trail, self._trial = size, self._trail[:], None
+        self.largest = min(self.largest, size - 1)
+        return twin
 
     def _wait(self, *, longer: bool) -> None:
         self._clean, self._climbed = 0, False
@@ -101,7 +137,7 @@ class Ladder:
 
     def begin(self, *, fixed_resolution: bool) -> None:
         """A call starts. After enough clean ones, it tries a better plan."""
-        self._trial = None
+        self._trial, self._at_start = None, self._trail[:]
         if len(self._trail) > 1 and self._clean >= self._pause:
             trial = self._between() or self._trail[-2]
             if not fixed_resolution or trial.resolution == self.plan.resolution:
@@ -141,6 +177,7 @@ class Ladder:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "size": self.size,
             "plans": [asdict(plan) for plan in self._trail],
             "clean": self._clean,
             "pause": self._pause,
@@ -153,6 +190,9 @@ class Ladder:
         plans = [self._permitted(Plan(**plan)) for plan in state["plans"]]
         clean, pause, climbed = int(state["clean"]), int(state["pause"]), bool(state["climbed"])
         too_large = None if state["too_large"] is None else int(state["too_large"])
+        if min(clean, pause - 1, too_large or 0, size := int(state["size"])) < 0:
+            raise ValueError(state)
+        self.size = size
         self._trail = list(dict.fromkeys([Plan(), *plans]))
         self._clean, self._pause, self._climbed, self._too_large = clean, pause, climbed, too_large
         self._trial = None
@@ -163,6 +203,8 @@ class Ladder:
             size is None or is_size(size)
         ):
             raise ValueError(plan)
+        if not all(dial is None or is_count(dial) for dial in (plan.recompute_bytes, plan.offload_bytes)):
+            raise ValueError(plan)
         if size is not None and floor is not None and "resolution" in rungs:
             step = self._options.multiple_of
             height, width = (
@@ -171,9 +213,15 @@ class Ladder:
             size = height, width
         else:
             size = None
-        return Plan(
-            plan.micro_batch if "split" in rungs else None,
+        recompute, offload = (
             bool(plan.recompute) and "recompute" in rungs,
             bool(plan.offload) and "offload" in rungs,
+        )
+        return Plan(
+            plan.micro_batch if "split" in rungs else None,
+            recompute,
+            offload,
             size,
+            plan.recompute_bytes if recompute else None,
+            plan.offload_bytes if offload else None,
         )

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from safetrain._errors import UsageError
-from safetrain._memory.limits.cap import parse_size
+from safetrain._sizes import parse_size
 from safetrain._step.updates import is_count
 
 Size: TypeAlias = tuple[int, int]
 Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution"]
 Shrink: TypeAlias = Literal["crop", "resize"] | Callable[[tuple[Any, ...], Size], Any]
 
-RUNGS: tuple[Rung, ...] = ("recompute", "split", "offload", "resolution")
+RUNGS: tuple[Rung, ...] = ("recompute", "offload", "split", "resolution")
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,23 @@ def _read_rungs(rungs: Any, *, has_floor: bool) -> tuple[Rung, ...]:
     if "resolution" in listed and not has_floor:
         raise UsageError("oom_guard: the 'resolution' rung needs a floor. Add min_resolution=256, say.")
     return tuple(listed)
+
+
+def needs_a_function(options: Options) -> list[str]:
+    """The options that were given, and that mean nothing unless there is a function to run again."""
+    given = {
+        "state": bool(options.state),
+        "batch_dim": options.batch_dim != 0,
+        "min_batch": options.min_batch != 1,
+        "batch_multiple": options.batch_multiple != 1,
+        "reduction": options.reduction != "mean",
+        "min_resolution": options.min_resolution is not None,
+        "multiple_of": options.multiple_of != 1,
+        "shrink": options.shrink != "crop",
+        "the 'split' rung": options.split_was_listed,
+        "rungs=['recompute'] without the networks": options.rungs == ("recompute",) and not options.modules,
+    }
+    return [name for name, is_given in given.items() if is_given]
 
 
 def check_function(function: Any, options: Options) -> inspect.Signature:

@@ -29,8 +29,9 @@ _MOVE_IT = "Move all_reduce and its like out of the guarded function, and leave 
 class Together:
     """One guard's dealings with the other ranks. Without a process group, it does nothing."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, *, in_place: bool) -> None:
+        """`in_place` says that a failed operation can be retried, which needs no other rank."""
+        self._name, self._in_place = name, in_place
         self.obstacle: str | None = None
         """Why one rank can't retry alone."""
         self._trains: bool | None = None
@@ -56,15 +57,16 @@ class Together:
         return contextlib.nullcontext()
 
     def _block(
-        self, obstacle: str, cure: str = "Choose a batch that fits, or use plain DDP with gan_step."
+        self, obstacle: str, cure: str = "Or choose a batch that fits, or use plain DDP with gan_step."
     ) -> None:
-        if self.obstacle is None:
+        if self.obstacle is None and not self._in_place:
             warn(
                 RecoveryWarning,
                 f"oom_guard won't recover {self._name} from running out of memory: {obstacle}, so a rank that "
-                f"retried alone would hang the others. {cure}",
+                f"retried alone would hang the others. Add 'offload' to rungs, which retries only the failed "
+                f"operation. {cure}",
             )
-            self.obstacle = obstacle
+        self.obstacle = self.obstacle or obstacle
 
     def listen(self, *, ours: bool = False) -> None:
         """Note whether the function has communicated since the last time. If `ours`, only gan_step has run."""

@@ -12,11 +12,13 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adagrad, SparseAdam
 
 from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
+from safetrain._internals import optimizers
+from safetrain._shortage import is_out_of_memory
 from safetrain._step import gradients, scaling
 from safetrain._step.engines import Engine
 from safetrain._step.gradients import Gradients
 from safetrain._step.meeting import Meeting
-from safetrain._step.piece import Piece
+from safetrain._step.piece import Piece, current
 from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
 from safetrain._step.tally import Tally
@@ -238,7 +240,10 @@ def step(engine: Engine, found: Gradients) -> None:
     ledger.stamp(frozenset(found))
     found.clear()
     try:
-        engine.step()
+        if ledger.has_state:
+            engine.step()
+        else:
+            _first_step(engine, parameters)
     except BaseException as error:
         error.add_note(
             f"This happened inside the step of {ledger.name!r}'s optimizer, which may have changed some of its "
@@ -251,6 +256,30 @@ def step(engine: Engine, found: Gradients) -> None:
         torch.clear_autocast_cache()  # or an enclosing autocast region keeps serving the old weights
         for parameter in parameters:
             parameter.grad = None
+
+
+def _first_step(engine: Engine, parameters: list[Tensor]) -> None:
+    """Adam and its like allocate their state in their first step, before they change anything.
+
+    If that fails, torch leaves the state half built, and every later step raises KeyError. So it is taken away.
+    """
+    state = engine.optimizer.state
+    fresh, versions = {id(p) for p in parameters if p not in state}, [p._version for p in parameters]
+    for is_last in (current.get() is None, True):
+        try:
+            engine.step()
+        except (RuntimeError, MemoryError) as error:
+            if not optimizers.was_building_state(error):
+                raise
+            untouched = [p for p, then in zip(parameters, versions, strict=True) if p._version == then]
+            for parameter in untouched:
+                if id(parameter) in fresh:
+                    state.pop(parameter, None)
+            if is_last or len(untouched) < len(parameters) or not is_out_of_memory(error):
+                raise
+        else:
+            engine.ledger.has_state = True
+            return
 
 
 def _check_layouts(engine: Engine, found: Gradients) -> None:

@@ -30,6 +30,8 @@ class Ledger:
     """Non-finite phases since the last step."""
 
     has_stepped: bool = False
+    has_state: bool = False
+    """Whether a step has run to its end."""
 
     examined: bool = False
     """Whether the warnings have seen a loss of this optimizer."""

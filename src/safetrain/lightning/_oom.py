@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
 from safetrain._errors import RecoveryWarning
 from safetrain._internals import trainer as internals
+from safetrain._memory.activations.store import Store
 from safetrain._memory.batch import Batch
+from safetrain._memory.block import Block
 from safetrain._memory.call import Call
 from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
 from safetrain._memory.options import Rung, Shrink, check_function, read_options
+from safetrain._memory.watch import Watch
 from safetrain._step.engines import runs_backward_itself
 from safetrain.lightning._automatic import Backward
 from safetrain.lightning._base import FORMAT, STEPS, TRAINING, Layer, Step, current, listed, resolve
@@ -64,6 +67,7 @@ class OOMGuard(Layer):
         self._options = self._read(state=[thing for thing in self._state if not isinstance(thing, str)])
         self._histories = {name: History(name, self._options) for name in STEPS}
         self._guarded: dict[str, _GuardedStep] = {}
+        self._block: Block | None = None
 
     @property
     def plans(self) -> dict[str, Plan]:
@@ -80,12 +84,28 @@ class OOMGuard(Layer):
         """The samples that weren't finished, because they failed after the module's own `optimizer.step()`."""
         return self._histories[TRAINING].dropped
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._undo.enter_context(
+            internals.around_optimization(trainer, functools.partial(self._watched, trainer))
+        )
+
+    def _watched(self, trainer: Any) -> AbstractContextManager[None]:
+        """Around what follows `training_step`'s own guard: logging, and automatic optimization's clipping and step."""
+        history, device = self._histories[TRAINING], trainer.strategy.root_device
+        if not history.should_watch(device, 0):
+            return nullcontext()
+        if history.together.obstacle is not None:  # nothing else guards the step
+            self._block = self._block or Block(self._options, TRAINING)
+            return self._block.guarding()
+        return Watch(Store(may_move="offload" in self._options.rungs), history.limit).watching(device)
+
     def _close(self) -> None:
         super()._close()
         # Only the plans outlive a run. The rest refers to its module and its ranks.
         state = self.state_dict()
         self._histories = {name: History(name, self._options) for name in STEPS}
-        self._guarded = {}
+        self._guarded, self._block = {}, None
         self.load_state_dict(state)
 
     def _around(self, trainer: Any, name: str, step: Step) -> Step:

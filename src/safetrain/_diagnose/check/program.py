@@ -7,6 +7,7 @@ import importlib.util
 import os
 import runpy
 import sys
+import traceback
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,7 +20,7 @@ from typing import IO, Any
 
 from safetrain._errors import UsageError
 
-_USAGE = "Write `safetrain check train.py ARGS` or `safetrain check -m package.train ARGS`."
+_USAGE = "Write `safetrain {0} train.py ARGS` or `safetrain {0} -m package.train ARGS`."
 
 
 @dataclass(frozen=True)
@@ -31,23 +32,25 @@ class Program:
     """Follows the last line, while `sys.argv`, the path and `__main__` are still the script's."""
 
     @classmethod
-    def script(cls, words: Sequence[str]) -> Program:
+    def script(cls, words: Sequence[str], command: str = "check") -> Program:
+        usage = _USAGE.format(command)
         words = words[1:] if words and words[0] == "--" else words
         if not words:
-            raise UsageError(f"there is no script to run. {_USAGE}")
+            raise UsageError(f"there is no script to run. {usage}")
         path = Path(words[0])
         if path.name.lower().startswith(("python", "torchrun")) and path.suffix != ".py":
-            raise UsageError(f"leave out {path.name!r}: check runs the script itself. {_USAGE}")
+            raise UsageError(f"leave out {path.name!r}: {command} runs the script itself. {usage}")
         if path.suffix.lower() in (".ipynb", ".sh", ".bat"):
-            raise UsageError(f"{path} isn't a Python script. {_USAGE}")
+            raise UsageError(f"{path} isn't a Python script. {usage}")
         if not (path / "__main__.py" if path.is_dir() else path).is_file():
-            raise UsageError(f"there is no script {path}. {_USAGE}")
+            raise UsageError(f"there is no script {path}. {usage}")
         return cls(words[0], words[1:])
 
     @classmethod
-    def module(cls, words: Sequence[str]) -> Program:
+    def module(cls, words: Sequence[str], command: str = "check") -> Program:
+        usage = _USAGE.format(command)
         if not words:
-            raise UsageError(f"-m needs a module's name. {_USAGE}")
+            raise UsageError(f"-m needs a module's name. {usage}")
         return cls(words[0], words[1:], is_module=True)
 
     def run(self) -> None:
@@ -129,3 +132,27 @@ def report_stream(*, alone: bool) -> Iterator[IO[str]]:
         if alone:
             os.dup2(2, 1)
         yield stream
+
+
+def print_traceback(error: BaseException) -> None:
+    """As Python would print it, without the frames that the watching adds."""
+    added = (
+        ("_internals", "watching.py"),
+        ("safetrain", "_guards", "device.py"),
+        ("safetrain", "_threads.py"),
+        ("safetrain", "_memory", "watch.py"),
+        ("safetrain", "_memory", "script.py"),
+    )
+    ours = (os.path.dirname(__file__), *(os.path.join(*parts) for parts in added), "<frozen runpy>")
+    relays = ("handle_torch_function", "__torch_function__")
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link is not None:
+        kept = [
+            f for f in link.stack if f.name not in relays and not any(part in f.filename for part in ours)
+        ]
+        # A failure of the watching itself must not pass for the script's.
+        own = [f for f in link.stack[-1:] if ours[0] in f.filename and not f.filename.endswith("program.py")]
+        link.stack[:] = kept + own
+        link = link.__cause__ or link.__context__
+    print("".join(summary.format()), end="", file=sys.__stderr__)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from safetrain._diagnose.check.program import Program, after_import
+from safetrain._diagnose.check.program import Program, after_import, print_traceback
 from safetrain._diagnose.check.report import Crash, Report
 from safetrain._diagnose.check.threads import Stop, Threads
 from safetrain._diagnose.explain import explain, headline
@@ -89,7 +88,7 @@ class _Run:
         if isinstance(error, SystemExit):
             return self._report(f"The script exited with {error.code!r}.", complete=False)
         if self.threads.error is None or error is not self.threads.error:  # Python has printed that one.
-            _print_traceback(error)
+            print_traceback(error)
         if self._watch is not None:
             self._watch.crashed(error)
         explanation = explain(error)
@@ -137,25 +136,3 @@ def _later(action: Callable[[T], object], argument: T) -> None:
     timer = threading.Timer(_GRACE_SECONDS, action, [argument])
     timer.daemon = True
     timer.start()
-
-
-def _print_traceback(error: BaseException) -> None:
-    """As Python would print it, without the frames that the watching adds."""
-    added = (
-        ("_internals", "watching.py"),
-        ("safetrain", "_guards", "device.py"),
-        ("safetrain", "_threads.py"),
-    )
-    ours = (os.path.dirname(__file__), *(os.path.join(*parts) for parts in added), "<frozen runpy>")
-    relays = ("handle_torch_function", "__torch_function__")
-    summary = traceback.TracebackException.from_exception(error)
-    link: traceback.TracebackException | None = summary
-    while link is not None:
-        kept = [
-            f for f in link.stack if f.name not in relays and not any(part in f.filename for part in ours)
-        ]
-        # A failure of the watching itself must not pass for the script's.
-        own = [f for f in link.stack[-1:] if ours[0] in f.filename and not f.filename.endswith("program.py")]
-        link.stack[:] = kept + own
-        link = link.__cause__ or link.__context__
-    print("".join(summary.format()), end="", file=sys.__stderr__)

@@ -18,7 +18,8 @@ from safetrain._diagnose.doctor.binaries import Unreadable, read_binary
 from safetrain._diagnose.doctor.targets import Code, arch_list, best, dotted, parse_capabilities
 from safetrain._diagnose.text import count, paragraph
 from safetrain._internals.builds import architectures
-from safetrain._memory.limits.host import format_size, host_room
+from safetrain._memory.limits.host import host_room
+from safetrain._sizes import format_size
 
 Verdict = Literal["ok", "note", "fault", "unreadable"]
 _STATUS = {"ok": 0, "note": 0, "fault": 1, "unreadable": 2}

@@ -5,12 +5,14 @@ Saved-tensor hooks turn off autograd's own check for changes in place, so every 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from safetrain._errors import FreedGraphError, StaleGraphError
 from safetrain._internals.activations import version
+from safetrain._internals.modes import without_dispatch
 from safetrain._packed import Packed
 from safetrain._threads import Inherited
 
@@ -21,16 +23,19 @@ class Kept(Packed):
     __slots__ = ("_tensor", "_version")
 
     def __init__(self, tensor: Tensor) -> None:
+        self._version = tensor._version
         # A node that held its own output, and through it itself, would never be freed.
-        self._tensor: Tensor | None = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
-        self._version = version(tensor)
+        self._tensor: Tensor | None = tensor if tensor.is_leaf else alias(tensor)
 
     def unpack(self) -> Tensor:
         if self._tensor is None:
             raise freed()
-        if version(self._tensor) != self._version:
-            raise changed(self._tensor)
+        if self._tensor._version != self._version:
+            raise changed(self._tensor.dtype, self._tensor.shape)
         return self._tensor
+
+    def peek(self) -> Tensor | None:
+        return self._tensor if self._tensor is not None and version(self._tensor) == self._version else None
 
     def isolate(self) -> None:
         """Take a copy, since the original is about to change. An earlier change stays an error."""
@@ -40,6 +45,14 @@ class Kept(Packed):
 
     def release(self) -> None:
         self._tensor = None
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """`detach`, without the trip through the watch."""
+    if type(tensor) is not Tensor:
+        return tensor.detach()
+    with without_dispatch():
+        return tensor.detach()
 
 
 Keep = Callable[[Tensor], Kept]
@@ -55,9 +68,9 @@ def freed() -> FreedGraphError:
     )
 
 
-def changed(tensor: Tensor) -> StaleGraphError:
+def changed(dtype: torch.dtype, shape: Sequence[int]) -> StaleGraphError:
     return StaleGraphError(
-        f"A {tensor.dtype} tensor of shape {list(tensor.shape)} that this backward pass needs has been modified "
+        f"A {dtype} tensor of shape {list(shape)} that this backward pass needs has been modified "
         "by an inplace operation since the forward pass. If it is a weight, step its optimizer after the "
         "backward pass; otherwise change a copy: `x = x.clone()`."
     )

@@ -8,6 +8,7 @@ checkpoint. A call that might not repeat itself exactly stays off the tape, and 
 
 from __future__ import annotations
 
+import math
 import numbers
 import types
 import weakref
@@ -17,9 +18,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from safetrain._internals import modes
 from safetrain._internals.activations import version
 from safetrain._memory.activations.kept import KEEP, Kept
 from safetrain._memory.activations.settings import Settings
@@ -61,21 +62,27 @@ def _weights(modules: Iterable[nn.Module]) -> Iterator[nn.Parameter]:
 
 
 @contextmanager
-def recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Forward passes of these modules keep few activations. Backward may come at any later time."""
-    recorder = _Recorder(modules)
+def recomputing(modules: Sequence[nn.Module], wanted: int | None = None) -> Iterator[Recorder]:
+    """Forward passes of these modules keep few activations. Backward may come at any later time.
+
+    With `wanted`, only the earliest activations are dropped, until that saves so many bytes.
+    """
+    recorder = Recorder(modules, wanted)
     # A compiled graph is one call that saves everything, so compiled code runs eagerly here.
     eager = torch.compiler.set_stance("force_eager")
     try:
-        with eager, saved_tensors_hooks(recorder.pack, Saved.unpack), recorder:
-            yield
+        with eager, modes.packing(recorder.pack, Saved.unpack), recorder:
+            yield recorder
     finally:
         recorder.close()
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+class Recorder(TorchFunctionMode):
+    def __init__(self, modules: Sequence[nn.Module], wanted: int | None) -> None:
         super().__init__()
+        self._wanted = math.inf if wanted is None else wanted
+        self.most_dropped = 0
+        """The most bytes that it has saved at once."""
         self._parameters = {id(parameter): parameter for parameter in _weights(modules)}
         self._keep = KEEP.get()
         self._tape = Tape()
@@ -109,10 +116,19 @@ class _Recorder(TorchFunctionMode):
         if "batch_norm" in name_of(func):  # it writes to its statistics without counting a change
             self._protect([tensor for tensor in tensors_in(args, kwargs) if may_be_statistics(tensor)])
         written = written_by(func, args, kwargs)
-        if torch.is_grad_enabled() and (tensors := self._recordable(func, args, kwargs)):
+        if (
+            torch.is_grad_enabled()
+            and self._wants_more()
+            and (tensors := self._recordable(func, args, kwargs))
+        ):
             return self._record(func, args, kwargs, tensors, written)
         self._protect(written)
         return func(*args, **kwargs)
+
+    def _wants_more(self) -> bool:
+        dropped = self._tape.dropped - self._tape.checkpoint_bytes()
+        self.most_dropped = max(self.most_dropped, dropped)
+        return dropped < self._wanted
 
     def _recordable(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """The call's tensors if it belongs on tape, or none."""
@@ -189,7 +205,8 @@ class _Recorder(TorchFunctionMode):
             if may_be_statistics(tensor):
                 value.kept = Kept(tensor.clone())
             else:
-                value.kept = self._keep(tensor)
+                # Its own alias, or assigning to the tensor's `.data` would change what is kept.
+                value.kept = self._keep(tensor if isinstance(tensor, nn.Parameter) else tensor.detach())
                 self._watch(value, tensor)
         elif value.call is not None and value.call.number < self._block.start:
             self._checkpoint(value, tensor)

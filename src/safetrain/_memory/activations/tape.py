@@ -23,9 +23,8 @@ from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from safetrain._errors import StaleGraphError
 from safetrain._internals.activations import version
-from safetrain._memory.activations.kept import Kept, freed
+from safetrain._memory.activations.kept import KEEP, Kept, freed
 from safetrain._memory.activations.settings import Settings
-from safetrain._memory.limits.resident import make_room
 from safetrain._memory.torch_calls import Function, name_of, substitute, tensors_in
 from safetrain._packed import Packed
 
@@ -42,6 +41,7 @@ class Value:
         "original",
         "rebuilt",
         "savers",
+        "saves_in",
         "version",
     )
 
@@ -52,8 +52,13 @@ class Value:
         self.original: TensorWeakRef | None = TensorWeakRef(tensor)
         self.version = version(tensor)
         self.nbytes = tensor.nbytes
+        self.saves_in: Tape | None = None  # the tape that counts it as dropped
         self.savers = 0  # graph nodes that will ask for it
         self.first_use = math.inf  # the number of the first call that read or saved it
+
+    def __del__(self) -> None:
+        if self.saves_in is not None:
+            self.saves_in.dropped -= self.nbytes
 
     def alive(self) -> Tensor | None:
         """The very tensor that was recorded, if the user still holds it unchanged."""
@@ -94,7 +99,6 @@ class Call:
 
     def run(self, earlier: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
         """Make the call again, and return the products that are still of interest."""
-        make_room(sum(value.nbytes for value in self.values()))
         saved: list[Tensor] = []
         with torch.enable_grad(), saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _unused):
             try:
@@ -143,6 +147,8 @@ class Tape:
     def __init__(self) -> None:
         self.known = WeakIdKeyDictionary()  # the Value of each tensor that later calls may build on
         self.checkpoints: weakref.WeakSet[Value] = weakref.WeakSet()
+        self.dropped = 0
+        """The bytes of the saved tensors that aren't being held."""
         self._rebuilt: weakref.WeakSet[Value] = weakref.WeakSet()
         self._lock = threading.RLock()  # each device has its own backward thread
 
@@ -167,7 +173,7 @@ class Tape:
         for call in calls:
             tensors |= call.run(tensors)
             for value in to_hold.intersection(call.values()):
-                value.rebuilt = Kept(tensors[value])  # it may be a view of a weight
+                value.rebuilt = KEEP.get()(tensors[value])  # it may be a view of a weight
                 self._rebuilt.add(value)
             for value in [value for value in tensors if last_use.get(value, call) is call]:
                 del tensors[value]
@@ -220,6 +226,9 @@ class Saved(Packed):
 
     def drop(self, value: Value, asker: int) -> None:
         self._content, self._asker = value, asker
+        if value.saves_in is None:
+            value.saves_in = self._tape
+            self._tape.dropped += value.nbytes
         value.savers += 1
         value.first_use = min(value.first_use, asker)
 
@@ -230,6 +239,9 @@ class Saved(Packed):
         if isinstance(self._content, Kept):
             return self._content.unpack()
         return self._tape.unpack(self._content, self._asker)
+
+    def peek(self) -> Tensor | None:
+        return self._content.peek() if isinstance(self._content, Kept) else None
 
     def release(self) -> None:
         self._content = None

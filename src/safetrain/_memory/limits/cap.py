@@ -3,84 +3,52 @@
 from __future__ import annotations
 
 import gc
-import math
-import numbers
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
-from torch import nn
 
-from safetrain._errors import UnsupportedError, UsageError
-from safetrain._internals.activations import graphs_compiled
-from safetrain._memory.limits.host import format_size, host_room, resident, trim
-from safetrain._memory.limits.resident import Watch
-
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.ASCII | re.IGNORECASE)
-
-
-def parse_size(value: str | int) -> int:
-    """Bytes, from a number of them or from text. "1GiB" and "1G" are 2**30, and "1GB" is 10**9."""
-    size = 0.0
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
-        number, prefix, binary, unit = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        size = float(number) * (1000 if unit and not binary else 1024) ** power
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        size = float(value)
-    if not 1024 <= size < math.inf:  # whoever writes 11 means gigabytes
-        raise UsageError(
-            f'memory_limit={value!r} isn\'t a usable size. Give a unit, as in "11GiB" or "500MB", '
-            "or a number of bytes from 1024 up."
-        )
-    return int(size)
+from safetrain._errors import UnsupportedError
+from safetrain._memory.limits.host import host_room, resident, trim
+from safetrain._memory.limits.resident import Resident
+from safetrain._sizes import format_size
 
 
 class Limit:
-    """The most memory that an attempt may use. None is all of an accelerator, or what the host has left."""
+    """The most memory that the guarded code may use. None is all of an accelerator, or what the host has left."""
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
         self._growth = 0.0  # the most that a watched attempt has added to resident memory
-        self._batch_bytes = -1  # the largest batch that has been watched to the end
         self._unwatched = 0
         self._far_until = 0.0
 
-    def enforced(
-        self, device: torch.device, modules: Sequence[nn.Module], batch_bytes: int = 0
-    ) -> AbstractContextManager[None]:
-        """Inside this block, going over the limit raises `torch.OutOfMemoryError`."""
-        if device.type != "cpu":
-            return nullcontext() if self.limit is None else _allocator_capped(device, self.limit)
-        if batch_bytes <= self._batch_bytes and self._is_far():
-            return nullcontext()
-        return self._watched(modules, batch_bytes)
+    def enforced(self, device: torch.device) -> AbstractContextManager[Resident | None]:
+        """Cap an accelerator's allocator. A CPU has none to cap, so this gives what the watch must ask instead."""
+        if device.type == "cpu":
+            return self._resident()
+        return nullcontext() if self.limit is None else _allocator_capped(device, self.limit)
 
-    def _is_far(self) -> bool:
-        """Whether there is room for many times what such an attempt took, so that watching is a waste."""
+    def is_near(self) -> bool:
+        """On a CPU, whether there is too little room to go unwatched: less than many times what a call has taken."""
         self._unwatched += 1
         if self._unwatched > 200:  # a model may grow while its batch doesn't
-            return False
+            return True
         if time.monotonic() > self._far_until:
             held = resident()
             if self._ceiling(held) - held < 8 * self._growth + 2**29:
-                return False
+                return True
             self._far_until = time.monotonic() + 1
-        return True
+        return False
 
     @contextmanager
-    def _watched(self, modules: Sequence[nn.Module], batch_bytes: int) -> Iterator[None]:
-        watch, compiled = Watch(self._ceiling), graphs_compiled()
-        self._unwatched, self._far_until = 0, 0.0
+    def _resident(self) -> Iterator[Resident]:
+        limit, self._unwatched, self._far_until = Resident(self._ceiling), 0, 0.0
         try:
-            with watch.watching(modules):
-                yield
-            self._batch_bytes = max(self._batch_bytes, batch_bytes)
+            yield limit
         finally:
-            # What was compiled under the watch would be compiled again without it.
-            self._growth = max(self._growth, watch.growth if graphs_compiled() == compiled else math.inf)
+            self._growth = max(self._growth, limit.growth)
 
     def _ceiling(self, held: int) -> int:
         room = host_room()
@@ -143,6 +111,11 @@ def refusals(devices: Iterable[torch.device]) -> int:
     with suppress(RuntimeError, AttributeError):  # another allocator, which keeps no count
         return sum(torch.cuda.memory_stats(d).get("num_ooms", 0) for d in devices if d.type == "cuda")
     return 0
+
+
+def in_use(device: torch.device) -> int:
+    backend = getattr(torch, device.type, None)
+    return backend.memory_allocated(device) if hasattr(backend, "memory_allocated") else resident()  # type: ignore[union-attr]
 
 
 def describe_memory(device: torch.device) -> str:

@@ -45,13 +45,6 @@ def trim() -> None:
         malloc_trim(ctypes.c_size_t(0))
 
 
-def format_size(size: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} bytes"
-
-
 @functools.cache
 def _process(pid: int) -> psutil.Process:
     return psutil.Process(pid)
@@ -62,9 +55,14 @@ def _malloc_trim() -> Callable[[ctypes.c_size_t], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
+def _limits_in(folder: Path, files: _Files) -> list[str]:
+    """Above `memory.high` the kernel slows the process to a crawl, so that counts as a limit too."""
+    return [(folder / files.limit).read_text().strip(), *_lines(folder / "memory.high")]
+
+
 def _room_in(folder: Path, files: _Files) -> int | None:
     try:
-        limit = int((folder / files.limit).read_text())
+        limit = min(int(text) for text in _limits_in(folder, files) if text != "max")
         if limit >= _NO_LIMIT:
             return None
         usage = int((folder / files.usage).read_text())
