@@ -11,7 +11,7 @@ import safetrain
 import safetrain.lightning
 
 CALLS = """
-    StepReport cat check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
+    StepReport Rehearsal cat check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
 """
 ERRORS = """
     DeviceError FreedGraphError LossError LostGradientError ModeError NonFiniteError OutOfMemoryError RangeError

@@ -33,6 +33,7 @@ _LAZY = {
     "StepReport": "_step.report",
     "oom_guard": "_memory.guard",
     "OutOfMemoryError": "_memory.failure",
+    "Rehearsal": "_memory.rehearse",
     "mode_guard": "_guards.mode",
     "evaluating": "_guards.mode",
     "cat": "_guards.cat",
@@ -53,6 +54,7 @@ if _TYPE_CHECKING:
     from safetrain._guards.range import range_guard
     from safetrain._memory.failure import OutOfMemoryError
     from safetrain._memory.guard import oom_guard
+    from safetrain._memory.rehearse import Rehearsal
     from safetrain._step.report import StepReport
     from safetrain._step.step import gan_step
 else:
@@ -82,6 +84,7 @@ __all__ = [
     "RangeError",
     "RankError",
     "RecoveryWarning",
+    "Rehearsal",
     "SafeTrainError",
     "SafeTrainWarning",
     "ShapeError",

@@ -49,6 +49,10 @@ DEVICE_ASSERT = "device-side assert triggered"
 _FATAL = (*BAD_ACCESS, DEVICE_ASSERT, "illegal memory access", "uncorrectable ECC error")
 
 
+def is_fatal(error: BaseException) -> bool:
+    return any(phrase in str(error) for phrase in _FATAL)
+
+
 def is_out_of_memory(error: BaseException, *, refused: bool = False) -> bool:
     """Whether a smaller attempt might succeed. `refused` says that the allocator has just turned a request down."""
     if isinstance(error, MemoryError):
@@ -56,7 +60,7 @@ def is_out_of_memory(error: BaseException, *, refused: bool = False) -> bool:
     if not isinstance(error, RuntimeError):
         return False
     message = str(error)
-    if any(phrase in message for phrase in _FATAL):
+    if is_fatal(error):
         return False
     named = any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
     return named or any(

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Generic, TypeVar
@@ -70,6 +70,10 @@ class Inherited(Generic[T]):
             own.update(before)
 
 
+BEFORE_BACKWARD: Inherited[Callable[[Sequence[Any]], None] | None] = Inherited(None)
+"""Is told the outputs of each `backward()`."""
+
+
 @functools.cache
 def _engine_patch() -> Patch:
     return Patch(sys.modules["torch.autograd"], "_engine_run_backward", _hand_over)
@@ -77,6 +81,8 @@ def _engine_patch() -> Patch:
 
 def _hand_over(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     values = {_CALLER: threading.get_ident(), **_inherited(), **_THREAD.values}
+    if kwargs.get("accumulate_grad") and (listener := BEFORE_BACKWARD.get()) is not None:
+        listener(outputs)
     numbers: set[int] = set()
 
     def file(_: object) -> None:

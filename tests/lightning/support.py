@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 import safetrain
+from tests.memory.games import Tape
 
 for _name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
     logging.getLogger(_name).setLevel(logging.ERROR)
@@ -56,15 +57,19 @@ class Tight(nn.Module):
 
     def __init__(self, room=None, where="forward", start=0):
         super().__init__()
-        self.room, self.where, self.start, self.calls, self.failures = room, where, start, 0, 0
+        self.room, self.where, self.start, self.events = room, where, start, Tape()
+
+    @property
+    def failures(self):
+        return self.events.count("failure")
 
     def fail(self, *_):
-        self.failures += 1
+        self.events.append("failure")
         raise torch.OutOfMemoryError("Out of memory (simulated).")
 
     def forward(self, x):
-        self.calls += 1
-        if self.room is not None and len(x) > self.room and self.calls > self.start:
+        self.events.append("call")
+        if self.room is not None and len(x) > self.room and self.events.count("call") > self.start:
             if self.where == "forward":
                 self.fail()
             if x.requires_grad:

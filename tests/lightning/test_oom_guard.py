@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import weakref
 
@@ -467,18 +466,23 @@ def test_a_real_step_stays_counted_when_the_rest_is_dropped():
 def test_a_score_from_before_a_step_that_is_logged_after_it(how, late):
     class Module(ManualGAN):
         def training_step(self, batch, batch_idx):
-            score = self.D(batch[1]).mean().detach()
-            keep = self.score.update if how == "metric" else lambda value: self.log("score", value.item())
+            score = self.D(batch[1]).detach()
+            keep = (
+                self.score.update if how == "metric" else lambda value: self.log("score", value.mean().item())
+            )
             if not late:
                 keep(score)
             super().training_step(batch, batch_idx)
             if late:
                 keep(score)
 
-    module = Module(Tight(4), alternate=True)
-    module.score = torchmetrics.MeanMetric()
-    with pytest.warns(safetrain.SplitWarning, match="logs or stores") if late else contextlib.nullcontext():
-        fit(module, OOMGuard(**SPLIT))
+    def scores(tight, *callbacks):
+        module = Module(tight, alternate=True)
+        module.score = torchmetrics.MeanMetric()
+        rows = fit(module, *callbacks)[1]
+        return [module.score.compute().item()] if how == "metric" else rows.values("score")
+
+    assert scores(Tight(4), OOMGuard(**SPLIT)) == pytest.approx(scores(None), abs=1e-5)
 
 
 @pytest.mark.parametrize("alternate", [False, True])

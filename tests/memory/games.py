@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections.abc import MutableSequence
 
 import numpy as np
 import torch
@@ -106,9 +107,46 @@ def fits(most, tensor):
         raise oom()
 
 
+class Tape(MutableSequence):
+    """A list for a test's own records. It passes for one of torch's objects, so the guard never puts it back."""
+
+    __module__ = "torch"
+
+    def __init__(self, items=()):
+        self.items = list(items)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def __setitem__(self, index, value):
+        self.items[index] = value
+
+    def __delitem__(self, index):
+        del self.items[index]
+
+    def insert(self, index, value):
+        self.items.insert(index, value)
+
+    def __eq__(self, other):
+        return self.items == list(other)
+
+    def __repr__(self):
+        return repr(self.items)
+
+    def __reduce__(self):
+        return tape, (self.items,)
+
+
+def tape(items):
+    return Tape(items)
+
+
 def once():
     """A function that runs out of memory when it is first called."""
-    failures = [oom]
+    failures = Tape([oom])
 
     def fail(*_):
         if failures:

@@ -13,14 +13,14 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import safetrain
 from safetrain import oom_guard
-from tests.memory.games import Pair, batch, fits, limit_layer, oom
+from tests.memory.games import Pair, Tape, batch, fits, limit_layer, oom
 
 pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def probe(**options):
     """A guarded function that fits `room[0]` samples, and the sizes that it was called with."""
-    room, calls = [1000], []
+    room, calls = [1000], Tape()
 
     @oom_guard(nn.Linear(1, 1), **options)
     def step(x):

@@ -191,7 +191,7 @@ def test_near_a_limit_it_always_watches(memory):
 
 @pytest.mark.parametrize("size", [None, 8 * GIB])
 def test_far_from_a_limit_it_watches_now_and_then(memory, size):
-    assert sum(watching(250, memory_limit=size)[1][3:]) == 1
+    assert sum(watching(250, memory_limit=size)[1][3:]) == 2
 
 
 def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):

@@ -9,7 +9,7 @@ from torch import nn
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
-from tests.memory.games import Pair, batch, fits, limit_layer, oom, seed_all
+from tests.memory.games import Pair, Tape, batch, fits, limit_layer, oom, seed_all
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
 pytestmark = pytest.mark.usefixtures("quick_guard")
@@ -44,7 +44,7 @@ def test_only_the_later_phase_is_split():
 
 
 def test_running_statistics_count_each_sample_once_and_pieces_keep_their_noise():
-    pair, noise = Pair(coupled=True), []
+    pair, noise = Pair(coupled=True), Tape()
     limit_layer(pair.G, 4)
     pair.G.register_forward_hook(lambda _, args, out: noise.append(out.detach().clone()))
     oom_guard(pair.G, pair.D, rungs=["split"])(pair.alternating)(*batch())
@@ -53,8 +53,12 @@ def test_running_statistics_count_each_sample_once_and_pieces_keep_their_noise()
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_a_tensor_rebuilt_from_stepped_weights_warns(split):
-    game, failures = Game(), [1]
+def test_a_replay_sees_the_weights_from_before_the_step(split):
+    game, failures = Game(), Tape([1])
+    right = game.twin()
+    fake = right.G(right.x)
+    descend(right.g_loss(fake), right.G)
+    descend(right.d_loss(fake.detach()), right.D)
 
     @oom_guard(game.G, game.D, rungs=["split"])
     def step(x):
@@ -64,25 +68,7 @@ def test_a_tensor_rebuilt_from_stepped_weights_warns(split):
             raise oom()
         gan_step(D=(game.d_loss(fake.detach().clone()), game.opt_d))
 
-    with pytest.warns(safetrain.SplitWarning, match="comes from the new weights"):
-        step(game.x)
-
-
-def test_labels_shaped_like_a_score_are_not_rebuilt_from_it():
-    game, failures = Game(), [1]
-    right = game.twin()
-
-    def step(game, x):
-        fake = game.G(x)
-        score = game.D(fake.detach())
-        ones = torch.ones_like(score).type_as(score)
-        gan_step(D=((score - ones).square().mean(), game.opt_d))
-        if failures and failures.pop():
-            raise oom()
-        gan_step(G=((game.D(fake) - ones).square().mean(), game.opt_g))
-
-    oom_guard(game.G, game.D)(lambda x: step(game, x))(game.x)
-    step(right, right.x)
+    step(game.x)
     game.check(right.weights())
 
 
@@ -99,7 +85,7 @@ class Pool:
 
 def test_state_objects_see_each_sample_once():
     game, pool, source = Game(), Pool(), torch.Generator().manual_seed(3)
-    draws = []
+    draws = Tape()
 
     @oom_guard(game.G, game.D, rungs=["split"], state=[pool, source])
     def step(x):
@@ -288,7 +274,7 @@ def test_hold_fixes_size_and_window_until_the_next_hold():
 
 
 def test_a_failure_in_backward_leaves_no_branch_of_the_graph_alive():
-    network, live = mlp(), []
+    network, live = mlp(), Tape()
     optimizer, x = sgd(network), data(1000)
 
     def fail(_):

@@ -10,7 +10,7 @@ from torch import nn
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
-from tests.memory.games import oom
+from tests.memory.games import Tape, oom
 from tests.step.tools import sgd
 
 
@@ -20,7 +20,7 @@ class Net:
         self.net = nn.Sequential(
             *(part for _ in range(depth) for part in (nn.Linear(8, 8), nn.GELU()))
         ).double()
-        self.optimizer, self.sizes = sgd(self.net), []
+        self.optimizer, self.sizes = sgd(self.net), Tape()
 
     def step(self, x):
         self.sizes.append(len(x))
@@ -96,7 +96,7 @@ def test_a_plan_belongs_to_a_size_of_batch_and_is_saved_so():
 
         return step
 
-    sizes, step = [], make()
+    sizes, step = Tape(), make()
     for side in [32, *[8] * 149] * 2:
         sizes.clear()
         step(torch.zeros(8, side))

@@ -13,7 +13,7 @@ from torch import nn
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
-from tests.memory.games import fits, oom
+from tests.memory.games import Tape, fits, oom
 from tests.step.tools import Game, after_step, assert_weights, data, gradient, mlp, sgd
 
 pytestmark = pytest.mark.usefixtures("quick_guard")
@@ -38,7 +38,7 @@ def split(micro_batch, *modules, **options):
 
 
 def test_any_nesting_is_split_and_merged():
-    x, seen = torch.arange(10.0).view(5, 2), []
+    x, seen = torch.arange(10.0).view(5, 2), Tape()
     boxes = [torch.zeros(n, 4) for n in range(5)]
     given = {
         "a": Sample(x, list("abcde")),
@@ -201,7 +201,7 @@ def test_a_function_that_only_calls_backward(clears):
 
 
 def test_what_a_failed_attempt_did_to_its_arguments_and_flags_is_undone():
-    network, seen = nn.Linear(1, 1), []
+    network, seen = nn.Linear(1, 1), Tape()
 
     @oom_guard(network, rungs=["split"])
     def step(batch):
@@ -216,21 +216,23 @@ def test_what_a_failed_attempt_did_to_its_arguments_and_flags_is_undone():
     assert seen == [(True, True, False)] * 4
 
 
-def test_an_argument_changed_in_place():
-    failures = []
+@pytest.mark.parametrize("watched", [True, False])
+def test_an_argument_changed_in_place(watched, request):
+    failures = Tape([True])
 
-    def double(x):
+    @oom_guard()
+    def step(x):
         x *= 2
         if failures and failures.pop():
             raise oom()
         return x
 
-    step = oom_guard()(double)
-    failures[:] = [True]
-    with pytest.raises(safetrain.UsageError, match="in place"):
-        step(torch.ones(2))
-    failures[:] = [True]
-    assert step(torch.ones(2)).tolist() == [2, 2]  # now that it knows, it keeps a copy
+    if not watched:
+        request.getfixturevalue("unwatched")
+        with pytest.raises(safetrain.UsageError, match="in place"):
+            step(torch.ones(2))
+        failures.append(True)  # now that it knows, it keeps a copy
+    assert step(torch.ones(2)).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import safetrain
 from safetrain import oom_guard
 from safetrain._internals import modes
-from tests.memory.games import oom
+from tests.memory.games import Tape, oom
 from tests.memory.habits import assert_identical, memory_of
 from tests.step.tools import sgd
 
@@ -194,7 +194,7 @@ def test_nothing_is_left_behind():
 
 
 def test_the_decorator_watches_the_first_calls_larger_batches_and_those_after_a_failure():
-    watched, failures = [], []
+    watched, failures = Tape(), Tape()
 
     @oom_guard(nn.Linear(1, 1))
     def step(x):

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from safetrain._guards.scope import eager
 from safetrain._internals.guard_hooks import backward_id
+from safetrain._internals.optimizers import before_steps
 from safetrain._patch import LOCK
 
 
@@ -49,7 +49,7 @@ class _Pending:
 
 
 _PENDING: dict[int, _Pending] = {}
-_STEP_HOOK: list[RemovableHandle] = []
+_STEP_HOOK: list[ExitStack] = []
 
 
 def report_if_stepped(parameter: Tensor, report: Callable[[], None]) -> None:
@@ -59,17 +59,18 @@ def report_if_stepped(parameter: Tensor, report: Callable[[], None]) -> None:
             _PENDING[id(parameter)].drop()
         _PENDING[id(parameter)] = _Pending(parameter, report)
         if not _STEP_HOOK:
-            _STEP_HOOK.append(register_optimizer_step_pre_hook(_before_step))
+            _STEP_HOOK.append(ExitStack())
+            _STEP_HOOK[0].enter_context(before_steps(_before_step))
 
 
 def tidy() -> None:
-    """Forget gradients that are gone. Not for use in the step hook, while torch iterates over those hooks."""
+    """Forget gradients that are gone."""
     with LOCK:
         for pending in list(_PENDING.values()):
             if pending.is_cleared():
                 pending.drop()
         if _STEP_HOOK and not _PENDING:
-            _STEP_HOOK.pop().remove()
+            _STEP_HOOK.pop().close()
 
 
 @eager

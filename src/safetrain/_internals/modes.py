@@ -92,7 +92,12 @@ def _without_our_modes() -> Iterator[None]:
     try:
         yield
     finally:
-        _change_modes(lambda _: before)
+        _change_modes(lambda now: _merged(before, now))
+
+
+def _merged(before: list[Any], now: list[Any]) -> list[Any]:
+    """Ours go back where they were. The user's may have come or gone meanwhile."""
+    return [m for m in before if isinstance(m, Mode) or m in now] + [m for m in now if m not in before]
 
 
 @contextmanager
@@ -200,12 +205,21 @@ _ASIDE_FOR_FUNC = Patch(graph, "disable_saved_tensors_hooks", _disable_hooks)
 
 # ---- Compiled code
 
+_HIDDEN = [_ASIDE_FOR_FUNC, _RESIZE]
+
+
+def hidden_from_compiler(patch: Patch) -> Patch:
+    """The compiler knows some functions by their identity, so a patch on one is lifted while it runs."""
+    _HIDDEN.append(patch)
+    return patch
+
 
 @contextmanager
 def _aside() -> Iterator[None]:
     lifted = _native._only_lift_cpu_tensors()
-    # The compiler knows these functions by their identity.
-    with _without_our_modes(), _without_our_hooks(), _ASIDE_FOR_FUNC.lifted(), _RESIZE.lifted():
+    with _without_our_modes(), _without_our_hooks(), ExitStack() as patches:
+        for patch in _HIDDEN:
+            patches.enter_context(patch.lifted())
         _native._set_only_lift_cpu_tensors(False)
         try:
             yield

@@ -233,3 +233,10 @@ def retainable(nodes: Iterable[Node], again: set[Node]) -> Iterator[None]:
 def steps_in_backward(parameter: Tensor) -> bool:
     """Whether a hook gets to take this parameter's gradient away as soon as it arrives."""
     return bool(parameter._post_accumulate_grad_hooks)
+
+
+def saved_option(node: Node, name: str) -> Any:
+    """One of the arguments that a node's operation was called with, such as `dim`, or None."""
+    hook = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+    # Unpacking could rerun a checkpoint. Plain numbers aren't packed.
+    return None if hook or isinstance(node, Custom) else getattr(node, f"_saved_{name}", None)

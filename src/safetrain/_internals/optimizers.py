@@ -1,36 +1,52 @@
-"""Steps an optimizer without the wrapper that torch puts around `step`, when that has nothing to do."""
+"""Hooks on every optimizer's step, and what a failed step has left."""
 
 from __future__ import annotations
 
+import importlib
 import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from safetrain._patch import LOCK
 
-_WRAPPER = Optimizer.profile_hook_step(print).__code__
-_profiling = torch._C._autograd._profiler_enabled
+Hook = Callable[..., Any]
+
+_module = importlib.import_module("torch.optim.optimizer")
 
 
-def step(optimizer: Any) -> None:
-    """`optimizer.step()`. The wrapper runs hooks, and makes a profiler's label at a tenth of a tiny step's time."""
-    method = optimizer.step
-    idle = not (
-        _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        or getattr(optimizer, "_optimizer_step_post_hooks", True)
-        or _profiling()
-    )
-    if (
-        idle
-        and getattr(method, "__code__", None) is _WRAPPER
-        and getattr(method, "__self__", None) is optimizer
-    ):
-        method.__wrapped__(optimizer)
-    else:
-        method()
+class _Table:
+    """Adds to one of torch's tables of global hooks, without changing it.
+
+    Another thread's optimizer may be going through that table at any moment, and would raise if it changed. So its
+    `values` method is shadowed by one that returns a list, with ours at the end.
+    """
+
+    def __init__(self, table: OrderedDict[int, Hook]) -> None:
+        self._table = table
+        self._ours: list[Hook] = []
+
+    def _values(self) -> list[Hook]:
+        return [*OrderedDict.values(self._table), *self._ours]
+
+    @contextmanager
+    def with_hook(self, hook: Hook) -> Iterator[None]:
+        with LOCK:
+            self._ours.append(hook)
+            vars(self._table)["values"] = self._values
+        try:
+            yield
+        finally:
+            with LOCK:
+                self._ours.remove(hook)
+                if not self._ours:
+                    del vars(self._table)["values"]
+
+
+before_steps = _Table(_module._global_optimizer_pre_hooks).with_hook
+"""As `register_optimizer_step_pre_hook`, for the length of a `with` block."""
+after_steps = _Table(_module._global_optimizer_post_hooks).with_hook
 
 
 def was_building_state(error: BaseException) -> bool:
@@ -40,3 +56,8 @@ def was_building_state(error: BaseException) -> bool:
         and str(frame.f_globals.get("__name__")).startswith("torch.optim.")
         for frame, _ in traceback.walk_tb(error.__traceback__)
     )
+
+
+def count_as_called(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True

@@ -22,28 +22,30 @@ class Description(NamedTuple):
     is_view: bool
     writes: bool
     """Whether it makes no new tensor, and only writes to its arguments."""
-    side: list[tuple[int, str]]
-    """The place and name of each argument that it may have changed by the time that an allocation fails."""
+    targets: list[tuple[int, str]]
+    """The place and name of each argument that it writes to."""
+    side: bool
+    """Whether it may have changed them by the time that an allocation fails."""
     draws: bool
 
 
 def describe(op: Any) -> Description:
     if not isinstance(op, torch._ops.OpOverload):  # a higher-order operator, whose inside isn't seen
-        return Description(op, "", True, False, [], False)
+        return Description(op, "", True, False, [], False, False)
     schema = op._schema
     name = schema.name.partition("::")[2]
     declared = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     allocates = any(each.alias_info is None and "Tensor" in str(each.type) for each in schema.returns)
+    written = [*declared, *(_UNDECLARED if "backward" not in name else ())]
+    targets = [(index, a.name) for index, a in enumerate(schema.arguments) if a.name in written]
     # torch's own in-place kernels allocate their scratch space before they write. Others' may not.
-    hidden = _UNDECLARED if "backward" not in name else ()
-    side = (
-        [*declared, *hidden] if allocates or op.namespace not in ("aten", "c10d", "_c10d_functional") else []
-    )
+    writes_last = not allocates and op.namespace in ("aten", "c10d", "_c10d_functional")
     return Description(
         op._op,
         name,
         bool(op.is_view) and name not in _MAY_COPY,
         bool(declared) and not allocates,
-        [(index, a.name) for index, a in enumerate(schema.arguments) if a.name in side],
+        targets,
+        bool(targets) and not writes_last,
         torch.Tag.nondeterministic_seeded in op.tags,
     )

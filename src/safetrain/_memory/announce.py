@@ -6,7 +6,6 @@ from safetrain._errors import SplitWarning
 from safetrain._memory.activations.store import Store
 from safetrain._memory.batch import Batch
 from safetrain._memory.history import History
-from safetrain._memory.snapshot import Scope
 from safetrain._memory.watch import Watch
 from safetrain._sizes import format_size
 
@@ -47,14 +46,9 @@ def split(history: History, batch: Batch, count: int, sizes: list[int]) -> None:
             f"{head}, and since it calls optimizer.step() itself, each piece is a real step on a smaller batch. "
             "To keep one step for each batch, use safetrain.gan_step.",
         )
-    elif not history.options.split_was_listed:
-        history.warn_once(
-            SplitWarning,
-            "split",
-            f"{head}. The result is the same unless samples are coupled, by BatchNorm, minibatch statistics or "
-            "a loss normalised over the batch. To accept this quietly, list 'split' in oom_guard's rungs; to "
-            "forbid it, list the other rungs.",
-        )
+    else:
+        history.findings.sizes = sizes
+        history.findings.split()
 
 
 def unsure(history: History, what: str) -> None:
@@ -64,16 +58,3 @@ def unsure(history: History, what: str) -> None:
         f"oom_guard split a batch of {history.name}, which returned {what}. To have results concatenated, return "
         "tensors with the samples in their first dimension, in tuples, lists, dicts or dataclasses.",
     )
-
-
-def frozen(history: History, scope: Scope) -> None:
-    settled = scope.stepped.union(map(id, scope.buffers()))
-    for layer, name, tensor in filter(history.running.changes, scope.frozen):
-        if id(tensor) not in settled:
-            history.warn_once(
-                SplitWarning,
-                "frozen",
-                f"{history.name} changes the frozen parameter {type(layer).__name__}.{name}, and oom_guard had no "
-                "copy to roll it back to. Keep running state in a buffer, and update an EMA of the weights "
-                "outside the guarded function.",
-            )

@@ -20,7 +20,21 @@ class Arguments:
         self._containers = [(value, items) for value, items in everything if items is not None]
         self._watched = [t for t in self.tensors if not isinstance(t, nn.Parameter) and not t.is_inference()]
         self._marks = [(tensor._version, tensor.requires_grad) for tensor in self._watched]
-        self._backups = [tensor.detach().clone() for tensor in self._watched] if backed_up else None
+        self._backups: list[Tensor] | None = None
+        if backed_up:
+            self.back_up()
+
+    def back_up(self, stepped: Container[int] = ()) -> None:
+        if self._backups is None and not self.written(stepped):
+            self._backups = [tensor.detach().clone() for tensor in self._watched]
+
+    def unsaved(self) -> list[Tensor]:
+        return self._watched if self._backups is None else []
+
+    def holds(self, thing: object) -> bool:
+        return any(
+            thing is each for each in (*self.tensors, *(container for container, _ in self._containers))
+        )
 
     def written(self, stepped: Container[int]) -> bool:
         """Whether any has changed, other than those that an optimizer has `stepped`."""
@@ -33,7 +47,7 @@ class Arguments:
         for container, items in self._containers:
             if not trees.holds(container, items):
                 trees.refill(container, items)
-        if self.written(stepped):
+        if self.written(stepped) or self._backups is not None:
             if self._backups is None:
                 raise UsageError(
                     "oom_guard needs to run this function again, but it has changed one of its tensor arguments in "

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -67,6 +68,40 @@ class Batch:
     def _named(self) -> Iterator[tuple[str, int | None, Any]]:
         for (name, dim), value in zip(self._dims, (*self.args, *self.kwargs.values()), strict=True):
             yield name, dim, value
+
+    def by_name(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, _, value in self._named()]
+
+    @contextmanager
+    def writing_back(
+        self, part: Batch, span: tuple[int, int], lose: Callable[[str, str], None]
+    ) -> Iterator[None]:
+        """A piece's tensors are views where they can be. What the function writes to the others is copied back.
+
+        Its containers are copies too. If it changes one, `lose` is told that argument's name.
+        """
+        copies, containers = [], []
+        for (name, dim, whole), (_, _, value) in zip(self._named(), part._named(), strict=True):
+            if value is whole or dim is None:
+                continue
+            wholes = trees.tensors(whole)
+            if len(wholes) == len(pieces := trees.tensors(value)):
+                pairs = (
+                    (a, b) for a, b in zip(wholes, pieces, strict=True) if b is not a and not b.is_inference()
+                )
+                copies += [(a, b, dim, b._version) for a, b in pairs if b._base is None and not b.is_sparse]
+            own = {id(each) for each, _ in trees.walk(whole)}
+            containers += [
+                (name, each, items) for each, items in trees.walk(value) if items and id(each) not in own
+            ]
+        yield
+        for whole, copy, dim, version in copies:
+            if copy._version != version:
+                whole.detach().narrow(dim, span[0], span[1] - span[0]).copy_(copy.detach())
+        for name, container, items in containers:
+            now = trees.children(container) or {}
+            if any(items.get(key, items) is not value for key, value in now.items()):
+                lose(name, "loses what the function puts in it, since each piece gets a copy")
 
     def _with(self, values: list[Any]) -> Batch:
         args, keywords = tuple(values[: len(self.args)]), values[len(self.args) :]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ import torch
 
 from safetrain._diagnose.notes import annotate
 from safetrain._errors import FreedGraphError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
+from safetrain._internals import modes
 from safetrain._memory import announce, planning, resolution
 from safetrain._memory.activations.recompute import can_recompute, recomputing
 from safetrain._memory.activations.store import Store
@@ -23,15 +26,17 @@ from safetrain._memory.arguments import Arguments
 from safetrain._memory.batch import Batch
 from safetrain._memory.failure import OutOfMemoryError, Shortage
 from safetrain._memory.holders import take_census
+from safetrain._memory.journal import Journal
 from safetrain._memory.ladder import Plan, piece_sizes, spans
-from safetrain._memory.limits.cap import free_memory, in_use, refusals
+from safetrain._memory.limits.cap import Limit, free_memory, in_use, refusals
 from safetrain._memory.lone import lone_sample_mended
-from safetrain._memory.merge import Merger, copied, detached
+from safetrain._memory.merge import Merger
 from safetrain._memory.options import Size
-from safetrain._memory.snapshot import Scope
+from safetrain._memory.run import Span, StepsItself
+from safetrain._memory.scope import Scope
 from safetrain._memory.watch import Meter, Watch
-from safetrain._memory.work import Job, Span, StepsItself, Work, drain_autograd
-from safetrain._shortage import is_out_of_memory
+from safetrain._memory.work import Job, Work, drain_autograd
+from safetrain._shortage import is_fatal, is_out_of_memory
 from safetrain._step.report import StepReport, extend
 
 if TYPE_CHECKING:
@@ -41,6 +46,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("safetrain")
 
+_LONGEST_CHAIN = 8  # of exceptions raised while another was being handled
 _FREED = "backward through the graph a second time"
 _SMALL_PIECES = " If pieces can't be that small, set min_batch or batch_multiple."
 _MORE = {
@@ -53,13 +59,22 @@ _MORE = {
 
 class Call:
     def __init__(
-        self, history: History, function: Callable[..., Any], modules: tuple[nn.Module, ...], batch: Batch
+        self,
+        history: History,
+        function: Callable[..., Any],
+        modules: tuple[nn.Module, ...],
+        batch: Batch,
+        *,
+        code: object = None,
+        skip: Sequence[object] = (),
     ) -> None:
+        """The walk starts at `code`, if `function` only wraps the user's, and leaves out what is in `skip`."""
         self.history, self.options, self.name = history, history.options, history.name
         self.function, self.given = function, batch
         self.arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
-        self.modules = (*modules, *self.arguments.modules)
-        self.scope = Scope(self.modules, self.options.state, self.arguments.tensors, history.running)
+        roots = [("self", function if code is None else code), *batch.by_name()]
+        self.scope = Scope(roots, modules, self.options.state, self.arguments.tensors, history.known, skip)
+        self.modules = (*modules, *self.arguments.modules) if modules else self.scope.networks
         self.work = Work(self.scope)
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
@@ -68,44 +83,45 @@ class Call:
         self._watch: Watch | None = None
         """That of the latest attempt, if it was watched."""
 
+    @property
+    def peak(self) -> int:
+        return self._watch.meter.peak if self._watch is not None and self._watch.meter is not None else 0
+
     def run(self) -> Any:
         history = self.history
         history.begin(self._size)
         try:
-            with history.together.enter(self.scope):
+            with history.together.enter(self.modules):
                 results = self._attempts()
         except BaseException as error:
             self._abandon(error)
             raise
         finally:
             history.writes_to_arguments |= self.arguments.written(self.scope.stepped)
-        history.together.finish(self.work)
-        history.succeed(self.scope.device, self._size)
-        if self.scope.frozen:
-            self._check_frozen()
-        if len(results) != 1:
-            return self._merge(results)
+            self._let_go()
+        try:
+            history.together.finish(self.work)
+            history.succeed(self.scope.device, self._size)
+            if len(results) != 1:
+                return self._merge(results)
+        except BaseException as error:
+            self._attach_report(error)
+            raise
         if not history.shapes.by_count:
             self._note_shapes(results[0][0])
         return results[0][0]
+
+    def _let_go(self) -> None:
+        """The copies of the weights mustn't wait for the garbage collector."""
+        self.work.close()
+        if self._watch is not None:
+            self._watch.journal, self._watch.last_resort = None, bool
 
     def _note_shapes(self, result: Any) -> None:
         count = 0
         with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
             count = self.given.size if self.work.span is None else 0
         self.history.shapes.note(result if count > 1 else None, count if count > 1 else 0)
-
-    def _check_frozen(self) -> None:
-        running, scope = self.history.running, self.scope
-        self._insist(
-            partial(running.compare, scope.stepped),
-            "has finished, and its updates are applied, but there is no room to read its frozen parameters.",
-        )
-        if not self.work.skipped:  # that was rolled back, which hides changes
-            running.count()
-        if self._runs > 1 or self.work.skipped:
-            running.collect(wait=True)
-            announce.frozen(self.history, scope)
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
         merger = Merger(
@@ -147,6 +163,7 @@ class Call:
         history = self.history
         todo = deque([self.work])
         results: list[tuple[Any, int]] = []
+        handled = sys.exception()
         while todo:
             self.work = work = todo[0]
             plan, pieces, shortage = history.plan, None, None
@@ -160,19 +177,22 @@ class Call:
                 outputs = self._attempt(plan, pieces)
             except StepsItself:
                 history.steps_itself = True
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error, refused=refusals(self.scope.accelerators) > before):
+            except Exception as error:
+                shortage = self._shortage_behind(
+                    error, handled, refused=refusals(self.scope.accelerators) > before
+                )
+                if shortage is None:
                     self._blame_outer_graph(error)
                     raise
-                shortage = Shortage.of(error, self._watch.failure if self._watch is not None else None)
             else:
                 history.steps_itself |= bool(work.own_steps)
                 self._plan_ahead(plan, pieces, time.perf_counter() - start)
                 sizes = [stop - start for start, stop in pieces or [work.span or (0, 1)]]
                 results += zip(outputs, sizes, strict=True)
                 todo.popleft()
-                if todo:  # the caller may be the one who updates the scale
-                    work.rewind_scalers()
+                if todo:
+                    work.rewind_scalers()  # the caller may be the one who updates the scale
+                    work.close()
                 continue
             # Out here, the exception no longer keeps the attempt's tensors alive.
             if shortage is None:
@@ -183,6 +203,27 @@ class Call:
                 self._drop()
                 todo.popleft()
         return results
+
+    def _shortage_behind(self, error: BaseException, handled: object, *, refused: bool) -> Shortage | None:
+        """The function's own `except` may have turned running out of memory into another error.
+
+        `handled` is the exception that the caller was in the middle of, which has nothing to do with this call.
+        """
+        link: BaseException | None = error
+        for _ in range(_LONGEST_CHAIN):
+            if link is None or link is handled:
+                break
+            if is_out_of_memory(link, refused=refused):
+                found = Shortage.of(link, self._watch.failure if self._watch is not None else None)
+                return (
+                    found
+                    if link is error
+                    else replace(found, message=f"{found.message} It became {error!r}.")
+                )
+            if isinstance(link, SafeTrainError | SafeTrainWarning) or is_fatal(link):
+                break
+            link = link.__cause__ or link.__context__
+        return None
 
     def _blame_outer_graph(self, error: BaseException) -> None:
         """A graph that was built before the call serves one backward pass, and not one for each run."""
@@ -218,47 +259,45 @@ class Call:
         return spans(start, sizes)
 
     def _span(self) -> Span:
-        if self.work.span is None and self._runs:
-            # A failed attempt may have taken things out of the batch.
+        if self.work.span is None and self._runs:  # a failed attempt may have taken things out of the batch
             self.arguments.restore(self.scope.stepped)
         return self.work.span or (0, self.given.size)
 
     def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
-        if not self._runs:
-            self.history.running.watch(self.scope.frozen)
         batch, arguments = self._at(plan.resolution)
         history, device = self.history, self.scope.device
+        if self.work.span is not None and not self.work.entries:  # what earlier pieces wrote to them stands
+            arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
+        elif self.work.entries and self.work.span is not None:
+            arguments = self.work.job.arguments
 
         def run(span: Span | None) -> Any:
             if self._runs:
-                arguments.restore(self.scope.stepped)
                 torch.clear_autocast_cache()  # an enclosing region would serve weights from before a run's own step
             self._runs += 1
             part = batch if span is None else batch.take(*span)
             with contextlib.ExitStack() as stack:
+                if span is not None:
+                    stack.enter_context(batch.writing_back(part, span, history.findings.state))
                 if plan.offload and plan.offload_bytes is None and history.saw_compiled:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))  # or the hooks see nothing
                 if span is not None and span[1] - span[0] == 1 and not self.scope.accelerators:
                     stack.enter_context(lone_sample_mended(self.scope.layers))
                 if plan.recompute:
-                    recorder = stack.enter_context(recomputing(self.modules, plan.recompute_bytes))
+                    recorder = stack.enter_context(recomputing(self.scope.networks, plan.recompute_bytes))
                     stack.callback(
                         lambda: setattr(self, "_dropped", max(self._dropped, recorder.most_dropped))
                     )
-                result = self.function(*part.args, **part.kwargs)
-            if span is not None and span[1] < batch.size:
-                return copied(detached(result), arguments.tensors)
-            return result
+                return self.function(*part.args, **part.kwargs)
 
-        repeats = bool(self._runs or pieces or self.work.span)
-        job = Job(run, self.options.reduction == "mean", self.history, repeats)
+        job = Job(run, history, arguments, batch.dims, None, _watching_briefly)
         self._watch, self._dropped = None, 0
         if not (self._runs or self.tried or history.should_watch(device, self._size)):
             with history.limit.enforced(device) if self.scope.accelerators else contextlib.nullcontext():
                 return self.work.attempt(job, pieces)
         wanted = (plan.offload_bytes or math.inf) if plan.offload else 0
         store = Store(may_move="offload" in self.options.rungs, wanted=wanted)
-        self._watch = watch = Watch(
+        self._watch = job.watch = watch = Watch(
             store, history.limit, meter=Meter(self._size) if history.is_unsettled(self._size) else None
         )
         try:
@@ -313,7 +352,7 @@ class Call:
         """The rungs that a plan may take up of its own accord, after a call that needed none of them."""
         history = self.history
         usable = {
-            "recompute": not history.saw_compiled and can_recompute(self.modules),
+            "recompute": not history.saw_compiled and can_recompute(self.scope.networks),
             "offload": True,
             "split": not history.steps_itself and history.together.obstacle is None,
         }
@@ -409,7 +448,7 @@ class Call:
             watch is None or watch.saw_compiled or bool(watch.store.device and not watch.store.obstacle)
         )
         for rung in options.rungs:
-            if rung == "recompute" and helps and can_recompute(self.modules):
+            if rung == "recompute" and helps and can_recompute(self.scope.networks):
                 if (lower := replace(plan, recompute=True, recompute_bytes=None)) != plan:
                     return lower
             elif rung == "offload" and helps and has_activations:
@@ -439,9 +478,10 @@ class Call:
     def _drop(self) -> None:
         count = self._count()
         self.history.dropped += count
+        what = f"{count} sample{'s' * (count != 1)}" if self.arguments.tensors else "this batch"
         message = (
             f"{self.name} ran out of memory after it had called optimizer.step(). Running it again would repeat that "
-            f"step, so the rest of its work on {count} samples is dropped; the guard's .dropped counts them."
+            f"step, so the rest of its work on {what} is dropped, and counted in the guard's .dropped."
         )
         log.warning("%s", message)
         self.history.warn_once(
@@ -464,21 +504,27 @@ class Call:
 
     def _applied(self) -> StepReport:
         applied = StepReport()
-        for report in self.work.applied:
-            extend(applied, report)
+        for each in self.work.applied:
+            extend(applied, each.report)
         return applied
+
+    def _attach_report(self, error: BaseException) -> None:
+        """gan_step's own report has only its call's phases, and knows only one run. It does know a step cut short."""
+        applied, own = self._applied(), getattr(error, "report", None)
+        if own is not None and not isinstance(own, StepReport):
+            return
+        if own is not None and self.work.committed:
+            applied.stepped += tuple(name for name in own.stepped if name not in applied.stepped)
+        with contextlib.suppress(AttributeError):
+            error.report = applied  # type: ignore[attr-defined]
 
     def _abandon(self, error: BaseException) -> None:
         work = self.work
         try:
             # The device may be beyond use, and `error` says why.
             with contextlib.suppress(RuntimeError, MemoryError):
-                work.undo()
-            if (
-                isinstance(error, SafeTrainError | SafeTrainWarning)
-                and getattr(error, "report", None) is None
-            ):
-                error.report = self._applied()  # type: ignore[union-attr]
+                work.abandon(was_repeated=self._runs > 1 or isinstance(error, OutOfMemoryError))
+            self._attach_report(error)
             if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):
                 annotate(error)
                 if (plan := self.history.plan) != Plan():
@@ -486,3 +532,10 @@ class Call:
                     error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
         finally:
             self.history.together.give_up(work, error)
+
+
+def _watching_briefly(journal: Journal) -> AbstractContextManager[None]:
+    """Only for the journal's sake. Without hooks there are no activations to move."""
+    watch = Watch(Store(may_move=False), Limit(None))
+    watch.journal = journal
+    return contextlib.nullcontext() if modes.in_compiled_code() else modes.seeing(watch)

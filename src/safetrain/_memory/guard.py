@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +19,6 @@ from safetrain._memory.block import Block
 from safetrain._memory.call import Call
 from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
-from safetrain._memory.networks import networks_of
 from safetrain._memory.options import (
     Options,
     Rung,
@@ -30,6 +28,7 @@ from safetrain._memory.options import (
     needs_a_function,
     read_options,
 )
+from safetrain._memory.rehearse import Rehearsal, rehearse
 from safetrain._step import piece
 
 P = ParamSpec("P")
@@ -118,11 +117,13 @@ class Guard:
 class Guarded(Generic[P, R]):
     """A function under `oom_guard`."""
 
-    def __init__(self, function: Callable[P, R], options: Options, *, of_instance: bool = False) -> None:
+    def __init__(self, function: Callable[P, R], options: Options, *, instance: object = None) -> None:
+        of_instance = instance is not None
+        self._instance = weakref.ref(instance) if of_instance else None
         signature = check_function(function, options)
         functools.update_wrapper(self, function, updated=())
         self.__signature__ = signature
-        self._function, self._options, self._of_instance = function, options, of_instance
+        self._function, self._options = function, options
         self._is_method = next(iter(signature.parameters), None) == "self"
         self._signature = signature.replace(parameters=list(signature.parameters.values())[of_instance:])
         self._history = History(getattr(function, "__name__", type(function).__name__), options)
@@ -142,6 +143,31 @@ class Guarded(Generic[P, R]):
     def hold(self) -> AbstractContextManager[None]:
         """Keep the resolution and the crop's window fixed, for history that is carried between calls."""
         return self._history.hold()
+
+    def rehearse(self, *args: Any, **kwargs: Any) -> Rehearsal:
+        """Run this batch plainly and on each rung, compare the outcomes, and put everything back.
+
+            print(train_step.rehearse(x, real))
+
+        It answers "will it fit, what will it cost, and is it the same?" before a long run starts.
+        """
+        if self._is_method and args:
+            return self._for(args[0]).rehearse(*args[1:], **kwargs)
+        return self._rehearse(None, *args, **kwargs)
+
+    def _rehearse(self, instance: object, /, *args: Any, **kwargs: Any) -> Rehearsal:
+        self._signature.bind(*args, **kwargs)
+        return rehearse(
+            self._history.name, self._options, lambda history: self._call(history, instance, args, kwargs)
+        )
+
+    def _call(
+        self, history: History, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call:
+        function = self._function if instance is None else MethodType(self._function, instance)
+        return Call(
+            history, function, self._options.modules, Batch(self._signature, args, kwargs, history.options)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The plan and its history, in plain values that load with `weights_only=True`."""
@@ -167,7 +193,7 @@ class Guarded(Generic[P, R]):
                 raise UsageError(
                     f"oom_guard keeps a plan for each {kind}: add '__weakref__' to its slots."
                 ) from None
-            self._instances[key] = Guarded(self._function, self._options, of_instance=True)
+            self._instances[key] = _GuardedMethod(self._function, self._options, instance=instance)
         return self._instances[key]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -177,17 +203,17 @@ class Guarded(Generic[P, R]):
         if outer is not None and torch.is_grad_enabled():
             check_nested(self._history.name, self._options, outer.options)
             return function(*args, **kwargs)
-        modules, batch = self._options.modules, tuple(args)
-        if self._of_instance:
-            function, modules, batch = (
-                functools.partial(function, args[0]),
-                modules or networks_of(args[0]),
-                batch[1:],
-            )
-        elif self._is_method and args:  # called through the class, or through another decorator
+        if self._instance is not None:
+            return self._call(self._history, args[0], args[1:], kwargs).run()
+        if self._is_method and args:  # called through the class, or through another decorator
             return self._for(args[0])(*args, **kwargs)
-        elif not modules:
-            modules = networks_of(function.__self__ if inspect.ismethod(function) else function)
-        return Call(
-            self._history, function, modules, Batch(self._signature, batch, kwargs, self._options)
-        ).run()
+        return self._call(self._history, None, args, kwargs).run()
+
+
+class _GuardedMethod(Guarded[..., R]):
+    """The guard of one instance's method. It refers to the instance weakly, so that it can be collected."""
+
+    @property
+    def rehearse(self) -> Callable[..., Rehearsal]:  # type: ignore[override]
+        # Take hold of the instance now: in `Model().step.rehearse(x)`, nothing else does by the time of the call.
+        return functools.partial(self._rehearse, self._instance and self._instance())

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import logging
 import random
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from safetrain._errors import SafeTrainWarning, UsageError
+from safetrain._memory.findings import Findings
 from safetrain._memory.holders import Census
 from safetrain._memory.ladder import Ladder, Plan
 from safetrain._memory.limits.cap import Limit, in_use
-from safetrain._memory.look import Looks
+from safetrain._memory.losses import Losses
 from safetrain._memory.merge import Shapes
 from safetrain._memory.options import Options
-from safetrain._memory.running import Running
+from safetrain._memory.scope import Known
 from safetrain._memory.together import Together
 from safetrain._where import warn
 
@@ -25,6 +27,7 @@ FORMAT = 2  # Format 1 had one ladder for every size of batch, and no dials.
 
 _FIRST_CALLS = 3  # Adam builds its state in the first, which the second then has to live with.
 _CALLS_AFTER_SHORTAGE = 20
+_LOOK_EVERY = 100  # calls, for state that the function only starts to change later, such as an EMA
 _MOST_LADDERS = 32
 
 log = logging.getLogger("safetrain")
@@ -45,12 +48,21 @@ class History:
         self._watch_until = _FIRST_CALLS
         self.limit = Limit(options.memory_limit)
         self.together = Together(name, in_place="offload" in options.rungs)
-        self.running = Running()
+        self.known = Known()
+        self.findings = Findings(name, accepts_mixing=options.split_was_listed)
+        self.losses = Losses(self.findings, options.reduction)
         self.shapes = Shapes()
         self.dropped = 0
         self.steps_itself = False
         self.writes_to_arguments = False
-        self.looks = Looks()
+        self.used_up: set[str] = set()
+        """The names of what the function has been seen to use up, and that can't be put back."""
+        self.lacks_room = False
+        """Whether a copy of the weights hasn't fitted."""
+        self.phases = 0
+        """How many the last call had."""
+        self.is_rehearsing = False
+        self.on_scaler: Callable[[Any], object] = id  # which does nothing, and pickles
         self.deferred: Plan | None = None
         """A lower resolution that waits for the `hold` to end."""
         self._holds = 0
@@ -91,6 +103,13 @@ class History:
         self.ladder.begin(fixed_resolution=self.holding and self._calls_in_hold > 0)
         self._calls_in_hold += 1
 
+    def rehearse(self, plan: Plan, known: Known, heard: list[str], *, measured: bool) -> None:
+        """Make the one call of a rehearsal follow this plan, and be watched only if it is `measured`."""
+        self.is_rehearsing, self.known, self.findings.heard = True, known, heard
+        self.ladder.descend(plan)
+        if not measured:
+            self._watch_until, self.ladder.largest = 0, sys.maxsize
+
     def is_unsettled(self, size: int) -> bool:
         """Whether it isn't known yet that a batch of this size fits under the plan."""
         return self.calls < self._watch_until or size > self.ladder.largest or self.ladder.on_trial
@@ -99,9 +118,15 @@ class History:
         """Whether running out of memory is likely in this call, or running it again would do harm."""
         if self.is_unsettled(size) or self.plan.offload or (device.type == "cpu" and self.limit.is_near()):
             return True
-        harm = "it calls optimizer.step() itself" if self.steps_itself else self.together.obstacle
+        harms = {
+            "it calls optimizer.step() itself": self.steps_itself,
+            self.together.obstacle: True,
+            f"it uses up {' and '.join(sorted(self.used_up))}": self.used_up,
+            "there is no room for a copy of the weights": self.lacks_room,
+        }
+        harm = next((text for text, holds in harms.items() if text and holds), None)
         if harm is None or "offload" not in self.options.rungs:
-            return False
+            return self.calls % _LOOK_EVERY == 0 and not self.is_rehearsing
         self.log_once(
             "watched",
             logging.INFO,
@@ -139,7 +164,9 @@ class History:
         return source.random(), source.random()
 
     def warn_once(self, category: type[SafeTrainWarning], cause: str, message: str) -> None:
-        if cause not in self._said:
+        if self.findings.heard is not None:
+            self.findings.heard.append(message)
+        elif cause not in self._said:
             warn(category, message)
             self._said.add(cause)
 
@@ -175,7 +202,7 @@ class History:
                 ladder.load_state_dict(saved)
             if min(windows, dropped) < 0 or min(ladder.size for ladder in ladders):
                 raise ValueError(state)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise UsageError(
                 "This isn't the state of an oom_guard. Pass what its state_dict() returned."
             ) from error

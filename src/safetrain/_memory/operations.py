@@ -61,28 +61,34 @@ class Operator:
         "op",
         "repeatable",
         "side",
+        "targets",
         "writes",
     )
 
     def __init__(self, op: Any) -> None:
         self.op = op
-        self.call, self.name, self.is_view, self.writes, self.side, self.draws = schemas.describe(op)
+        self.call, self.name, self.is_view, self.writes, self.targets, self.side, self.draws = (
+            schemas.describe(op)
+        )
         self.is_layer = self.name.startswith(_LAYERS)
-        self.has_effects = bool(self.side) or self.draws
+        self.has_effects = self.side or self.draws
         self.expands = self.name.startswith(_EXPANDING)
         # A collective that is started twice no longer pairs with the other ranks'.
         self.repeatable = getattr(op, "namespace", "") != "c10d"
 
-    def _written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         written: list[Tensor] = []
-        for index, name in self.side:
+        for index, name in self.targets:
             value = args[index] if index < len(args) else kwargs.get(name)
             written += [value] if isinstance(value, Tensor) else value or ()
         return written
 
+    def _at_risk(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        return self.written(args, kwargs) if self.side else []
+
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Undo:
         """Note what a failed try could leave changed: a random generator, or running statistics."""
-        copies = [(tensor, tensor.clone()) for tensor in self._written(args, kwargs) if _is_small(tensor)]
+        copies = [(tensor, tensor.clone()) for tensor in self._at_risk(args, kwargs) if _is_small(tensor)]
         generator = _generator(args, kwargs) if self.draws else None
         state = None if generator is None else generator[0]()
 
@@ -97,7 +103,7 @@ class Operator:
 
     def can_repeat(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether a failed try has changed nothing that `prepare` can't put back."""
-        if not all(map(_is_small, self._written(args, kwargs))):
+        if not all(map(_is_small, self._at_risk(args, kwargs))):
             return False
         if self.writes and self.name.startswith("_foreach"):
             # A CPU goes through the list one by one, and allocates on the way if it has to convert.

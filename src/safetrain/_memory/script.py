@@ -58,9 +58,9 @@ def run(program: Program, memory_limit: int | None) -> int:
 @contextmanager
 def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from safetrain._guards.scope import eager
+    from safetrain._internals.optimizers import before_steps
     from safetrain._memory.block import Block
     from safetrain._memory.guard import oom_guard
 
@@ -90,7 +90,7 @@ def _guarding(memory_limit: int | None) -> Iterator[None]:
 
     block.watch.on_compiled = lambda: say(_COMPILED)
     with (
-        register_optimizer_step_pre_hook(before_step),
+        before_steps(before_step),
         announced(torch.multiprocessing, "start_processes", _RANKS),
         announced(sys.modules["torch.multiprocessing.spawn"], "start_processes", _RANKS),
         announced(torch.nn.DataParallel, "parallel_apply", _THREADS),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import itertools
+import pickle
 import random
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,146 +17,114 @@ from torch.nn.parameter import is_lazy
 
 from safetrain._internals import foreach
 from safetrain._memory import trees
-from safetrain._memory.running import SPECTRAL, Frozen, Running
+from safetrain._memory.scope import Scope
 from safetrain._memory.torch_calls import is_dense
 from safetrain._step.gradients import gather
+
+Fallback = Callable[[Tensor], Tensor | None]
 
 _PLAIN = (Tensor, nn.Parameter)
 
 
-class Scope:
-    """Everything that a guarded call can see and put back."""
-
-    def __init__(
-        self, modules: Sequence[nn.Module], state: Sequence[Any], batch: Sequence[Tensor], running: Running
-    ) -> None:
-        self.layers = _layers(modules)
-        self.parameters: dict[int, Tensor] = {
-            id(p): p for layer in self.layers for p in layer._parameters.values() if p is not None
-        }
-        self.parameters.update((id(t), t) for t in batch if t.requires_grad and t.is_leaf)  # a latent, say
-        self.stepped: set[int] = set()
-        """The ids of the tensors that an optimizer has stepped in this call. They are never put back."""
-        self.state = state
-        places = dict.fromkeys(tensor.device for tensor in (*self.parameters.values(), *batch))
-        self.accelerators = [device for device in places if device.type not in ("cpu", "meta")]
-        self.device = self.accelerators[0] if self.accelerators else torch.device("cpu")
-        self.slots: list[tuple[dict[str, Any], str]] = [
-            (layer._buffers, name) for layer in self.layers for name, _ in layer._buffers.items()
-        ]
-        self.frozen: list[Frozen] = [
-            (layer, name, parameter)
-            for layer in self.layers
-            for name, parameter in layer._parameters.items()
-            if parameter is not None and not parameter.requires_grad
-        ]
-        self.slots += [(layer._parameters, name) for layer, name, _ in running.to_copy(self.frozen)]
-
-    def buffers(self) -> list[Tensor | None]:
-        """What each slot holds now. TorchScript's tables have no `get`."""
-        return [holder[name] if name in holder else None for holder, name in self.slots]  # noqa: SIM401
-
-
-def _layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """As `Module.modules()`, which is several times slower since it builds each name."""
-    found = list(dict.fromkeys(modules))
-    seen = set(map(id, found))
-    for layer in found:
-        for child in layer._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
-
-
-class _Copies:
+class Copies:
     """Tensors' values. This is made on every step, so plain ones are copied with one call for each dtype."""
 
-    __slots__ = ("_groups", "_others", "_values", "tensors")
+    __slots__ = ("_groups", "_others", "_values", "on_host", "tensors")
 
-    def __init__(self, tensors: list[Tensor | None]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Sequence[Any], *, to_host: bool = False) -> None:
+        self.tensors, self.on_host = list(tensors), to_host
         self._others: dict[int, Tensor] = {}
         self._values: dict[int, Tensor] | None = None
+        self._groups: list[tuple[Tensor, list[Tensor], list[torch.Size]]] = []
         alike: dict[object, list[Tensor]] = {}
         for tensor in tensors:
-            if (
-                tensor is not None
-                and type(tensor) in _PLAIN
-                and tensor.layout is torch.strided
-                and not tensor.requires_grad
-            ):
+            if type(tensor) in _PLAIN and tensor.layout is torch.strided and not to_host:
                 alike.setdefault((tensor.dtype, tensor.device), []).append(tensor)
             elif tensor is not None and not is_lazy(tensor):
-                self._others[id(tensor)] = tensor.detach().clone()
-        self._groups = [
-            (
-                foreach.flatten(group) if len(group) > 1 else group[0].flatten().clone(),
-                group,
-                [t.shape for t in group],
-            )
-            for group in alike.values()
-        ]
+                self._others[id(tensor)] = tensor.detach().to("cpu" if to_host else tensor.device, copy=True)
+        for group in alike.values():
+            with torch.no_grad():
+                flat = foreach.flatten(group) if len(group) > 1 else group[0].flatten().clone()
+            self._groups.append((flat, group, [tensor.shape for tensor in group]))
 
-    def value_of(self, tensor: Tensor | None) -> Tensor | None:
+    def move_to_host(self) -> None:
+        self._groups = [(flat.cpu(), *rest) for flat, *rest in self._groups]  # type: ignore[misc]
+        self._values, self.on_host = None, True
+
+    def value_of(self, tensor: Tensor | None, otherwise: Fallback | None = None) -> Tensor | None:
         if self._values is None:
             self._values = dict(self._others)
             for flat, group, shapes in self._groups:
                 parts = flat.split([shape.numel() for shape in shapes])
                 self._values.update((id(t), p.view(s)) for t, p, s in zip(group, parts, shapes, strict=True))
-        return self._values.get(id(tensor))
+        value = self._values.get(id(tensor))
+        return otherwise(tensor) if value is None and otherwise is not None and tensor is not None else value
+
+    def restore(self, tensors: Sequence[Tensor], otherwise: Fallback | None = None) -> None:
+        for tensor in tensors:
+            _assign(tensor, self.value_of(tensor, otherwise))
+
+
+def _assign(tensor: Tensor, value: Tensor | None) -> None:
+    """Graphs that are waiting for their backward pass stay valid: the tensor's version doesn't change."""
+    if value is None:
+        return
+    if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):
+        with torch.inference_mode(tensor.is_inference()):
+            _overwrite(tensor.data, value)
+    else:
+        tensor.data = value.clone()
 
 
 class Snapshot:
-    __slots__ = ("_buffers", "_random", "_scope", "_state")
+    """The scope's slots, `state=` objects and random generators, as they were at the start of a phase."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._buffers = _Copies(scope.buffers())
-        self._state = [None if isinstance(s, torch.Generator) else _copy(s.state_dict()) for s in scope.state]
-        self._random = _Random(scope)
+    __slots__ = ("_phase", "_scope", "_slots", "_state", "random")
 
-    def restore(self, *, spectral_from: Snapshot | None = None, random: bool = True) -> None:
-        """Graphs that are waiting for their backward pass stay valid: no tensor's version changes."""
-        for index, (_, name) in enumerate(self._scope.slots):
-            (spectral_from if spectral_from is not None and SPECTRAL.search(name) else self)._put_back(index)
+    def __init__(self, scope: Scope, phase: int) -> None:
+        self._scope, self._phase = scope, phase
+        self._slots = Copies(scope.held())
+        self._state = [_copy(thing.state_dict()) for thing in scope.state]
+        self.random = _Random(scope)
+
+    def _tensor(self, index: int) -> Tensor | None:
+        _, holder, name = self._scope.slots[index]
+        return self._slots.tensors[index] if index < len(self._slots.tensors) else holder[name]
+
+    def value_of(self, index: int) -> Tensor | None:
+        return self._slots.value_of(self._tensor(index), partial(self._scope.first_value, phase=self._phase))
+
+    def restore(
+        self, *, once_from: Snapshot | None = None, random: bool = True, weights: bool = True
+    ) -> None:
+        """What moves once a batch comes from `once_from`. Without `weights`, trained parameters stay as they are."""
+        once = self._scope.known.once if once_from is not None else ()
+        stay = () if weights else self._scope.trained()
+        for index, (layer, holder, name) in enumerate(self._scope.slots):
+            if holder is layer._buffers or id(holder[name]) not in stay:
+                (once_from if once_from is not None and (id(layer), name) in once else self)._put_back(index)
         for thing, state in zip(self._scope.state, self._state, strict=True):
-            if not isinstance(thing, torch.Generator):
-                thing.load_state_dict(_copy(state))
+            thing.load_state_dict(_copy(state))
         if random:
-            self._random.restore()
+            self.random.restore()
 
     def _put_back(self, index: int) -> None:
-        (holder, name), tensor = self._scope.slots[index], self._buffers.tensors[index]
-        if id(tensor) in self._scope.stepped:
-            return
+        (_, holder, name), tensor = self._scope.slots[index], self._tensor(index)
         holder[name] = tensor
-        if tensor is None or (value := self._buffers.value_of(tensor)) is None:
-            return
-        if (tensor.shape, tensor.dtype, tensor.device) == (value.shape, value.dtype, value.device):
-            with torch.inference_mode(tensor.is_inference()):
-                _overwrite(tensor.data, value)
-        else:
-            tensor.data = value.clone()
+        if tensor is not None:
+            _assign(tensor, self.value_of(index))
 
-    def heal(self) -> None:
-        """Put back only what was finite then and no longer is. A norm layer's statistics go back together."""
-        slots = self._scope.slots
-        kept = [index for index, then in enumerate(self._buffers.tensors) if then is not None]
-        now, then = self._scope.buffers(), self._buffers
-        things = [
-            (thing, state)
-            for thing, state in zip(self._scope.state, self._state, strict=True)
-            if not isinstance(thing, torch.Generator)
-        ]
-        pairs = [(then.value_of(then.tensors[index]), now[index]) for index in kept]
+    def restore_nonfinite(self) -> None:
+        """Restore only what has become NaN or infinite since. A norm layer's statistics go back together."""
+        slots, things = self._scope.slots, list(zip(self._scope.state, self._state, strict=True))
+        pairs = [(self.value_of(index), now) for index, now in enumerate(self._scope.held())]
         verdicts = _turned_nonfinite(pairs + [(state, thing.state_dict()) for thing, state in things])
-        spoilt = set(itertools.compress(kept, verdicts))
-        norms = {id(slots[index][0]) for index in spoilt if "num_batches_tracked" in slots[index][0]}
-        for index, (holder, _) in enumerate(slots):
+        spoilt = {index for index, (then, _) in enumerate(pairs) if verdicts[index] and then is not None}
+        norms = {id(slots[index][1]) for index in spoilt if "num_batches_tracked" in slots[index][1]}
+        for index, (_, holder, _) in enumerate(slots):
             if index in spoilt or id(holder) in norms:
                 self._put_back(index)
-        for thing, state in itertools.compress(things, verdicts[len(kept) :]):
+        for thing, state in itertools.compress(things, verdicts[len(pairs) :]):
             thing.load_state_dict(_copy(state))
 
 
@@ -186,19 +156,46 @@ class _Random:
     __slots__ = ("_states",)
 
     def __init__(self, scope: Scope) -> None:
-        generators = [torch.default_generator, *(s for s in scope.state if isinstance(s, torch.Generator))]
-        self._states: list[tuple[Any, ...]] = [(each.set_state, each.get_state()) for each in generators]
-        self._states.append((random.setstate, random.getstate()))
+        generators: list[tuple[Any, Any]] = [
+            _access(each) for each in (torch.default_generator, random, *scope.generators)
+        ]
         if numpy := sys.modules.get("numpy.random"):
-            self._states.append((numpy.set_state, numpy.get_state(legacy=False)))
+            generators.append(_access(numpy))
         for device in scope.accelerators:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
-                self._states.append((backend.set_rng_state, backend.get_rng_state(device), device))
+                generators.append(
+                    (partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device))
+                )
+        self._states = [(get, put, get()) for get, put in generators]
 
     def restore(self) -> None:
-        for setter, *arguments in self._states:
-            setter(*arguments)
+        for _, put, state in self._states:
+            put(state)
+
+    def has_moved(self) -> bool:
+        return any(
+            pickle.dumps(_plain(get())) != pickle.dumps(_plain(state)) for get, _, state in self._states
+        )
+
+
+def _access(generator: Any) -> tuple[Any, Any]:
+    """How to get and to set a generator's state."""
+    if hasattr(generator, "getstate"):  # Python's
+        return generator.getstate, generator.setstate
+    if not hasattr(generator, "set_state"):  # NumPy's newer kind
+        bits = generator.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    get = (
+        generator.get_state
+        if isinstance(generator, torch.Generator)
+        else partial(generator.get_state, legacy=False)
+    )
+    return get, generator.set_state
+
+
+def _plain(state: Any) -> Any:
+    return state.tolist() if isinstance(state, Tensor) else state
 
 
 class Switches:

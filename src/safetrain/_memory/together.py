@@ -7,18 +7,14 @@ and at the end of the guarded call.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import RecoveryWarning, UnsupportedError
 from safetrain._internals import parallel
-from safetrain._memory.snapshot import Scope
-from safetrain._memory.torch_calls import Function
 from safetrain._memory.work import Work
 from safetrain._step import ranks
 from safetrain._where import warn
@@ -40,16 +36,20 @@ class Together:
         """The collectives that are accounted for, while they are being counted."""
         self._spoke = False
 
-    def enter(self, scope: Scope) -> AbstractContextManager[None]:
+    def enter(self, networks: Sequence[nn.Module]) -> AbstractContextManager[None]:
         self._team = self._count = None
         if self.obstacle is None and ranks.in_a_group():
             try:
-                self._team = ranks.team_for(scope.parameters)
+                self._team = ranks.team_for({id(p): p for network in networks for p in network.parameters()})
             except UnsupportedError:
                 self._block("its wrapper or a DDP option communicates where the guard can't stop it")
             if self._team is not None and self._team.shards:
                 self._block("FSDP2 gathers weights inside the forward pass")
-            if any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in scope.layers):
+            if any(
+                isinstance(layer, nn.SyncBatchNorm) and layer.training
+                for n in networks
+                for layer in n.modules()
+            ):
                 self._block("SyncBatchNorm communicates inside the forward pass")
             if self.obstacle is None:
                 self._count, self._spoke = parallel.collectives(), False
@@ -80,9 +80,10 @@ class Together:
         if self._spoke:
             raise _unsplittable(self._name)
 
-    def silenced(self, ahead: Callable[[], bool]) -> AbstractContextManager[object]:
-        """While a piece is `ahead` of the phase that the others wait in, stop a collective, if torch shows it."""
-        return contextlib.nullcontext() if self._count is None else _Silence(self._name, ahead)
+    def refuse_collective(self) -> None:
+        """A piece that is ahead of the phase in which the others wait was about to communicate."""
+        if self._count is not None:
+            raise _unsplittable(self._name)
 
     def note_own_backward(self) -> None:
         if self._team is not None:
@@ -110,19 +111,6 @@ class Together:
         team = work.team or (self._team if expected else None)
         if team is not None:
             team.give_up(error, stepping=work.committed, silent=self.obstacle is None)
-
-
-class _Silence(TorchFunctionMode):
-    def __init__(self, name: str, ahead: Callable[[], bool]) -> None:
-        super().__init__()
-        self._name, self._ahead = name, ahead
-
-    def __torch_function__(
-        self, func: Function, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d" and self._ahead():
-            raise _unsplittable(self._name)
-        return func(*args, **(kwargs or {}))
 
 
 def _unsplittable(name: str) -> UnsupportedError:

@@ -24,12 +24,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import increment_version
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safetrain._guards.scope import eager
 from safetrain._internals import modes
 from safetrain._internals.guard_hooks import backward_id, saved_tensors_are_hooked
+from safetrain._internals.optimizers import after_steps, before_steps
 from safetrain._memory.activations.store import Store
+from safetrain._memory.journal import Journal
 from safetrain._memory.limits.cap import Limit, free_memory, refusals
 from safetrain._memory.limits.resident import Resident
 from safetrain._memory.operations import Operator, Undo, device_of
@@ -71,6 +72,9 @@ class Watch(modes.Mode):
         self.failure: Failure | None = None
         self.saw_compiled = False
         self.meter = meter
+        self.journal: Journal | None = None
+        self.last_resort: Callable[[], bool] = lambda: False
+        """Frees what the guard itself holds, and says whether there was any."""
         self.on_shortage: Callable[[], None] = lambda: None
         self.on_compiled: Callable[[], None] = lambda: None
         self.on_step: Callable[[], None] = lambda: None
@@ -96,8 +100,8 @@ class Watch(modes.Mode):
             self._devices = {CPU, torch.device("meta")} if device is None else None
             if isinstance(outer := modes.current_mode(), Watch):
                 self.store.outer = outer.store
-            stack.enter_context(register_optimizer_step_pre_hook(partial(self._around_step, True)))
-            stack.enter_context(register_optimizer_step_post_hook(partial(self._around_step, False)))
+            stack.enter_context(before_steps(partial(self._around_step, True)))
+            stack.enter_context(after_steps(partial(self._around_step, False)))
             if not saved_tensors_are_hooked():  # only the innermost hooks run, and the user's must
                 stack.enter_context(self.store.hooked())
             stack.enter_context(modes.seeing(self))
@@ -122,6 +126,8 @@ class Watch(modes.Mode):
         # This runs for every operation, with cold caches after a large kernel. So the usual case calls nothing of ours.
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))
         kwargs = kwargs or {}
+        if (journal := self.journal) is not None and journal.ahead is not None:
+            return self._run_ahead(journal, operator, types, args, kwargs)
         if operator.is_view:
             return operator.call(*args, **kwargs)
         if types and any(map(modes.handles_itself, types)):
@@ -129,6 +135,12 @@ class Watch(modes.Mode):
         resident, undo = self._resident, None
         if resident is not None and (operator.expands or resident.slack < 2 * resident.largest):
             self._stay_resident(resident, operator, args, kwargs)
+        if journal is not None:
+            if operator.targets:
+                note = partial(journal.before_write, operator.written(args, kwargs))
+                self.insist(note, partial(device_of, args, kwargs))
+            elif operator.name == "stack":
+                journal.before_stack(args[0])
         if operator.has_effects and not modes.is_faking():
             undo = self.insist(partial(operator.prepare, args, kwargs), partial(device_of, args, kwargs))
 
@@ -164,6 +176,25 @@ class Watch(modes.Mode):
                 if self.meter is not None:
                     self.meter.add(tensor)
         return result
+
+    def _run_ahead(
+        self,
+        journal: Journal,
+        operator: Operator,
+        types: Sequence[type],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        ahead, journal.ahead = journal.ahead, None
+        assert ahead is not None
+        try:
+            reads = ahead.before(operator.op, args, kwargs)
+            result = self.__torch_dispatch__(operator.op, types, args, kwargs)
+            if reads:
+                ahead.mark((result, operator.written(args, kwargs)))
+            return result
+        finally:
+            journal.ahead = ahead
 
     def _train_on(self, device: torch.device) -> None:
         """An accelerator has turned up, so the limit is its and not the host's."""
@@ -218,9 +249,9 @@ class Watch(modes.Mode):
         """How many bytes it freed, or None if it can't tell."""
         if self._collected and (freed := self.store.make_room(size, device)):
             return freed
+        was_first, self._collected = not self._collected or self.last_resort(), True
         with self.store.timed():
             free_memory(device)
-        was_first, self._collected = not self._collected, True
         return None if was_first else 0
 
     def _note_shortage(self) -> None:

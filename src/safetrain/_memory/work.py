@@ -1,63 +1,55 @@
 """Takes some samples through the guarded function's phases, applying each phase exactly once.
 
-The function's code falls into segments: segment s ends where phase s does, and the last ends at the return.
-A split batch needs one round for each phase. In a round every piece runs the function, passes over the phases
-that are applied already, and adds its gradient to the first that isn't.
+A phase can only step once every piece of the batch has added its gradient. So a split batch goes in rounds:
 
-`entries[s]` is the state (buffers, generators) in which the batch first entered segment s. A run that passes over a
-segment enters it in that state again, so it draws the same noise. What it then does to the buffers is overwritten
-on entering the next, so running statistics count each sample once.
+    until a round gets to the function's end:
+        put the Python state back as the call found it
+        for each piece:
+            swap in the weights that the call began with, and run the function
+            at a phase that is applied already, skip its backward pass and swap in its new weights
+            at the first that isn't, add the gradient; the last piece steps
+            at the one after that, stop
+
+A retry of a whole batch is a round of one piece, which doesn't stop. `entries[i]` holds the buffers and the random
+state from the start of phase i. A replay restores it, so dropout draws the same mask, and running statistics count
+each sample once. `run.py` has one piece's way through the function.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from safetrain._errors import UsageError
+from safetrain._errors import RankError
 from safetrain._internals import nodes
-from safetrain._internals.activations import viewed
 from safetrain._internals.scalers import Stages
-from safetrain._memory import scalers
-from safetrain._memory.look import Look
-from safetrain._memory.merge import detached
-from safetrain._memory.snapshot import HeldGradients, Scope, Snapshot, Switches
-from safetrain._step import gradients, piece
-from safetrain._step.ledger import parameters_of
+from safetrain._memory import python_state
+from safetrain._memory.arguments import Arguments
+from safetrain._memory.journal import Journal
+from safetrain._memory.pieces import Pieces
+from safetrain._memory.python_state import Change
+from safetrain._memory.reach import Box, name_of
+from safetrain._memory.run import NeedsAnotherSize, NextRound, Round, Run, Span, different_calls
+from safetrain._memory.scope import Scope
+from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
+from safetrain._memory.streams import Streams
+from safetrain._memory.watch import Watch
+from safetrain._memory.weights import OldWeights
+from safetrain._step import gradients
 from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
-from safetrain._step.tally import Tally
 
 if TYPE_CHECKING:
     from safetrain._memory.history import History
 
-Span = tuple[int, int]
-
-
-class StepsItself(BaseException):
-    """A piece was about to call `optimizer.step()`, which sharing a phase with other pieces would repeat."""
-
-
-class _NextRound(BaseException):
-    """The piece has come to a phase that must wait until the other pieces have been through this one."""
-
-
-def _different_calls() -> UsageError:
-    return UsageError(
-        "To fit in memory this function ran several times for one batch, and made different gan_step calls. Make the "
-        "same calls for any samples, with a loss of None where an update doesn't apply, and keep counters that "
-        "decide on them outside the guarded function."
-    )
+LARGEST_COPY = 2**26  # bytes of a plain tensor. A larger one that changes is data, such as a replay buffer.
 
 
 def drain_autograd(accelerators: Sequence[torch.device]) -> None:
@@ -80,10 +72,25 @@ class Job:
 
     run: Callable[[Span | None], Any]
     """Calls it on these samples, or on all of them."""
-    mean: bool
     history: History
-    repeats: bool
-    """Whether the function runs more than once for this batch."""
+    arguments: Arguments
+    dims: Callable[[], Sequence[int]]
+    """Where the arguments have their samples."""
+    watch: Watch | None
+    watch_briefly: Callable[[Journal], AbstractContextManager[object]]
+    """For a stretch of an attempt that isn't watched."""
+
+
+@dataclass
+class Applied:
+    """A phase that has been applied to these samples."""
+
+    report: StepReport
+    weights: OldWeights
+    changes: list[Change]
+    """What hooks did to the Python state during its backward passes and steps."""
+    tensors: Copies
+    """And to plain tensors."""
 
 
 @dataclass
@@ -92,8 +99,7 @@ class Work:
 
     scope: Scope
     span: Span | None = None
-    applied: list[StepReport] = field(default_factory=list)
-    moved: list[Sequence[Tensor]] = field(default_factory=list)
+    applied: list[Applied] = field(default_factory=list)
     names: list[Sequence[str]] = field(default_factory=list)
     """The updates of each phase that has begun. Every run must have the same."""
     entries: list[Snapshot] = field(default_factory=list)
@@ -102,55 +108,255 @@ class Work:
     """gan_step, or an optimizer that the function steps itself, is changing weights right now."""
     own_steps: int = 0
     own_backward: bool = False
-    skipped: bool = False
+    runs: int = 0
     scalers: dict[object, Stages] = field(default_factory=dict)
+    stepping: OldWeights | None = None
+    """Those of the phase that is being applied."""
+    is_shared: bool = False
+    """Whether another thread has stepped an optimizer that the function can reach."""
 
     def __post_init__(self) -> None:
         self.switches = Switches(self.scope)
+        self.run: Run | None = None
+        self.journal: Journal | None = None
+        self._is_rewound = True
+        self._was_blind = False  # an attempt has run that no watch saw
+        self._blind_until = -1  # the phase in which it failed
+        self._drained: list[Box] = []
+        self._lost: dict[str, str] = {}
+        self._too_large: list[str] = []
+        self._aliases: list[tuple[Tensor, Tensor]] = []
 
     def part(self, span: Span) -> Work:
         """Some of these samples, which from here on step on their own."""
-        return Work(self.scope, span, list(self.applied), list(self.moved), list(self.names))
+        return Work(self.scope, span, list(self.applied), list(self.names))
 
     def attempt(self, job: Job, spans: Sequence[Span] | None) -> list[Any]:
         """Each piece's result. Whatever stops it, `undo` must follow."""
+        scope, self.job = self.scope, job
         if not self.entries:
-            self.held = HeldGradients(self.scope)
-            self.entries = [Snapshot(self.scope)] * (len(self.applied) + 1)
-        if spans is None:
-            result = _Run(self, job, self.entries[:], Tally(), 1.0, first=True, last=True).call(self.span)
-            self.own_backward = self.held.changed()
-            return [result]
-        while True:
-            if (results := self._round(job, spans)) is not None:
-                return results
+            self.start = scope.reach if self.span is None else scope.walk()
+            self.held, self.loose, self.streams = (
+                HeldGradients(scope),
+                Copies(scope.loose),
+                Streams(self.start),
+            )
+            self.versions = {id(tensor): _version(tensor) for _, tensor in self.start.tensors}
+            self.entries = [Snapshot(scope, len(self.applied))] * (len(self.applied) + 1)
+        with self._following(job):
+            if spans is None:
+                self.rewind()
+                results = [Run(self, Round(self.entries[:]), 1.0, first=True, last=True).call(self.span)]
+                self.own_backward = self.held.changed()
+            else:
+                while (found := self._round(spans)) is None:
+                    pass
+                results = found
+            self.announce()
+            self._learn()
+        return results
 
-    def _round(self, job: Job, spans: Sequence[Span]) -> list[Any] | None:
-        """The results, or None if the function has a further phase."""
-        cursors, tally, results = self.entries[:], Tally(), []
-        total = spans[-1][1] - spans[0][0]
+    @contextlib.contextmanager
+    def _following(self, job: Job) -> Iterator[None]:
+        self.journal, self._aliases = None, []
+        if job.watch is None:
+            try:
+                yield
+            finally:
+                self._was_blind = True
+            return
+        job.watch.last_resort = self.shed
+        if job.history.together.obstacle is None:
+            job.watch.journal = self.open_journal()
+        with self.streams.following():
+            yield
+
+    def open_journal(self) -> Journal:
+        if self.journal is None:
+            tensors = self.scope.uncopied()
+            self._aliases = [(tensor, tensor.data) for tensor in tensors]
+            self.journal = Journal([*tensors, *self.job.arguments.unsaved()], self._before_write)
+            self.journal.stacked = self.job.history.shapes.stacked
+        return self.journal
+
+    def _before_write(self, tensor: Tensor, target: Tensor) -> bool:
+        if self.run is None or id(tensor) in self.run.stepping:
+            return False
+        if self.job.arguments.holds(tensor):
+            self.job.arguments.back_up(self.scope.stepped)
+            self.job.history.writes_to_arguments = True
+        elif not self.own_steps or self.job.history.is_rehearsing:  # after those, nothing is put back
+            # A write through `.data` doesn't show in the version, so an unwatched attempt may have made it already.
+            is_untouched = target is tensor and self.versions.get(id(tensor)) == _version(tensor)
+            self._found_written(tensor, None, is_sure=is_untouched or not self._was_blind)
+        return True
+
+    def notice_rebinding(self) -> None:
+        """`p.data = ...` isn't an operation, so the watch doesn't see it."""
+        stepping = self.run.stepping if self.run is not None else ()
+        for index, (tensor, alias) in enumerate(self._aliases):
+            if tensor.data_ptr() != alias.data_ptr():
+                self._aliases[index] = tensor, tensor.data
+                if id(tensor) not in stepping and self.scope.key_of(tensor) not in self.scope.known.written:
+                    self._found_written(tensor, alias, is_sure=not self._was_blind)
+
+    def _found_written(self, tensor: Tensor, value: Tensor | None, *, is_sure: bool) -> None:
+        scope, run = self.scope, self.run
+        name, phase = f"`{name_of(scope.path_of(tensor))}`", len(self.applied) if run is None else run.phase
+        is_data = not isinstance(tensor, torch.nn.Parameter) and tensor.nbytes > LARGEST_COPY
+        if is_data and not self.job.history.is_rehearsing:
+            self._too_large.append(name)
+            return
+        if not is_sure and phase <= self._blind_until:
+            self._lost[name] = "it hadn't been seen to change before, so there was no copy"
+        steps = [
+            i for i, each in enumerate(self.applied) if any(p is tensor for p in each.weights.parameters)
+        ]
+        phases = (
+            max((i + 1 for i in steps if i < phase), default=0),
+            min((i for i in steps if i >= phase), default=math.inf),
+        )
+        scope.start_copying(tensor, tensor.detach().clone() if value is None else value, phases)
+        if run is not None and run.in_phase:
+            scope.known.in_phase.add(scope.key_of(tensor))
+            scope.known.once.add(scope.key_of(tensor))
+
+    def shed(self) -> bool:
+        """The watch has nothing else to free, so the copies of the weights must go."""
+        history = self.job.history
+        to_host = bool(self.scope.accelerators) and "offload" in history.options.rungs
+        copies = [*(each.weights for each in self.applied), *filter(None, [self.stepping])]
+        if freed := any(weights.shed(to_host=to_host) for weights in reversed(copies)):
+            history.lacks_room = True
+        return freed
+
+    def _round(self, spans: Sequence[Span], *, may_ask: bool = True) -> list[Any] | None:
+        """The results, or None if another round is needed."""
+        self.rewind()
+        history, total, results = self.job.history, spans[-1][1] - spans[0][0], []
+        is_mean = history.options.reduction == "mean"
+        pieces = Pieces(self.scope, self.start, self.loose, history.findings, total)
+        this = Round(self.entries[:], pieces, may_ask)
         own: gradients.Gradients = {}
         for span in spans:
             fraction, first = (span[1] - span[0]) / total, span is spans[0]
-            run = _Run(self, job, cursors, tally, fraction, first=first, last=span is spans[-1])
+            run = Run(self, this, fraction, first=first, last=span is spans[-1])
             self.switches.restore()
             # Each piece starts from the gradients that the caller left, since only the function knows whether it
             # clears them. Under a mean the shares add up to one such start.
-            self.held.restore(empty=() if job.mean or first else self.scope.parameters)
-            with contextlib.suppress(_NextRound):
+            self.held.restore(empty=() if is_mean or first else self.scope.parameters)
+            try:
                 results.append(run.call(span))
+            except NextRound:
+                pass
+            except NeedsAnotherSize as question:
+                asked = question.name
+                break
             if not run.last:
-                job.history.together.check_silent()
+                history.together.check_silent()
+                self._note_lost()
             if self.held.changed():
                 self.own_backward = True
-                found = {key: p.grad for key, p in self.scope.parameters.items() if p.grad is not None}
-                gradients.add(own, {key: gradient * run.share for key, gradient in found.items()})
-                del found
-        if 0 < len(results) < len(spans):
-            raise _different_calls()
-        for key, gradient in own.items() if results else ():
-            self.scope.parameters[key].grad = gradient
-        return results or None
+                self._take_gradients(own, run.share)
+        else:
+            if this.stops_at_phase or not results:
+                return None
+            if len(results) < len(spans):
+                raise different_calls()
+            for key, gradient in own.items():
+                self.scope.parameters[key].grad = gradient
+            return results
+        del this, run
+        self._probe(asked, spans[0], total)
+        return self._round(spans, may_ask=False)
+
+    def _take_gradients(self, total: gradients.Gradients, share: float) -> None:
+        for key, parameter in self.scope.parameters.items():
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = None
+                gradients.add(total, {key: gradient * share})
+
+    def _probe(self, name: str, span: Span, total: int) -> None:
+        """Run a piece of another size as far as that loss, to see which of its factors is the number of samples."""
+        options, size = self.job.history.options, span[1] - span[0]
+        for other in (size - options.batch_multiple, size + options.batch_multiple):
+            if options.min_batch <= other <= total:
+                self.rewind()
+                self.held.restore()
+                run = Run(self, Round(self.entries[:], probes=name), size / total, first=True, last=False)
+                try:
+                    run.call((span[0], span[0] + other))
+                except NextRound:
+                    return
+                except RankError:
+                    raise
+                except Exception:  # it doesn't fit, or a layer needs more samples
+                    self.rewind_scalers()
+
+    def rewind(self) -> None:
+        """Put the arguments and the Python state back as the call found them, which also frees a graph kept there."""
+        if self._is_rewound:
+            return
+        self.notice_rebinding()
+        self._note_lost()
+        self.job.arguments.restore(self.scope.stepped)
+        if self.is_shared:
+            changed = (f"`{name_of(change.path)}`" for change in python_state.changes(self.start.boxes))
+            self._lost |= dict.fromkeys(changed, "another thread trains with it meanwhile")
+        else:
+            self._drained += python_state.restore(self.start)
+        self.loose.restore(self.scope.loose, self.scope.first_value)
+        self._is_rewound = True
+
+    def begin_run(self, run: Run) -> None:
+        self.run, self._is_rewound = run, False
+        self.runs += 1
+
+    def add_applied(self, report: StepReport, changes: list[Change]) -> Applied:
+        self.applied.append(Applied(report, self.stepping or OldWeights("", ()), changes, Copies([])))
+        self.stepping = None
+        return self.applied[-1]
+
+    def _note_lost(self) -> None:
+        self._lost |= {f"`{name_of(path)}`": "an iterator, a file or a queue" for path in self.streams.used()}
+        self._lost |= dict.fromkeys(self._too_large, "a tensor of more than 64 MiB")
+        if self.start.is_cut_short:
+            self._lost["all of its state"] = "it reaches more objects than the guard walks"
+
+    def announce(self) -> None:
+        """Weights are about to change, or the function has ended."""
+        findings = self.job.history.findings
+        if self.runs > 1:
+            if self._was_blind:  # a generator doesn't show whether that attempt used it
+                self._lost |= {f"`{name_of(path)}`": "an iterator" for path in self.streams.used(unseen=True)}
+            # A list that was emptied in order to be filled again is no queue.
+            drained = (box for box in self._drained if python_state.only_lost(box))
+            self._lost |= {
+                f"`{name_of(box.path or ('globals',))}`": "items were taken out" for box in drained
+            }
+            for name, why in self._lost.items():
+                findings.lost(name, why)
+        findings.announce()
+
+    def _learn(self) -> None:
+        """What a watched call shows, for the later ones."""
+        history = self.job.history
+        history.phases = len(self.applied)
+        if self.job.watch is None:
+            return
+        self.notice_rebinding()
+        changes = list(python_state.changes(self.start.boxes))
+        queues = [
+            c.box.path
+            for c in changes
+            if python_state.only_lost(c.box) and not self.job.arguments.holds(c.box.owner)
+        ]
+        history.used_up.update(f"`{name_of(path)}`" for path in (*self.streams.used(), *queues) if path)
+        history.used_up.update(self._too_large)
+        if (
+            self.runs == 1 and self.applied
+        ):  # a count of batches, which pieces of one sample can't tell from samples
+            self.scope.known.once.update(change.path for change in changes if change.is_count)
 
     def rewind_scalers(self) -> None:
         """Or the next run's gradients would count as unscaled already."""
@@ -158,184 +364,52 @@ class Work:
             self.scalers.popitem()[1].rewind()
 
     def skip(self) -> None:
-        """The next phase is non-finite. Its forward pass may have run in any segment so far."""
-        self.skipped, start = True, len(self.applied)
-        while start and not self.applied[start - 1].losses:
+        """The next phase is non-finite. Its forward pass may have run before any phase so far."""
+        start = len(self.applied)
+        while start and not self.applied[start - 1].report.losses:
             start -= 1
-        self.entries[start].restore(random=False)
+        self.entries[start].restore(random=False, weights=False)
         for entry in reversed(self.entries[:start]):
-            entry.heal()
+            entry.restore_nonfinite()
 
-    def undo(self) -> None:
-        """Back to the end of the last phase that was applied."""
+    def undo(self, *, python_state_too: bool = True) -> None:
+        """Back to the end of the last phase that was applied, with the Python state of the call's start."""
         self.switches.restore()
         self.rewind_scalers()
         del self.names[len(self.applied) :]
+        self.stepping = None
         if not self.entries:
             return
+        if self.job.watch is None:
+            self._blind_until = len(self.applied)
         # The function's own step has used up the gradients that it started with. What led up to it stands.
         self.held.restore(empty=self.scope.parameters if self.own_steps else ())
         if self.own_steps:
             return
+        if python_state_too:
+            self.rewind()
+        self.run = None
         if len(self.entries) > len(self.applied):
-            self.entries[-1].restore()
+            self.entries[-1].restore(weights=not self.committed)
         else:  # there was no room for it after the step, and nothing has run since
-            self.entries.append(Snapshot(self.scope))
+            self.entries.append(Snapshot(self.scope, len(self.applied)))
+
+    def abandon(self, *, was_repeated: bool) -> None:
+        """The call ends in an error. A plain one leaves the Python state as it would without the guard."""
+        self.undo(python_state_too=was_repeated)
+        for each in self.applied if was_repeated and self.entries and not self.own_steps else ():
+            self.repeat_hooks(each)
+
+    def close(self) -> None:
+        """Break the cycles, which would keep the batch and the copies until the garbage collector ran."""
+        vars(self).pop("job", None)
+        self.run = self.journal = None
+
+    def repeat_hooks(self, applied: Applied) -> None:
+        if applied.changes:
+            python_state.repeat(applied.changes, self.scope.walk())
+        applied.tensors.restore(applied.tensors.tensors)
 
 
-class _Run:
-    """One run of the function. gan_step sees it as a `Piece`."""
-
-    def __init__(
-        self,
-        work: Work,
-        job: Job,
-        cursors: list[Snapshot],
-        tally: Tally,
-        fraction: float,
-        *,
-        first: bool,
-        last: bool,
-    ) -> None:
-        self.share, self.last, self.tally = fraction if job.mean else 1.0, last, tally
-        self.options = job.history.options
-        self._work, self._job, self._fraction = work, job, fraction
-        self._first, self._alone = first, first and last
-        self._cursors = cursors  # the state in which this piece is to enter each segment
-        self._live = len(cursors) - 1  # the first phase that isn't applied
-        self.report: StepReport | None = None
-        """That of the live phase, once this piece is through it. Only the last piece's is complete."""
-        self._phase = 0
-        self._depth = 0  # of the function's own optimizer steps, which can nest
-        self._look: Look | None = None
-
-    def call(self, span: Span | None) -> Any:
-        work, job = self._work, self._job
-        self.span = span
-        if job.repeats and self._first and job.history.looks.due(work.moved, self._fraction):
-            self._look = Look(job.history, work.scope, work.moved, self._fraction)
-        if self._live or not self._alone:
-            self._enter(0)
-        with (
-            self._current(),
-            self._look.following() if self._look else contextlib.nullcontext(),
-        ):
-            result = job.run(span)
-        if self._phase < len(work.names):
-            raise _different_calls()
-        if self._look is not None:
-            self._look.check_lasting(result)
-            self._look.finish()
-        if not self.last:
-            self._cursors[self._live] = Snapshot(work.scope)
-        return detached(result)
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        with (
-            piece.current.holding(self),
-            register_optimizer_step_pre_hook(self._stepping),
-            register_optimizer_step_post_hook(self._stepped),
-            scalers.WATCHED,
-        ):
-            yield
-
-    def _enter(self, segment: int) -> None:
-        self._cursors[segment].restore(spectral_from=self._work.entries[segment])
-        if self._look is not None:
-            self._look.enter(segment)
-
-    def keeps(self, value: object) -> None:
-        """The function has handed this to something that the guard holds back or rolls back."""
-        if self._look is not None:
-            self._look.keeps(value)
-
-    def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
-        work, phase = self._work, self._phase
-        work.team = team or work.team
-        if phase > self._live:
-            if not self._alone:
-                if self._look is not None:
-                    self._look.finish()
-                raise _NextRound
-            self.tally = Tally()
-        if self._first and phase >= self._live:
-            work.names[phase:] = [names]
-        elif work.names[phase : phase + 1] != [names]:
-            raise _different_calls()
-        if phase >= self._live:
-            return None
-        report = work.applied[phase]
-        if self._job.mean:
-            return report
-        # The pieces' reports will be added up.
-        return replace(report, losses={name: loss * self._fraction for name, loss in report.losses.items()})
-
-    def mend(self, loss: Tensor, value: Tensor | None) -> None:
-        if value is not None and not loss.is_leaf and viewed(loss) is loss:
-            loss.data.copy_(value.reshape(loss.shape))
-            if self._look is not None:
-                self._look.rebuilt.forget(loss)
-
-    def weigh(self, losses: Iterable[Tensor]) -> None:
-        if self._job.repeats:
-            losses = list(losses)
-            self._job.history.looks.meet((self._phase, *self._work.names[self._phase], len(losses)))
-            if self._look is not None:
-                self._look.weigh(losses)
-
-    def commit(self) -> None:
-        history, scope = self._job.history, self._work.scope
-        history.together.listen(ours=self._work.committed)
-        history.running.compare(scope.stepped)
-        self._work.committed = True
-
-    def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
-        work, phase = self._work, self._phase
-        self._phase += 1
-        self._job.history.together.listen(ours=work.committed)
-        if phase == self._live:
-            self.report = report
-        if self._look is not None and phase >= self._live:
-            self._look.rebuilt.paused = False
-            if not self.last:
-                self._look.outrun(key for found in self.tally.gradients.values() for key in found)
-        if not self.last:
-            self._cursors[phase] = Snapshot(work.scope)
-        if phase < self._live:
-            self._enter(phase + 1)
-        elif self.last:
-            if nonfinite:
-                work.skip()
-            work.applied.append(report)
-            work.moved.append(moved)
-            work.scope.stepped.update(map(id, moved))
-            work.held.forget(moved)
-            work.committed = False
-            work.entries.append(Snapshot(work.scope))  # with what the step and its hooks have changed
-            self._job.history.running.watch(work.scope.frozen)
-
-    def scaling(self, scaler: object, *, steps: bool) -> None:
-        """A GradScaler is about to be used. After an overflow its step never gets to the optimizer's."""
-        if steps and not self._alone and not self._work.committed:
-            raise StepsItself
-        if scaler not in self._work.scalers:
-            self._work.scalers[scaler] = Stages(scaler)
-
-    def _stepping(self, *_: object) -> None:
-        if piece.current.get() is self and (self._depth or not self._work.committed):
-            if self._look is not None:
-                self._look.check_strangers()  # while they have their gradients
-            if not self._alone:
-                raise StepsItself
-            self._depth += 1
-            self.commit()
-            self._work.own_steps += 1
-
-    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
-        if piece.current.get() is self and self._depth:
-            self._work.scope.stepped.update(
-                k for k, p in parameters_of(optimizer).items() if p.grad is not None
-            )
-            self._depth -= 1
-            self._work.committed = self._depth > 0
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -31,12 +31,8 @@ SKIPS_IN_A_ROW = 25
 class Phase:
     """The updates of a phase that have a loss, with each optimizer's gradient."""
 
-    def __init__(
-        self, updates: Sequence[Update], tally: Tally, options: Options, fetched: Sequence[float] = ()
-    ) -> None:
-        """`fetched` has the norms and then the losses, if the caller has already waited for them."""
+    def __init__(self, updates: Sequence[Update], tally: Tally, options: Options) -> None:
         self.options = options
-        self._fetched = fetched
         self.updates: list[Update] = []
         self.gradients: dict[Engine, Gradients] = {}
         self.report = StepReport({}, {})
@@ -81,14 +77,14 @@ class Phase:
             more.append(scaler.scale(more[0].device))
         checked = self.options.nonfinite != "ignore" or scaler is not None
 
-        values = self._fetched
+        values: Sequence[float] = ()
         if meeting is not None:
             self._check_layouts()
             norms, values = meeting.average(self.updates, self.gradients, more, piece)
             self._take_norms(norms)
         elif self.updates:
             self.measure()
-            if checked and not values:
+            if checked:
                 values = gradients.gather([*self.norms.values(), *more]).tolist()
         fault, overflowed = self._judge(values, scaler, meeting) if checked else ("", [])
         if self.updates and not fault:
@@ -173,6 +169,9 @@ class Phase:
         for engine, factor in self._clipping(due, sound).items() if self.options.limits else ():
             gradients.scale(self.gradients[engine], factor)
 
+        if piece is not None:
+            piece.before_step(self._names(due), [e.parameters[key] for e in due for key in self.gradients[e]])
+
         # Nothing has changed up to here.
         if meeting is not None:
             meeting.agree_to_step()
@@ -237,7 +236,7 @@ def step(engine: Engine, found: Gradients) -> None:
     parameters = list(map(engine.parameters.__getitem__, found))
     for parameter, gradient in zip(parameters, found.values(), strict=False):
         parameter.grad = gradient
-    ledger.stamp(frozenset(found))
+    ledger.stamp(parameters)
     found.clear()
     try:
         if ledger.has_state:

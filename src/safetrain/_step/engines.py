@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import UnsupportedError
-from safetrain._internals import frameworks, optimizers
+from safetrain._internals import frameworks
 from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
 
 # These reduce or shard gradients inside their own backward or step.
@@ -52,7 +52,7 @@ class Engine:
         """Runs only if `has_hooks`, with the unscaled, unclipped gradients in `.grad`."""
 
     def step(self) -> None:
-        optimizers.step(self.optimizer)
+        self.optimizer.step()
 
     def skip(self) -> None:
         """The optimizer was due, and didn't step."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, ref
 
@@ -40,13 +40,10 @@ class Ledger:
     shapes: set[int] = field(default_factory=set)
     said: set[tuple[type, Hashable]] = field(default_factory=set)
 
-    def stamp(self, moved: frozenset[int]) -> None:
-        """The optimizer now steps the parameters with these ids, on all that it had accumulated."""
+    def stamp(self, parameters: Sequence[Tensor]) -> None:
+        """The optimizer now steps these parameters, on all that it had accumulated."""
         self.window, self.count, self.skips, self.has_stepped = {}, 0, 0, True
-        order = _THREAD.steps
-        if order.pop(moved, None) is None and len(order) >= _STEPS_REMEMBERED:
-            del order[next(iter(order))]
-        order[moved] = nodes.now(), ref(self)
+        note_step(self.name, parameters)
 
     def drop_window(self) -> None:
         self.window, self.count = {}, 0
@@ -64,21 +61,31 @@ class _Thread(threading.local):
     """Nodes' ages only compare within a thread."""
 
     def __init__(self) -> None:
-        self.steps: dict[frozenset[int], tuple[int, ref[Ledger]]] = {}
-        """For each set of parameters that this thread has stepped, in order: the age of the next node after it."""
+        self.steps: dict[frozenset[int], tuple[int, str, ref[Tensor]]] = {}
+        """For each set of parameters that this thread has stepped, in order: the next node's age, the name, and one
+        of the parameters. Once that is gone, the ids may be another network's."""
 
 
 _THREAD = _Thread()
 
 
-def steps_since(age: int) -> list[tuple[Ledger, frozenset[int], int]]:
+def note_step(name: str, parameters: Sequence[Tensor]) -> None:
+    if not parameters:
+        return
+    order, moved = _THREAD.steps, frozenset(map(id, parameters))
+    if order.pop(moved, None) is None and len(order) >= _STEPS_REMEMBERED:
+        del order[next(iter(order))]
+    order[moved] = nodes.now(), name, ref(parameters[0])
+
+
+def steps_since(age: int) -> list[tuple[str, frozenset[int], int]]:
     """This thread's steps after it made the node of this age: whose, of which parameters, and at what age."""
     found = []
-    for moved, (moved_at, reference) in reversed(_THREAD.steps.items()):
+    for moved, (moved_at, name, witness) in reversed(_THREAD.steps.items()):
         if moved_at <= age:
             break
-        if (ledger := reference()) is not None:
-            found.append((ledger, moved, moved_at))
+        if witness() is not None:
+            found.append((name, moved, moved_at))
     return found
 
 

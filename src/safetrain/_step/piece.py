@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
+    from safetrain._step.graph import Graph
     from safetrain._step.ranks import Team
     from safetrain._step.report import StepReport
     from safetrain._step.tally import Tally
@@ -31,11 +32,11 @@ class Piece(Protocol):
     def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
         """A phase of these updates starts. If an earlier run applied it to this batch, say what it did."""
 
-    def mend(self, loss: Tensor, value: Tensor | None) -> None:
-        """This loss was rebuilt for a phase that is applied already, and had `value` then."""
+    def weigh(self, losses: Iterable[tuple[str, Graph]]) -> None:
+        """These are the phase's losses, by name."""
 
-    def weigh(self, losses: Iterable[Tensor]) -> None:
-        """These losses are about to be differentiated."""
+    def before_step(self, names: Sequence[str], parameters: Sequence[Tensor]) -> None:
+        """These updates are about to step these parameters. Nothing has changed yet."""
 
     def commit(self) -> None:
         """Until `end`, a failure can't be undone."""

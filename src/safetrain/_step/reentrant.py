@@ -83,9 +83,9 @@ class Containment:
         inner = Graph(output for output in outputs if isinstance(output, Tensor) and output.requires_grad)
         operands = {id(operand) for operand in args if not isinstance(operand, nn.Parameter)}
         leaves = {key: node.variable for key, node in inner.leaves.items() if key not in operands}
-        for ledger, moved, old in self._steps:
+        for stepped, moved, old in self._steps:
             if outermost in old and not moved.isdisjoint(leaves):
-                raise stale_error(self._update.name, ledger.name)
+                raise stale_error(self._update.name, stepped)
         self._set_aside({key: leaf for key, leaf in leaves.items() if isinstance(leaf, nn.Parameter)})
         self._inside.setdefault(outermost, set()).update(leaves)
         for nested in inner.custom:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import Tensor
 
@@ -25,12 +25,12 @@ class Retention:
         self._kept = self._kept | _for_later_phases(routes, later) if later else set()
         return self._kept
 
-    def is_idle(self, route: Route, later: set[int]) -> bool:
-        """Whether a phase of this route alone can let torch free all that it runs through."""
-        return not self._kept and later.isdisjoint(route.graph.leaves)
-
     def differentiate(
-        self, routes: Sequence[Route], seeds: dict[Route, Tensor | None], later: Collection[int]
+        self,
+        routes: Sequence[Route],
+        seeds: dict[Route, Tensor | None],
+        so_far: Callable[[Route], dict[int, Tensor]],
+        later: Collection[int],
     ) -> Iterator[tuple[Route, dict[int, Tensor]]]:
         """Each route's gradients. `later` has the ids of the parameters that only later phases step."""
         kept = self._keep(routes, later)
@@ -43,11 +43,11 @@ class Retention:
             again = wanted & route.needed() if wanted else wanted
             # A reentrant checkpoint has to run to show whether it was needed.
             if not route.hidden and not any(map(nodes.holds_state, again)):
-                yield route, route.backward(seeds[route], retain=False)
+                yield route, route.backward(seeds[route], so_far(route), retain=False)
                 continue
             try:
                 with nodes.retainable(route.needed().intersection(route.graph.custom), again):
-                    gradients = route.backward(seeds[route], retain=True)
+                    gradients = route.backward(seeds[route], so_far(route), retain=True)
             finally:
                 self._retained |= route.needed()
             self.release(but=wanted)

@@ -101,9 +101,12 @@ class Route:
             )
         return LossError(f"{update.name!r}: the loss reaches none of its optimizers' parameters. {cause}")
 
-    def backward(self, seed: Tensor | None, *, retain: bool) -> dict[int, Tensor]:
-        """The gradient of each parameter that gets one, by id. `.grad` is None before and after."""
+    def backward(self, seed: Tensor | None, onto: dict[int, Tensor], *, retain: bool) -> dict[int, Tensor]:
+        """The gradient of each parameter that gets one, by id, added to `onto`. `.grad` is None before and after."""
         update = self.update
+        while onto:
+            key, held = onto.popitem()
+            update.parameters[key].grad = held
         # Named even if they are all the leaves: mode_guard takes that to mean that their gradients will be used.
         inputs: tuple[Any, ...] = tuple(map(nodes.variable, self.reached.values()))
         if self.hidden:

@@ -51,11 +51,14 @@ class Scaling:
             overflowed, waited = POSTPONED.get(self._scaler, (False, 0))
             POSTPONED[self._scaler] = overflowed or self._overflowed, waited
 
-    def update(self, engines: Sequence[Engine], accumulate: int) -> None:
+    def update(self, engines: Sequence[Engine], accumulate: int, *, resumes: bool) -> None:
         """Update the scale if a step was attempted, once no window is open.
 
-        Windows that are out of step may never all be closed, so it waits `accumulate` calls at most.
+        Windows that are out of step may never all be closed, so it waits `accumulate` calls at most. A call that
+        `resumes` may only have replayed its phases, and has to make the update that an earlier run left.
         """
+        if self._scale is None and resumes and self._scaler in POSTPONED and engines:
+            self.scale(next(iter(engines[0].parameters.values())).device)
         if self._scale is None or (self._overflowed is None and self._scaler not in POSTPONED):
             return
         overflowed, waited = POSTPONED.pop(self._scaler, (False, 0))

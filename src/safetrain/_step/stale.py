@@ -13,7 +13,7 @@ from safetrain._internals import nodes
 from safetrain._internals.nodes import Node
 from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
-from safetrain._step.ledger import Ledger, steps_since
+from safetrain._step.ledger import steps_since
 
 
 def stale_error(name: str, stepped: str | None) -> StaleGraphError:
@@ -32,7 +32,7 @@ def stale_error(name: str, stepped: str | None) -> StaleGraphError:
 
 def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
     """Raise if a node that the backward pass needs used a weight that has stepped since."""
-    for ledger, moved, old in steps_after(graph):
+    for stepped, moved, old in steps_after(graph):
         weights = set(graph.leaves_of(moved))
         if not weights:
             stale = _reruns_frozen_weights(graph, old, moved, needed)
@@ -41,16 +41,16 @@ def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> Non
         else:
             stale = _needs_a_user(graph.layers(moved) & old, moved, needed())
         if stale:
-            raise stale_error(name, ledger.name)
+            raise stale_error(name, stepped)
 
 
-def steps_after(graph: Graph) -> Iterator[tuple[Ledger, frozenset[int], set[Node]]]:
+def steps_after(graph: Graph) -> Iterator[tuple[str, frozenset[int], set[Node]]]:
     """The steps that came after a part of this graph: whose, of which parameters, and the nodes that came before."""
     ages = list(map(nodes.age, graph.operations))
-    for ledger, moved, moved_at in steps_since(min(ages)) if ages else ():
+    for stepped, moved, moved_at in steps_since(min(ages)) if ages else ():
         old = {node for node, age in zip(graph.operations, ages, strict=False) if age < moved_at}
         if old := old - _from_other_threads(graph, old, range(moved_at, nodes.now())):
-            yield ledger, moved, old
+            yield stepped, moved, old
 
 
 def _from_other_threads(graph: Graph, old: set[Node], since: range) -> set[Node]:

@@ -17,7 +17,6 @@ from safetrain._internals.foreach import in_autocast, uncompiled
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.advice import advise, discard_gradients
 from safetrain._step.apply import Phase
-from safetrain._step.direct import is_direct, run_directly
 from safetrain._step.engines import Engine
 from safetrain._step.meeting import Meeting
 from safetrain._step.report import StepReport, extend
@@ -82,7 +81,6 @@ class _Call:
         "failed",
         "options",
         "piece",
-        "plain",
         "report",
         "retention",
         "scaling",
@@ -100,13 +98,6 @@ class _Call:
         self.failed = self.stepping = False
         self.distributed = ranks.in_a_group()
         self.team = ranks.team_for(_parameters(engines)) if self.distributed else None
-        self.plain = (
-            self.piece is None
-            and self.team is None
-            and self.scaling is None
-            and options.accumulate == 1
-            and not options.limits
-        )
 
     def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
         part = self.piece
@@ -118,10 +109,9 @@ class _Call:
         for route in routes if later else ():
             later.difference_update(route.update.parameters)
         if part is not None and applied is not None:
+            part.weigh((route.update.name, route.graph) for route in routes)
             self.retention.pass_over(routes, later)
             extend(self.report, applied)
-            for route in routes:
-                part.mend(route.loss, applied.losses.get(route.update.name))
             part.end(applied)
             return
 
@@ -131,16 +121,8 @@ class _Call:
             discard_gradients(update.engines)
         if routes:
             advise(routes, later)
-        if (
-            self.plain
-            and len(routes) == 1
-            and is_direct(routes[0])
-            and self.retention.is_idle(routes[0], later)
-        ):
-            run_directly(routes[0], self.options, self.report)
-            return
         if part is not None:
-            part.weigh(route.loss for route in routes)
+            part.weigh((route.update.name, route.graph) for route in routes)
         with _without_autocast(routes):
             tally = Tally() if part is None else part.tally
             if self.team is not None:
@@ -200,7 +182,15 @@ class _Call:
         for route in routes:
             losses[route.update.name], seeds[route] = route.value(), self._seed(route.loss, share)
         waits = self.options.accumulate > 1 or not (self.piece is None or self.piece.last)
-        for done, (route, found) in enumerate(self.retention.differentiate(routes, seeds, later), 1):
+
+        def so_far(route: Route) -> gradients.Gradients:
+            """What earlier pieces gave. Backward adds to it in place, so a split holds one set of gradients."""
+            held = {} if self.piece is None else tally.take(route.update)
+            if held and self.scaling is not None:
+                gradients.scale(held, self.scaling.scale(route.loss.device))
+            return held
+
+        for done, (route, found) in enumerate(self.retention.differentiate(routes, seeds, so_far, later), 1):
             update = route.update
             # A CUDA graph, which comes as a Python Function, writes its gradients to the same memory every time.
             if route.graph.custom and (waits or done < len(routes)):
@@ -244,7 +234,7 @@ class _Call:
         if self.piece is not None and (self.failed or not self.piece.last):
             self.scaling.postpone()  # oom_guard has more runs to make for this batch
         else:
-            self.scaling.update(self.engines, self.options.accumulate)
+            self.scaling.update(self.engines, self.options.accumulate, resumes=self.piece is not None)
 
 
 def _parameters(engines: list[Engine]) -> dict[int, Tensor]:

@@ -32,6 +32,16 @@ class Tally:
         for engine, share in zip(update.engines, shares, strict=True):
             self._add(engine.ledger, share)
 
+    def take(self, update: Update) -> Gradients:
+        """Hand over this update's sum so far, unless two of its optimizers each have their own for one parameter."""
+        sums = [self.gradients.get(engine.ledger, {}) for engine in update.engines]
+        if sum(len(engine.parameters) for engine in update.engines) > len(update.parameters):
+            return {}
+        taken = {key: gradient for found in sums for key, gradient in found.items()}
+        for found in sums:
+            found.clear()
+        return taken
+
     def _add(self, ledger: Ledger, found: Gradients) -> None:
         if ledger in self.gradients:
             gradients.add(self.gradients[ledger], found)

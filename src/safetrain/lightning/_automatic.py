@@ -93,11 +93,14 @@ class Backward:
                 torch.autocast(loss.device.type, enabled=False),
                 without_gradient_hooks(self._parameters.values()),
             ):
+                was_empty = not self._sum
+                while self._sum:  # backward adds to it in place, so a split holds one set of gradients
+                    key, held = self._sum.popitem()
+                    self._parameters[key].grad = held
                 (loss * (self._factor * part.share)).backward()
-            found = self._take()
-            if not part.last:  # a CUDA graph would overwrite them for the next piece
-                gradients.copy(found)
-            gradients.add(self._sum, found)
+            self._sum.update(self._take())
+            if was_empty and not part.last:  # a CUDA graph would overwrite them for the next piece
+                gradients.copy(self._sum)
         except BaseException:
             self._sum = {}
             raise

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from safetrain._guards.scope import eager
 from safetrain._internals.trainer import replaced
-from safetrain._memory.work import Span
+from safetrain._memory.run import Span
 from safetrain._step.report import StepReport
 from safetrain.lightning._once import Progress, Saved, keeps
 
@@ -44,7 +44,7 @@ class Logs:
 
     @eager
     def _record(self, hook: str, name: str, value: Any, **options: Any) -> None:
-        keeps(value)
+        keeps()
         entries = self._final if self._progress.stepping else self._entries
         entries.append(_Entry(hook, name, value, options, self._progress.span, self._progress.report))
 

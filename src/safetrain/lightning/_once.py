@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from safetrain._guards.scope import eager
 from safetrain._internals.trainer import metric_attributes, replaced
 from safetrain._memory.call import Call
-from safetrain._memory.work import Span, StepsItself
+from safetrain._memory.run import Span, StepsItself
 from safetrain._step import piece
 from safetrain._step.report import StepReport
 
@@ -52,11 +52,11 @@ class Progress:
             raise StepsItself
 
 
-def keeps(value: object) -> None:
-    """Have the guard check that this value, which outlives the run, is what a single run would have given."""
+def keeps() -> None:
+    """Tell the guard that a value outlives the run, so that it isn't computed from weights that have yet to step."""
     run: Any = piece.current.get()
     if run is not None:
-        run.keeps(value)
+        run.keeps()
 
 
 class Saved:
@@ -76,8 +76,8 @@ def _copied(value: Any) -> Any:
     return list(value) if type(value) is list else value  # a metric's lists only grow, so items can be shared
 
 
-def metrics_in(module: nn.Module) -> list[Metric]:
-    return [layer for layer in module.modules() if isinstance(layer, Metric)]
+def metrics_in(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, Metric | MetricCollection)]
 
 
 class Metrics:
@@ -86,8 +86,8 @@ class Metrics:
     Only those that the step uses are copied. An idle FID holds 64 MiB.
     """
 
-    def __init__(self, metrics: list[Metric]) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: list[nn.Module]) -> None:
+        self._metrics = [metric for metric in metrics if isinstance(metric, Metric)]
         self._initial: dict[int, dict[str, Any]] = {}  # by index, from just before the metric was first used
 
     @contextlib.contextmanager
@@ -101,14 +101,14 @@ class Metrics:
     def _noting(self, index: int, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def noting(*args: Any, **kwargs: Any) -> Any:
-            self._note(index, args, kwargs)
+            self._note(index)
             return method(*args, **kwargs)
 
         return noting
 
     @eager
-    def _note(self, index: int, *given: object) -> None:
-        keeps(given)
+    def _note(self, index: int) -> None:
+        keeps()
         if index not in self._initial:
             self._initial[index] = self._copy(index)
 

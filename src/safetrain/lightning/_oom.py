@@ -130,7 +130,7 @@ class _GuardedStep:
         self._trains = history.name == TRAINING
         self._signature = check_function(getattr(self._module, history.name), history.options)
         self._state = state
-        self._metrics = metrics_in(self._module)
+        self._skip = metrics_in(self._module)  # `Metrics` looks after them
         self._shown: Plan | None = None if self._trains else Plan()
         self._obstacle = None
         if "dataloader_iter" in self._signature.parameters:
@@ -153,7 +153,7 @@ class _GuardedStep:
             return step(*args)
 
         progress = Progress()
-        logs, metrics = Logs(internals.log_sink(trainer), progress), Metrics(self._metrics)
+        logs, metrics = Logs(internals.log_sink(trainer), progress), Metrics(self._skip)
         state = [*self._state, logs, metrics]
         backward = None
         with ExitStack() as stack:
@@ -176,7 +176,10 @@ class _GuardedStep:
 
             history.options = options = replace(history.options, state=tuple(state))
             stack.callback(self._forget, progress)
-            progress.call = Call(history, attempt, (module,), Batch(self._signature, args, {}, options))
+            batch = Batch(self._signature, args, {}, options)
+            progress.call = Call(
+                history, attempt, (module,), batch, code=getattr(module, history.name), skip=self._skip
+            )
             result = progress.call.run()
         logs.write()
         self._show()

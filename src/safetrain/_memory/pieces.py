@@ -1,0 +1,243 @@
+"""Carries the function's state from one piece of a split batch to the next, and names what a split changes.
+
+State is of two kinds. Some should move once a batch, whatever the samples: schedulers, counters, an EMA of the weights,
+weights that are clipped, and spectral norm's vectors. Each piece starts with that as the batch did, so the last
+piece's change is the one that stays. All other state goes on from piece to piece, as in a loop over smaller batches,
+and is named in a warning.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safetrain._memory import python_state, trees
+from safetrain._memory.averages import Changed, averages_among
+from safetrain._memory.findings import Findings
+from safetrain._memory.journal import Ahead
+from safetrain._memory.python_state import WHOLE, Change
+from safetrain._memory.reach import ABSENT, ATOMS, Path, Reach, name_of, prefixes
+from safetrain._memory.scope import Scope
+from safetrain._memory.snapshot import Copies, Snapshot
+
+# Power-iteration vectors, as both of torch's spectral norms and the common hand-written ones name them.
+_SPECTRAL = re.compile(r"(^|_)(u|v|sv)\d*$")
+_LAST = "holds the last piece's value, or moves once a piece"
+
+Moved = tuple[Hashable, Path, nn.Module | None, Tensor]
+
+
+class Pieces:
+    """One round: every piece runs the function once."""
+
+    def __init__(self, scope: Scope, start: Reach, loose: Copies, findings: Findings, total: int) -> None:
+        self._scope, self._start, self._loose = scope, start, loose
+        self._findings, self._total = findings, total
+        self._known = scope.known
+        self._carried: tuple[Reach, Copies] | None = None
+        self._earlier: dict[
+            tuple[int | None, Path], list[Any]
+        ] = {}  # what the piece before had, at each phase
+        self._left: dict[Path, object] = {}  # the figures that it left to this one
+        self._sums: dict[int | None, list[tuple[Path, Tensor, Tensor]]] = {}
+        # A count in sampling code numbers the pictures, and must go on from piece to piece.
+        self._trains = torch.is_grad_enabled()
+
+    def carry(self) -> None:
+        """The next piece is to go on from here."""
+        self._carried = self._scope.walk(), Copies(self._scope.loose)
+
+    def begin_next(self) -> None:
+        if self._carried is not None:
+            python_state.restore(self._carried[0])
+            self._carried[1].restore(self._scope.loose, self._scope.first_value)
+            self._carried = None
+        self._left = {}
+        for change in list(python_state.changes(self._start.boxes)):
+            if change.box.is_schedule or change.path in self._known.once:
+                python_state.assign(change.box, change.key, change.old)
+            elif _is_figure(change.new):
+                self._left[change.path] = change.new
+        once = [tensor for tensor in self._scope.loose if self._scope.key_of(tensor) in self._known.once]
+        self._loose.restore(once, self._scope.first_value)
+
+    def observe(self, phase: int | None, count: int, entry: Snapshot | None) -> None:
+        """A piece of `count` samples has come to a phase's losses or, with None, to the end.
+
+        The first piece's tensors are compared with `entry`.
+        """
+        changes = [c for c in python_state.changes(self._start.boxes) if not c.box.is_schedule]
+        moved = list(self._moved_tensors(entry)) if entry is not None else []
+        if entry is not None and self._findings.asks_for_noise and entry.random.has_moved():
+            self._findings.noise()
+        self._find_averages(changes, moved)
+        for change in changes:
+            if not _is_derived(change):
+                self._judge(phase, change, count)
+        if entry is None:
+            self._check_once(phase)
+        for key, path, layer, tensor in moved:
+            if key in self._known.once or self._is_once(name_of(path).rpartition(".")[2], tensor):
+                self._known.once.add(key)
+                if phase is not None:
+                    self._sums.setdefault(phase, []).append((path, tensor, _sum(tensor)))
+                continue
+            self._known.by_piece.add(key)
+            if layer is None or not hasattr(layer, "num_batches_tracked"):
+                self._findings.state(name_of(path), "moves once a piece")
+            else:
+                *_, network = (each for each in prefixes(path) if each in dict(self._scope.reach.networks))
+                kind = getattr(layer, "original_name", type(layer).__name__)  # a scripted one's
+                self._findings.mixing(f"{kind} in {name_of(network)}")
+
+    def _check_once(self, phase: int | None) -> None:
+        """What moves once a batch must move alike in every piece. ActNorm's weights, set from the data, don't."""
+        for path, tensor, then in self._sums.pop(phase, ()):
+            if not torch.equal(_sum(tensor), then):
+                self._findings.state(
+                    name_of(path), "is set differently by each piece, and the last one's stays"
+                )
+
+    def has_moved_since_carry(self, ahead: Ahead) -> bool:
+        """Whether state that goes on to the next piece may have come from the weights that `ahead` follows."""
+        assert self._carried is not None
+        scope, once = self._scope, self._known.once
+        tensors: list[tuple[Hashable, Tensor | None]] = [
+            ((id(layer), name), now) for (layer, _, name), now in zip(scope.slots, scope.held(), strict=True)
+        ]
+        tensors += [(scope.key_of(tensor), tensor) for tensor in scope.loose]
+        return (
+            any(key not in once and tensor is not None and ahead.is_marked(tensor) for key, tensor in tensors)
+            or any(
+                not (c.box.is_schedule or c.path in once)
+                for c in python_state.changes(self._carried[0].boxes)
+            )
+            or any(not type(thing).__module__.startswith("safetrain.") for thing in scope.state)
+        )
+
+    def _judge(self, phase: int | None, change: Change, count: int) -> None:
+        known, path, new = self._known, change.path, change.new
+        name = partial(self._findings.state, name_of(path))
+        leaves = _leaves(new) if change.key is not WHOLE or isinstance(new, list) else [new]
+        if path not in known.once and any(_has_samples(leaf, count) for leaf in leaves):
+            name("changes once a piece" if change.key is WHOLE else self._describe(new))
+            return
+        earlier = self._earlier.get((phase, path))
+        # Without their graphs, which mustn't outlive the piece.
+        self._earlier[phase, path] = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        if earlier is None:
+            if change.is_count and self._trains and path not in known.by_piece | known.once:
+                known.once.add(path)
+                if count == 1:
+                    name("goes up by one a batch, though it may count samples")
+            elif path not in known.once and type(new) is int and new == count:
+                name(_LAST)
+        elif len(leaves) != len(earlier) or not all(map(_is_alike, leaves, earlier)):
+            if path not in known.once:
+                name("changes once a piece" if change.key is WHOLE else _LAST)
+            elif type(new) in ATOMS and phase is not None:
+                known.once.discard(path)
+                known.by_piece.add(path)
+                name("holds the last piece's value")
+        elif path not in known.once and self._is_kept(change):
+            name("was set by the first piece alone")
+
+    def _describe(self, new: object) -> str:
+        return f"holds the last {{last}} of {self._total} samples" if isinstance(new, Tensor) else _LAST
+
+    def _is_kept(self, change: Change) -> bool:
+        """Whether it is a figure that the piece before had left, and that may have come from its samples."""
+        was_unset = change.old is None or change.old is ABSENT
+        return was_unset and self._left.get(change.path, ABSENT) is change.new
+
+    def _moved_tensors(self, entry: Snapshot) -> Iterator[Moved]:
+        """Those that this piece has changed, and that haven't been judged yet."""
+        scope, judged = self._scope, self._known.once | self._known.by_piece
+        for index, ((layer, _, name), now) in enumerate(zip(scope.slots, scope.held(), strict=True)):
+            if (
+                (key := (id(layer), name)) not in judged
+                and now is not None
+                and not _equal(entry.value_of(index), now)
+            ):
+                yield key, scope.path_in(layer, name), layer, now
+        for tensor in scope.loose:
+            path = scope.path_of(tensor)
+            if path not in judged and not _equal(self._loose.value_of(tensor, scope.first_value), tensor):
+                yield path, path, None, tensor
+
+    def _is_once(self, name: str, tensor: Tensor) -> bool:
+        is_spectral = bool(_SPECTRAL.search(name)) and tensor.is_floating_point()
+        if is_spectral and not name.startswith("sv"):
+            is_spectral = abs(float(torch.linalg.vector_norm(tensor.detach().float())) - 1) < 1e-2
+        schedules = (box.held.values() for box in self._start.boxes if box.is_schedule)
+        return (
+            is_spectral
+            or any(tensor is v for values in schedules for v in values)
+            or id(tensor) in self._scope.trained()
+        )
+
+    def _find_averages(self, changes: Sequence[Change], moved: Sequence[Moved]) -> None:
+        scope, known = self._scope, self._known
+        changed: list[Changed] = [(c.path, c.path, trees.tensors(c.new)) for c in changes]
+        changed += [(key, path, [tensor]) for key, path, _, tensor in moved]
+        judged = known.once | known.by_piece
+        if all(key in judged or not tensors for key, _, tensors in changed):
+            return
+        # A weight that didn't move leaves its average still.
+        listed = {key for key, _, _ in changed}
+        changed += [
+            (key, scope.path_of(t), [t]) for t in scope.written() if (key := scope.key_of(t)) not in listed
+        ]
+        trained = scope.trained()
+        known.averages.update(
+            averages_among((each for each in changed if trained.isdisjoint(map(id, each[2]))), scope)
+        )
+        known.once |= known.averages
+
+
+def _leaves(value: object) -> list[Any]:
+    return [leaf if items is None else len(items) for leaf, items in trees.walk(value)]
+
+
+def _has_samples(leaf: object, count: int) -> bool:
+    return isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and leaf.shape[:1] == (count,)
+
+
+def _is_figure(value: object) -> bool:
+    return type(value) is float or (
+        isinstance(value, Tensor) and value.is_floating_point() and not value.dim()
+    )
+
+
+def _is_alike(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) or isinstance(other, Tensor):
+        return isinstance(one, Tensor) and isinstance(other, Tensor) and _equal(one, other)
+    if type(one) in ATOMS or isinstance(one, torch.dtype | torch.device):
+        return type(one) is type(other) and one == other
+    return one is other or (callable(one) and type(one) is type(other))
+
+
+def _sum(tensor: Tensor) -> Tensor:
+    return tensor.detach().sum().nan_to_num()
+
+
+def _is_derived(change: Change) -> bool:
+    """Whether it is the weight that weight norm or spectral norm computes afresh for each forward pass."""
+    owner = change.box.owner
+    parameters = owner.get("_parameters", ()) if change.box.by_name and isinstance(owner, dict) else ()
+    return f"{change.key}_g" in parameters or f"{change.key}_orig" in parameters
+
+
+def _equal(then: Tensor | None, now: Tensor) -> bool:
+    if (
+        then is None
+        or then.layout is not torch.strided
+        or (then.shape, then.device) != (now.shape, now.device)
+    ):
+        return then is None and nn.parameter.is_lazy(now)
+    return torch.equal(then, now)

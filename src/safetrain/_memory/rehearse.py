@@ -1,0 +1,268 @@
+"""Runs one batch plainly and on each rung, compares the outcomes, and puts everything back."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safetrain._errors import RankError, SafeTrainError, SafeTrainWarning
+from safetrain._internals.optimizers import before_steps
+from safetrain._memory import resolution, trees
+from safetrain._memory.backup import Backup
+from safetrain._memory.call import Call
+from safetrain._memory.failure import OutOfMemoryError
+from safetrain._memory.findings import NOISE
+from safetrain._memory.history import History
+from safetrain._memory.ladder import Plan, piece_sizes
+from safetrain._memory.options import Options
+from safetrain._memory.scope import Known
+from safetrain._sizes import format_size
+from safetrain._step.gradients import local
+from safetrain._step.report import StepReport
+from safetrain._threads import calling_thread
+
+Values = dict[str, Tensor]
+
+_SPREADS = 3  # two runs are one sample of the spread, so a difference has to be well beyond it
+
+
+@dataclass(frozen=True)
+class RungResult:
+    peak: int | None
+    """The most bytes of tensors that the call held at once, beyond those that were there. None if it didn't run."""
+    seconds: float | None
+    exact: bool
+    """Whether it ends as the reference does, within rounding or within the spread of two such runs."""
+    differences: tuple[str, ...] = ()
+    """What differs, by name, and the likely causes. For a rung that didn't run, why."""
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What `rehearse` found. It prints as a table."""
+
+    rungs: Mapping[str, RungResult]
+    reference: str | None = "plain"
+    """The run that the others are compared with. None if none of the exact ones fitted."""
+
+    def __str__(self) -> str:
+        rows = [("rung", "peak", "seconds", "result")]
+        for name, each in self.rungs.items():
+            verdict = "reference" if name == self.reference else "exact" if each.exact else "differs"
+            verdict = "exact but for noise" if each.differences == (NOISE,) else verdict
+            if each.peak is None or each.seconds is None:
+                rows.append((name, "-", "-", "didn't run"))
+            else:
+                rows.append((name, format_size(each.peak), f"{each.seconds:.3g}", verdict))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(
+            lines + [f"{name}: {text}" for name, each in self.rungs.items() for text in each.differences]
+        )
+
+    __repr__ = __str__
+
+
+@dataclass
+class _Outcome:
+    values: Values = field(default_factory=dict)
+    peak: int = 0
+    seconds: float = 0
+    causes: list[str] = field(default_factory=list)
+    drew: bool = False
+    is_split: bool = False
+
+
+def rehearse(name: str, options: Options, make_call: Callable[[History], Call]) -> Rehearsal:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SafeTrainWarning)
+        return _Stage(name, options, make_call).rehearse()
+
+
+class _Stage:
+    def __init__(self, name: str, options: Options, make_call: Callable[[History], Call]) -> None:
+        self._name, self._options, self._make_call = name, options, make_call
+        self._known = Known()
+        self._ignored: set[str] = set()
+
+    def _plans(self) -> Iterator[tuple[str, Plan | str]]:
+        """Each rung's plan, or why it has none."""
+        options, batch = self._options, self._make_call(History(self._name, self._options)).given
+        yield "plain", Plan()
+        for rung in options.rungs:
+            if rung == "recompute":
+                yield rung, Plan(recompute=True)
+            elif rung == "offload":
+                yield rung, Plan(offload=True)
+            elif rung == "split":
+                try:
+                    half = math.ceil(batch.size / 2 / options.batch_multiple) * options.batch_multiple
+                    can_split = len(piece_sizes(batch.size, half, options)) > 1
+                    yield (
+                        rung,
+                        Plan(micro_batch=half)
+                        if can_split
+                        else "the arguments hold too few samples to split",
+                    )
+                except SafeTrainError as error:
+                    yield rung, str(error)
+            elif rung == "resolution" and options.min_resolution:
+                full = batch.spatial_size()
+                size = full and resolution.smaller(full, options.min_resolution, options.multiple_of)
+                yield (
+                    rung,
+                    Plan(resolution=size) if size else "the arguments hold no image that may be smaller",
+                )
+
+    def rehearse(self) -> Rehearsal:
+        plans, outcomes = dict(self._plans()), dict[str, _Outcome | str]()
+        for rung, plan in plans.items():
+            outcomes[rung] = plan if isinstance(plan, str) else self._try(plan, is_plain=rung == "plain")
+        exact = (
+            rung for rung in ("plain", "recompute", "offload") if isinstance(outcomes.get(rung), _Outcome)
+        )
+        reference = next(exact, None)
+        results = {}
+        for rung, outcome in outcomes.items():
+            if isinstance(outcome, str):
+                results[rung] = RungResult(None, None, False, (outcome,))
+            else:
+                differences = ["there is no exact run to compare it with", *outcome.causes]
+                if reference is not None:
+                    differences = self._compare(outcome, outcomes[reference], plans[reference])  # type: ignore[arg-type]
+                results[rung] = RungResult(outcome.peak, outcome.seconds, not differences, tuple(differences))
+        return Rehearsal(results, reference)
+
+    def _compare(self, outcome: _Outcome, reference: _Outcome, plan: Plan) -> list[str]:
+        if outcome is reference:
+            return reference.causes
+        apart = {
+            n: size for n, size in _apart(outcome.values, reference.values).items() if n not in self._ignored
+        }
+        if apart:  # some kernels never give the same bits twice
+            spread = _apart(self._run(plan, measured=False).values, reference.values)
+            apart = {name: size for name, size in apart.items() if size > _SPREADS * spread.get(name, 0)}
+        is_split = outcome.is_split
+        if apart and is_split and reference.drew and not outcome.causes:
+            others = [
+                _apart(self._run(plan, measured=False, seed=seed).values, reference.values)
+                for seed in range(3)
+            ]
+            apart = {
+                n: size for n, size in apart.items() if size > _SPREADS * max(o.get(n, 0) for o in others)
+            }
+            if not apart:
+                return [NOISE]
+        names = [
+            f"{name} differs" + f" by {size:.2g} of its size" * math.isfinite(size)
+            for name, size in apart.items()
+        ]
+        causes = [cause for cause in outcome.causes if cause not in reference.causes]
+        if names and not causes:
+            causes = [
+                "the likely cause is something that mixes samples" if is_split else "the cause wasn't found"
+            ]
+        return [*names, *causes] if names or not is_split else []
+
+    def _try(self, plan: Plan, *, is_plain: bool) -> _Outcome | str:
+        try:
+            outcome = self._run(plan, measured=True)
+            outcome.seconds = self._run(plan, measured=False).seconds
+        except OutOfMemoryError:
+            return "it doesn't fit in memory"
+        except Exception as error:
+            if is_plain or isinstance(error, RankError):
+                raise
+            return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        return outcome
+
+    def _run(self, plan: Plan, *, measured: bool, seed: int | None = None) -> _Outcome:
+        """Measuring slows a call down, so each plan runs a second time for its seconds."""
+        # Only the plan's own rung is allowed, so that nothing else comes to the rescue.
+        options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
+        history, outcome = History(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
+        history.rehearse(plan, self._known, outcome.causes, measured=measured)
+        gc.collect()
+        call = self._make_call(history)
+        with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
+            if seed is not None:
+                backup.reseed(seed)
+            start = _now(call.scope.accelerators)
+            result = call.run()
+            outcome.seconds = _now(call.scope.accelerators) - start
+            outcome.peak, outcome.drew = call.peak, backup.has_drawn()
+            outcome.values |= dict(_named(result, "the result")) | backup.changed()
+            self._ignored |= backup.averages()
+            outcome.causes += [f"{name} was used up, and can't be put back" for name in history.used_up]
+        if history.dropped:
+            raise OutOfMemoryError
+        return outcome
+
+
+@contextlib.contextmanager
+def _noting_gradients(values: Values, backup: Backup) -> Iterator[None]:
+    """Weights are judged by what their optimizers were given. Adam would blow rounding up to a whole step."""
+    home, counts = calling_thread(), dict[str, int]()
+
+    def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if calling_thread() == home:
+            name = backup.before_step(optimizer)
+            counts[name] = counts.get(name, 0) + 1
+            name += f", step {counts[name]}" * (counts[name] > 1)
+            groups = optimizer.param_groups
+            found = [
+                local(p.grad).detach().to_dense().cpu().flatten()
+                for g in groups
+                for p in g["params"]
+                if p.grad is not None
+            ]
+            values[f"the gradient of {name}"] = torch.cat(found) if found else torch.zeros(0)
+            values[f"the learning rate of {name}"] = torch.tensor([float(g.get("lr") or 0) for g in groups])
+
+    with before_steps(note):
+        yield
+
+
+def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, StepReport):
+        yield from ((f"the loss of {key!r}", loss.cpu()) for key, loss in value.losses.items())
+    elif isinstance(value, Tensor):
+        yield name, local(value).detach().to_dense().cpu().clone()
+    elif isinstance(value, int | float):
+        yield name, torch.tensor(float(value))
+    else:
+        for key, item in (trees.children(value) or {}).items():
+            yield from _named(item, f"{name}[{key!r}]")
+
+
+def _apart(found: Values, expected: Values) -> dict[str, float]:
+    """By how much of its size each value differs, if that is more than rounding."""
+    apart = {}
+    for name in dict.fromkeys([*expected, *found]):
+        one, other = found.get(name), expected.get(name)
+        if one is None or other is None or one.shape != other.shape:
+            apart[name] = math.inf
+            continue
+        rounding = (
+            torch.finfo(other.dtype).eps ** 0.5 if other.is_floating_point() or other.is_complex() else 0
+        )
+        wide = torch.complex128 if other.is_complex() else torch.float64
+        one, other = one.to(wide).nan_to_num(), other.to(wide).nan_to_num()
+        if (size := float((one - other).norm() / (other.norm() + rounding or 1))) > rounding:
+            apart[name] = size
+    return apart
+
+
+def _now(accelerators: Sequence[torch.device]) -> float:
+    for device in accelerators:
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
