@@ -6,18 +6,23 @@ BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 KEEP_HEAP := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=33000000
 
-.PHONY: test test-cpu test-standin gpu lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
+.PHONY: test test-cpu test-standin sweep gpu lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
 # The tests' tensors are tiny, and some tests run two processes, so more threads only get in the way.
 test: test-cpu test-standin
 
 test-cpu: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not sweep"
 
 # The `gpu` tests on a stand-in for a GPU, and then CPU tests with backward on autograd's device thread.
 test-standin: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin $(PYTEST) -m gpu -rs
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin --cpu $(PYTEST) -m "not gpu" tests/step tests/guards
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin $(PYTEST) -m "gpu and not sweep" -rs
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin --cpu $(PYTEST) -m "not gpu and not sweep" tests/step tests/guards
+
+# The exhaustive forms of tests that `make test` samples, and 2,000 random step functions under oom_guard.
+sweep: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m sweep
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.memory.random_steps 2000
 
 # For a machine with a GPU. It installs nothing, and uses the Python that has torch.
 gpu:

@@ -11,7 +11,8 @@ import safetrain
 import safetrain.lightning
 
 CALLS = """
-    StepReport Rehearsal cat check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
+    Rehearsal StepReport
+    cat check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
 """
 ERRORS = """
     DeviceError FreedGraphError LossError LostGradientError ModeError NonFiniteError OutOfMemoryError RangeError

@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
 from benchmarks.scoreboard.game import Batch, Game
-from safetrain._diagnose.check.program import Program
-from safetrain._diagnose.check.report import Report
-from safetrain._diagnose.check.run import check
+from safetrain._check.program import Program
+from safetrain._check.report import Report
+from safetrain._check.run import check
 
 log = logging.getLogger("scoreboard")
 """For what a command would print."""
@@ -151,7 +151,7 @@ class Safetrain(Plain):
         self.guarded_step = safetrain.oom_guard(game)(self.train_step)
         self.guarded_sample = safetrain.oom_guard(game)(game.generate)
         if extension := getattr(game, "extension", None):
-            from safetrain._diagnose.doctor.examine import examine
+            from safetrain._doctor.examine import examine
 
             if (report := examine([extension], ["8.6"])).status:
                 log.warning(report)

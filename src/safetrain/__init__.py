@@ -41,11 +41,11 @@ _LAZY = {
     "device_guard": "_guards.device",
     "check_labels": "_guards.labels",
     "range_guard": "_guards.range",
-    "explain": "_diagnose.explain",
+    "explain": "_explain.explain",
 }
 
 if _TYPE_CHECKING:
-    from safetrain._diagnose.explain import explain
+    from safetrain._explain.explain import explain
     from safetrain._guards.cat import cat
     from safetrain._guards.device import device_guard
     from safetrain._guards.labels import check_labels

@@ -14,12 +14,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
-from safetrain._diagnose.text import printable
 from safetrain._errors import UsageError
 from safetrain._sizes import parse_size
+from safetrain._text import printable
 
 if TYPE_CHECKING:
-    from safetrain._diagnose.check.program import Program
+    from safetrain._check.program import Program
 
 COULD_NOT_RUN = 2
 _JSON_FORMAT = 1
@@ -103,7 +103,7 @@ def _add_program(command: argparse.ArgumentParser) -> None:
 
 
 def _program(options: argparse.Namespace) -> Program:
-    from safetrain._diagnose.check.program import Program
+    from safetrain._check.program import Program
 
     if options.module is None:
         return Program.script(options.script, options.command)
@@ -137,8 +137,8 @@ def _show(
 
 
 def _explain(options: argparse.Namespace) -> int:
-    from safetrain._diagnose import logs
-    from safetrain._diagnose.explain import explain_log
+    from safetrain._explain import logs
+    from safetrain._explain.explain import explain_log
 
     piped = options.log == "-"
     if piped and sys.stdin.isatty():
@@ -158,7 +158,7 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from safetrain._diagnose.doctor.examine import examine
+    from safetrain._doctor.examine import examine
 
     report = examine(options.paths, options.capability)
     _show(options, str(report), dataclasses.asdict(report))
@@ -172,9 +172,9 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from safetrain._diagnose.check.program import report_stream
-    from safetrain._diagnose.check.report import Report
-    from safetrain._diagnose.check.run import check
+    from safetrain._check.program import report_stream
+    from safetrain._check.report import Report
+    from safetrain._check.run import check
 
     program = _program(options)
     with report_stream(alone=options.json) as out:

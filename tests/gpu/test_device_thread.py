@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain import gan_step
-from safetrain._internals import nodes
 from safetrain._threads import Inherited
+from safetrain._torch import nodes
 from tests.gpu.tools import CUDA
 from tests.guards.support import footprint
 from tests.memory.games import oom

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from safetrain._internals.guard_hooks import never_compile_alone
+from safetrain._torch.guard_hooks import never_compile_alone
 
 REFUSAL = "cudnn RNN backward can only be called in training mode"
 

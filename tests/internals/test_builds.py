@@ -1,7 +1,7 @@
 import torch
 
-from safetrain._diagnose.doctor.targets import Code
-from safetrain._internals.builds import architectures
+from safetrain._doctor.targets import Code
+from safetrain._torch.builds import architectures
 
 
 def test_architectures_are_listed_exactly_for_cuda_builds():

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from safetrain._internals import guard_hooks as internals
+from safetrain._torch import guard_hooks as internals
 
 
 def test_hooks_run_reach_replicas_and_stay_out_of_copies():

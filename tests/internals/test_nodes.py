@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from safetrain._internals import foreach, nodes, parallel
+from safetrain._torch import foreach, nodes, parallel
 
 
 def leaf():

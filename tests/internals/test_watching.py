@@ -2,7 +2,7 @@ import torch
 from torch.autograd import grad
 from torch.overrides import TorchFunctionMode
 
-from safetrain._internals import watching
+from safetrain._torch import watching
 
 
 class Counting(TorchFunctionMode):

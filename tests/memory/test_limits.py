@@ -8,11 +8,11 @@ from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._internals.modes import current_mode
 from safetrain._memory.activations.recompute import recomputing
 from safetrain._memory.limits import cap, host
 from safetrain._memory.limits.cap import Limit, describe_memory, free_memory
 from safetrain._sizes import parse_size
+from safetrain._torch.modes import current_mode
 
 CPU = torch.device("cpu")
 MIB, GIB = 2**20, 2**30

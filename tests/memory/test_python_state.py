@@ -137,7 +137,7 @@ def test_a_failed_graph_on_self_is_freed_before_the_next_attempt():
 def test_a_call_leaves_no_cycle_that_holds_its_batch():
     game = Game()
     step = oom_guard(rungs=["split"])(
-        lambda x: fits(3, x) or gan_step(G=(game.g_loss(game.G(x)), game.opt_g)) and None
+        lambda x: fits(3, x) or (gan_step(G=(game.g_loss(game.G(x)), game.opt_g)) and None)
     )
     step(data())
     gc.disable()
@@ -155,7 +155,7 @@ def test_a_walk_that_reaches_its_bound_says_so(monkeypatch):
     monkeypatch.setattr("safetrain._memory.reach.MOST_OBJECTS", 50)
     fail, many = once(), [[] for _ in range(100)]
     with pytest.warns(safetrain.SplitWarning, match="more objects than the guard walks"):
-        oom_guard()(lambda: fail() or many and None)()
+        oom_guard()(lambda: fail() or (many and None))()
 
 
 class Trainer(Game):

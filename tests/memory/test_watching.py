@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from safetrain import oom_guard
-from safetrain._internals import modes
+from safetrain._torch import modes
 from tests.memory.games import Tape, oom
 from tests.memory.habits import assert_identical, memory_of
 from tests.step.tools import sgd

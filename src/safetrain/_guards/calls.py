@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import UsageError
 from safetrain._guards.scope import Report, Scope, fail
-from safetrain._internals.guard_hooks import backward_id
 from safetrain._patch import Patch
 from safetrain._threads import Inherited
+from safetrain._torch.guard_hooks import backward_id
 from safetrain._where import user_frames
 
 

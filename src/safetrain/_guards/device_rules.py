@@ -14,8 +14,8 @@ from safetrain._errors import DeviceError
 from safetrain._guards.calls import at_user_line, call_name
 from safetrain._guards.operands import Operand, goes_anywhere, home_device, listing, tensors_in
 from safetrain._guards.scope import constant
-from safetrain._internals.guard_hooks import never_compile_alone
 from safetrain._threads import frames
+from safetrain._torch.guard_hooks import never_compile_alone
 
 # Calls that are meant to take tensors from several devices.
 _CROSSING = re.compile(

@@ -12,7 +12,7 @@ from torch import Tensor
 from safetrain._errors import RangeError, UsageError
 from safetrain._guards.operands import summary
 from safetrain._guards.scope import kind_of
-from safetrain._internals.guard_hooks import readable
+from safetrain._torch.guard_hooks import readable
 
 _MAX_VALUES = 8
 

@@ -14,7 +14,7 @@ from safetrain._guards.mode_flags import in_eval_mode
 from safetrain._guards.mode_hooks import guarding
 from safetrain._guards.mode_watch import ModeWatch
 from safetrain._guards.scope import Scope, kind_of
-from safetrain._internals.guard_hooks import F
+from safetrain._torch.guard_hooks import F
 
 
 def _modules(values: Iterable[object], taker: str, usage: str) -> list[nn.Module]:

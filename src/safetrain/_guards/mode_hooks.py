@@ -20,9 +20,9 @@ from safetrain._guards.mode_pending import tidy
 from safetrain._guards.mode_rules import DifferentiableRNN, cudnn_would_refuse, depends_on_mode, eval_effect
 from safetrain._guards.mode_watch import ModeWatch, Place, nodes_of, root_place
 from safetrain._guards.scope import eager
-from safetrain._internals import guard_hooks as internals
 from safetrain._patch import LOCK
 from safetrain._threads import Inherited
+from safetrain._torch import guard_hooks as internals
 
 
 @dataclass(slots=True)

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._guards.scope import eager
-from safetrain._internals.guard_hooks import backward_id
-from safetrain._internals.optimizers import before_steps
 from safetrain._patch import LOCK
+from safetrain._torch.guard_hooks import backward_id
+from safetrain._torch.optimizers import before_steps
 
 
 class _Pending:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import ModeError
-from safetrain._internals.guard_hooks import DropoutBase, NormBase, never_compile_alone, spectral_norm_of
+from safetrain._torch.guard_hooks import DropoutBase, NormBase, never_compile_alone, spectral_norm_of
 
 
 def depends_on_mode(module: nn.Module) -> bool:

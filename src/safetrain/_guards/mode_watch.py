@@ -21,8 +21,8 @@ from safetrain._guards.mode_pending import report_if_stepped
 from safetrain._guards.mode_rules import depends_on_mode, eval_effect, mode_fault
 from safetrain._guards.operands import tensors_in
 from safetrain._guards.scope import Report, fail
-from safetrain._internals import guard_hooks as internals
-from safetrain._internals.nodes import age, now
+from safetrain._torch import guard_hooks as internals
+from safetrain._torch.nodes import age, now
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from safetrain._errors import RangeError
 from safetrain._guards.calls import at_user_line
 from safetrain._guards.labels import account, label_advice, offenders
 from safetrain._guards.scope import constant
-from safetrain._internals.guard_hooks import outside_transforms, readable
+from safetrain._torch.guard_hooks import outside_transforms, readable
 
 _UNBOUNDED = 2**63 - 1
 _INTEGERS = (torch.int64, torch.int32)

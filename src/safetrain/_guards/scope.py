@@ -11,7 +11,7 @@ from typing import Self
 import torch
 
 from safetrain._errors import SafeTrainError, UsageError
-from safetrain._internals.guard_hooks import F, context_decorator
+from safetrain._torch.guard_hooks import F, context_decorator
 
 Report = Callable[[SafeTrainError], None]
 

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from safetrain._diagnose.notes import annotate
 from safetrain._errors import FreedGraphError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
-from safetrain._internals import modes
+from safetrain._explain.notes import annotate
 from safetrain._memory import announce, planning, resolution
 from safetrain._memory.activations.recompute import can_recompute, recomputing
 from safetrain._memory.activations.store import Store
@@ -38,6 +37,7 @@ from safetrain._memory.watch import Meter, Watch
 from safetrain._memory.work import Job, Work, drain_autograd
 from safetrain._shortage import is_fatal, is_out_of_memory
 from safetrain._step.report import StepReport, extend
+from safetrain._torch import modes
 
 if TYPE_CHECKING:
     from torch import nn

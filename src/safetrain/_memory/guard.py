@@ -214,6 +214,6 @@ class _GuardedMethod(Guarded[..., R]):
     """The guard of one instance's method. It refers to the instance weakly, so that it can be collected."""
 
     @property
-    def rehearse(self) -> Callable[..., Rehearsal]:  # type: ignore[override]
+    def rehearse(self) -> Callable[..., Rehearsal]:
         # Take hold of the instance now: in `Model().step.rehearse(x)`, nothing else does by the time of the call.
         return functools.partial(self._rehearse, self._instance and self._instance())

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain._internals import nodes
 from safetrain._memory import trees
 from safetrain._memory.limits.cap import describe_memory
 from safetrain._memory.torch_calls import is_dense
 from safetrain._sizes import format_size
 from safetrain._step.gradients import local
 from safetrain._step.ledger import LEDGERS
+from safetrain._torch import nodes
 from safetrain._where import user_frames
 
 _MOST_OBJECTS, _DEEPEST = 100_000, 6  # bounds on the walk, which then takes a few tenths of a second

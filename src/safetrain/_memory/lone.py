@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from safetrain._internals.activations import viewed
+from safetrain._torch.activations import viewed
 
 _NORMS = (nn.InstanceNorm2d, nn.InstanceNorm3d)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain._internals import modes, schemas
 from safetrain._memory.torch_calls import is_dense, leaves, substitute, tensors_in
+from safetrain._torch import modes, schemas
 
 Undo = Callable[[], None]
 

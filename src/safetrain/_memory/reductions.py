@@ -14,10 +14,10 @@ from enum import Enum, auto
 
 from torch import nn
 
-from safetrain._internals import modes, nodes
-from safetrain._internals.nodes import Leaf, Node
 from safetrain._step.graph import Graph
 from safetrain._step.terms import describe_term
+from safetrain._torch import modes, nodes
+from safetrain._torch.nodes import Leaf, Node
 
 
 class _Is(Enum):

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import RankError, SafeTrainError, SafeTrainWarning
-from safetrain._internals.optimizers import before_steps
 from safetrain._memory import resolution, trees
 from safetrain._memory.backup import Backup
 from safetrain._memory.call import Call
@@ -29,6 +28,7 @@ from safetrain._sizes import format_size
 from safetrain._step.gradients import local
 from safetrain._step.report import StepReport
 from safetrain._threads import calling_thread
+from safetrain._torch.optimizers import before_steps
 
 Values = dict[str, Tensor]
 

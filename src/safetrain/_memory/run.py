@@ -12,9 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import UsageError
-from safetrain._internals import optimizers
-from safetrain._internals.guard_hooks import backward_id
-from safetrain._internals.scalers import Stages
 from safetrain._memory import python_state, scalers, trees
 from safetrain._memory.journal import Ahead
 from safetrain._memory.merge import copied, detached
@@ -32,6 +29,9 @@ from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
 from safetrain._step.tally import Tally
 from safetrain._threads import BEFORE_BACKWARD, calling_thread
+from safetrain._torch import optimizers
+from safetrain._torch.guard_hooks import backward_id
+from safetrain._torch.scalers import Stages
 
 if TYPE_CHECKING:
     from safetrain._memory.work import Work

@@ -7,9 +7,9 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 from safetrain._guards.scope import eager
-from safetrain._internals.scalers import GATE
 from safetrain._patch import Patch
 from safetrain._step import piece
+from safetrain._torch.scalers import GATE
 
 
 @eager

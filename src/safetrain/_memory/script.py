@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from safetrain._diagnose.check.program import Program, after_import, print_traceback
-from safetrain._diagnose.explain import explain
-from safetrain._diagnose.notes import is_annotated
+from safetrain._check.program import Program, after_import, print_traceback
 from safetrain._errors import SafeTrainError
+from safetrain._explain.explain import explain
+from safetrain._explain.notes import is_annotated
 from safetrain._patch import Patch
 from safetrain._threads import calling_thread
 
@@ -60,9 +60,9 @@ def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
 
     from safetrain._guards.scope import eager
-    from safetrain._internals.optimizers import before_steps
     from safetrain._memory.block import Block
     from safetrain._memory.guard import oom_guard
+    from safetrain._torch.optimizers import before_steps
 
     block = Block(oom_guard(memory_limit=memory_limit).options, "The script")
     home, launched, said = (threading.get_ident(), os.getpid()), "RANK" in os.environ, set()

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from safetrain._internals import foreach
 from safetrain._memory import trees
 from safetrain._memory.scope import Scope
 from safetrain._memory.torch_calls import is_dense
 from safetrain._step.gradients import gather
+from safetrain._torch import foreach
 
 Fallback = Callable[[Tensor], Tensor | None]
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from safetrain._internals.activations import version
 from safetrain._memory.findings import Findings
 from safetrain._memory.scope import Scope
 from safetrain._memory.torch_calls import is_dense
+from safetrain._torch.activations import version
 
 
 class Strangers:

@@ -8,11 +8,11 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from safetrain._internals import modes
-from safetrain._internals.guard_hooks import never_compile_alone
 from safetrain._memory.reach import Path, Reach
 from safetrain._patch import Patch
 from safetrain._threads import Inherited
+from safetrain._torch import modes
+from safetrain._torch.guard_hooks import never_compile_alone
 
 _ADVANCED: Inherited[set[int] | None] = Inherited(None)
 

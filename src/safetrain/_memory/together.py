@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from safetrain._errors import RecoveryWarning, UnsupportedError
-from safetrain._internals import parallel
 from safetrain._memory.work import Work
 from safetrain._step import ranks
+from safetrain._torch import parallel
 from safetrain._where import warn
 
 _MOVE_IT = "Move all_reduce and its like out of the guarded function, and leave backward() to gan_step."

@@ -26,9 +26,6 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import increment_version
 
 from safetrain._guards.scope import eager
-from safetrain._internals import modes
-from safetrain._internals.guard_hooks import backward_id, saved_tensors_are_hooked
-from safetrain._internals.optimizers import after_steps, before_steps
 from safetrain._memory.activations.store import Store
 from safetrain._memory.journal import Journal
 from safetrain._memory.limits.cap import Limit, free_memory, refusals
@@ -37,6 +34,9 @@ from safetrain._memory.operations import Operator, Undo, device_of
 from safetrain._memory.torch_calls import is_dense
 from safetrain._shortage import HOST_SHORTAGE, is_out_of_memory
 from safetrain._threads import calling_thread
+from safetrain._torch import modes
+from safetrain._torch.guard_hooks import backward_id, saved_tensors_are_hooked
+from safetrain._torch.optimizers import after_steps, before_steps
 from safetrain._where import user_line
 
 R = TypeVar("R")

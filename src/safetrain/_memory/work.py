@@ -28,8 +28,6 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import RankError
-from safetrain._internals import nodes
-from safetrain._internals.scalers import Stages
 from safetrain._memory import python_state
 from safetrain._memory.arguments import Arguments
 from safetrain._memory.journal import Journal
@@ -45,6 +43,8 @@ from safetrain._memory.weights import OldWeights
 from safetrain._step import gradients
 from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
+from safetrain._torch import nodes
+from safetrain._torch.scalers import Stages
 
 if TYPE_CHECKING:
     from safetrain._memory.history import History

@@ -12,7 +12,6 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adagrad, SparseAdam
 
 from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
-from safetrain._internals import optimizers
 from safetrain._shortage import is_out_of_memory
 from safetrain._step import gradients, scaling
 from safetrain._step.engines import Engine
@@ -23,6 +22,7 @@ from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
 from safetrain._step.tally import Tally
 from safetrain._step.updates import Options, Update
+from safetrain._torch import optimizers
 from safetrain._where import warn
 
 SKIPS_IN_A_ROW = 25

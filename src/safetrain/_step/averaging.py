@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from safetrain._internals import foreach
 from safetrain._step.gradients import Gradients
+from safetrain._torch import foreach
 
 BUCKET_BYTES = 32 * 2**20
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import UnsupportedError
-from safetrain._internals import frameworks
 from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
+from safetrain._torch import frameworks
 
 # These reduce or shard gradients inside their own backward or step.
 _UNSERVED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")

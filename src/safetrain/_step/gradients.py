@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from safetrain._internals import foreach
+from safetrain._torch import foreach
 
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 

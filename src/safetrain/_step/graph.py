@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from safetrain._internals.nodes import Custom, Leaf, Node
+from safetrain._torch.nodes import Custom, Leaf, Node
 
 # A weight is still that weight after these.
 _TRANSPARENT = frozenset(

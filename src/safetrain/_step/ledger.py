@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import SafeTrainWarning
-from safetrain._internals import nodes
+from safetrain._torch import nodes
 from safetrain._where import warn
 
 _STEPS_REMEMBERED = 64

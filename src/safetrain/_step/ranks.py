@@ -27,11 +27,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safetrain._diagnose.explain import headline
 from safetrain._errors import LostGradientError, RankError, UnsupportedError
-from safetrain._internals import parallel
+from safetrain._explain.explain import headline
 from safetrain._step.averaging import Average
 from safetrain._step.gradients import Gradients, local
+from safetrain._torch import parallel
 
 log = logging.getLogger("safetrain")
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safetrain._internals import nodes
-from safetrain._internals.nodes import Node
 from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import LEDGERS, parameters_of
 from safetrain._step.stale import stale_error, steps_after
 from safetrain._step.updates import Update
+from safetrain._torch import nodes
+from safetrain._torch.nodes import Node
 
 _INSIDE = (
     "safetrain.inside"  # in a checkpoint's metadata once it has run: the ids of the leaves that it hides

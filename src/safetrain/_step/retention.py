@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import Tensor
 
-from safetrain._internals import nodes
-from safetrain._internals.nodes import Leaf, Node
 from safetrain._step.route import Route
+from safetrain._torch import nodes
+from safetrain._torch.nodes import Leaf, Node
 
 
 class Retention:

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from safetrain._errors import FreedGraphError, LossError, LostGradientError, ModeError, SafeTrainError
-from safetrain._internals import nodes
-from safetrain._internals.nodes import Node
 from safetrain._step.gradients import separate
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import LEDGERS, parameters_of
 from safetrain._step.reentrant import Containment, may_hold
 from safetrain._step.stale import check_fresh, stale_error
 from safetrain._step.updates import Update
+from safetrain._torch import nodes
+from safetrain._torch.nodes import Node
 
 
 def check_loss(name: str, loss: object) -> Tensor:

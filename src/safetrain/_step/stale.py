@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from safetrain._errors import StaleGraphError
-from safetrain._internals import nodes
-from safetrain._internals.nodes import Node
 from safetrain._step.blocks import parameters_in
 from safetrain._step.graph import Graph
 from safetrain._step.ledger import steps_since
+from safetrain._torch import nodes
+from safetrain._torch.nodes import Node
 
 
 def stale_error(name: str, stepped: str | None) -> StaleGraphError:

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Any, Never
 import torch
 from torch import Tensor
 
-from safetrain._diagnose.notes import annotate
 from safetrain._errors import UnsupportedError
-from safetrain._internals import parallel
-from safetrain._internals.foreach import in_autocast, uncompiled
+from safetrain._explain.notes import annotate
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.advice import advise, discard_gradients
 from safetrain._step.apply import Phase
@@ -25,6 +23,8 @@ from safetrain._step.route import Route, check_loss
 from safetrain._step.scaling import scaling_for
 from safetrain._step.tally import Tally
 from safetrain._step.updates import Given, NonFinite, Options, Update, read_options, read_updates
+from safetrain._torch import parallel
+from safetrain._torch.foreach import in_autocast, uncompiled
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler

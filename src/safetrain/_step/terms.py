@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from safetrain._internals import nodes
-from safetrain._internals.nodes import Node
 from safetrain._step.graph import Graph
+from safetrain._torch import nodes
+from safetrain._torch.nodes import Node
 
 _SUMS = frozenset({"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"})
 _SCALINGS = frozenset({"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "NegBackward0"})

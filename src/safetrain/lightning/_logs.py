@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from safetrain._guards.scope import eager
-from safetrain._internals.trainer import replaced
 from safetrain._memory.run import Span
 from safetrain._step.report import StepReport
+from safetrain._torch.trainer import replaced
 from safetrain.lightning._once import Progress, Saved, keeps
 
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from safetrain._guards.scope import eager
-from safetrain._internals.trainer import metric_attributes, replaced
 from safetrain._memory.call import Call
 from safetrain._memory.run import Span, StepsItself
 from safetrain._step import piece
 from safetrain._step.report import StepReport
+from safetrain._torch.trainer import metric_attributes, replaced
 
 
 class Progress:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from safetrain._errors import RecoveryWarning
-from safetrain._internals import trainer as internals
 from safetrain._memory.activations.store import Store
 from safetrain._memory.batch import Batch
 from safetrain._memory.block import Block
@@ -19,6 +18,7 @@ from safetrain._memory.ladder import Plan
 from safetrain._memory.options import Rung, Shrink, check_function, read_options
 from safetrain._memory.watch import Watch
 from safetrain._step.engines import runs_backward_itself
+from safetrain._torch import trainer as internals
 from safetrain.lightning._automatic import Backward
 from safetrain.lightning._base import FORMAT, STEPS, TRAINING, Layer, Step, current, listed, resolve
 from safetrain.lightning._logs import Logs

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import FreedGraphError, StaleGraphError
-from safetrain._internals.activations import version
-from safetrain._internals.modes import without_dispatch
 from safetrain._packed import Packed
 from safetrain._threads import Inherited
+from safetrain._torch.activations import version
+from safetrain._torch.modes import without_dispatch
 
 
 class Kept(Packed):

@@ -20,8 +20,6 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from safetrain._internals import modes
-from safetrain._internals.activations import version
 from safetrain._memory.activations.kept import KEEP, Kept
 from safetrain._memory.activations.settings import Settings
 from safetrain._memory.activations.tape import Call, Input, Saved, Tape, Value, may_be_statistics
@@ -35,6 +33,8 @@ from safetrain._memory.torch_calls import (
     tensors_in,
     written_by,
 )
+from safetrain._torch import modes
+from safetrain._torch.activations import version
 
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _TORCH_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional"})

@@ -21,12 +21,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from safetrain._internals import modes, nodes
-from safetrain._internals.activations import version
-from safetrain._internals.watching import unobserved
 from safetrain._memory.activations.kept import KEEP, Kept, alias, changed
 from safetrain._memory.activations.places import Copy, File, Full, Host, shares_host_memory
 from safetrain._memory.torch_calls import is_dense
+from safetrain._torch import modes, nodes
+from safetrain._torch.activations import version
+from safetrain._torch.watching import unobserved
 
 _SMALLEST = 1024  # bytes; below this a transfer isn't worth its wait
 _KEPT_LOADED = 2  # an activation is often asked for twice in a row, by the layers before and after it

@@ -22,11 +22,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from safetrain._errors import StaleGraphError
-from safetrain._internals.activations import version
 from safetrain._memory.activations.kept import KEEP, Kept, freed
 from safetrain._memory.activations.settings import Settings
 from safetrain._memory.torch_calls import Function, name_of, substitute, tensors_in
 from safetrain._packed import Packed
+from safetrain._torch.activations import version
 
 
 class Value:

@@ -1,0 +1,137 @@
+"""Finds terms of a loss that train nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Set
+
+from safetrain._check.cuts import Cut, Stage
+from safetrain._check.names import listed
+from safetrain._check.report import Finding, Line
+from safetrain._check.scene import Call, Pass, Scene, Term
+from safetrain._step.graph import Graph
+from safetrain._torch.nodes import Node
+
+KIND = "dead-term"
+_LINEAR = (
+    "Add",
+    "Sub",
+    "Rsub",
+    "Neg",
+    "Sum",
+    "Mean",
+    "Stack",
+    "Cat",
+    "View",
+    "Squeeze",
+    "Unsqueeze",
+    "ToCopy",
+)
+_REATTACH = (
+    "Remove the `detach()`, `.data` or `no_grad` on the way to this term. If it is only there to be logged, "
+    "leave it out of the loss."
+)
+_FEWEST = 3  # A pass that trains nothing once or twice is a warm-up, or a skipped step.
+
+
+def judge_constant_term(scene: Scene, graph: Graph, node: Node, cut: Cut) -> None:
+    """`node` added something without a graph. That is a term only if the loss is linear in it."""
+
+    def is_linear(user: Node) -> bool:
+        name = type(user).__name__.partition("Backward")[0]
+        return name in _LINEAR or (name in ("Mul", "Div") and any(c is None for c, _ in graph.edges[user]))
+
+    if (
+        cut.line is None
+        or (KIND, cut.line) in scene.findings
+        or graph.above([node], is_linear).isdisjoint(graph.roots)
+    ):
+        return
+    trained = scene.describe(leaf.variable for key, leaf in graph.leaves.items() if key in scene.masks)
+    if cut.stage is Stage.GRADIENT:
+        message = (
+            f"A penalty made from this gradient is added to the loss of {trained}, but it has no graph, so "
+            "it trains nothing."
+        )
+        fix = "Pass `create_graph=True` to `autograd.grad`."
+    else:
+        message = (
+            f"{scene.names.of(cut.network)} is frozen, and its input here is cut from its graph. So the "
+            f"term made from it is a constant in the loss, and {trained} learns nothing from it."
+        )
+        fix = _REATTACH
+    scene.findings[KIND, cut.line] = Finding.at(cut.line, KIND, trained, message, fix)
+
+
+def unused_penalties(made: Mapping[Line, int], used: Set[Line]) -> Iterator[Finding]:
+    for line, times in made.items():
+        if times >= _FEWEST and line not in used:
+            message = (
+                "This gradient is made with `create_graph=True`, but no backward pass ever goes through it."
+            )
+            fix = "Add the penalty to the loss. If it is only there to be logged, drop `create_graph=True`."
+            yield Finding.at(line, KIND, "", message, fix)
+
+
+def dead_terms(scene: Scene, explained: int) -> Iterator[Finding]:
+    """`explained` are the optimizers that have a finding of their own, which their terms would only repeat."""
+    kinds: dict[Hashable, list[Pass]] = {}
+    for record in scene.passes:
+        kinds.setdefault(record.kind, []).append(record)
+    live = explained | sum(owner.bit for owner in scene.owners.values() if not owner.steps)
+    for records in kinds.values():
+        used = 0
+        for record in records:
+            used |= record.used_by
+        first = records[0]
+        if used:
+            for term in first.terms:
+                if not term.reaches & (used | live) and not _is_excused(term, first):
+                    yield _dead_term(scene, first, term, used)
+        elif (
+            len({record.tick for record in records}) >= _FEWEST
+            and first.reaches
+            and not first.reaches & live
+            and (call := _only_on_cut_input(first))
+        ):
+            name = scene.names.of(call.network)
+            message = (
+                f"{name}'s input here is cut from its graph, so the backward pass at {first.line} reaches "
+                f"only {name}, whose gradients are cleared before it steps. That loss trains nothing."
+            )
+            starved = [owner for owner in scene.owners.values() if owner.steps and not owner.had_gradients]
+            yield Finding.at(
+                call.line, KIND, listed(map(scene.trained_by, starved)) or name, message, _REATTACH
+            )
+
+
+def _only_on_cut_input(record: Pass) -> Call | None:
+    """Other unused passes have their reasons: sharpness-aware steps, attacks on the input, measurements."""
+    calls = [call for call, _ in record.calls]
+    return calls[0] if calls and all(call.input_is_cut for call in calls) else None
+
+
+def _is_excused(term: Term, record: Pass) -> bool:
+    if term.unowned or not term.reaches:  # Whether those ought to be trained is another rule's question.
+        return True
+    # A minimax loss has a term for real data, constant for the generator, beside the one that trains it.
+    call = term.call
+    return (
+        call is not None
+        and not call.input_is_cut
+        and any(other.network is call.network and reaches & ~other.owners for other, reaches in record.calls)
+    )
+
+
+def _dead_term(scene: Scene, record: Pass, term: Term, used: int) -> Finding:
+    trained = listed(map(scene.trained_by, scene.among(used)))
+    reached = scene.trained_by(scene.among(term.reaches)[0])
+    source = (
+        f"that comes from this call of {scene.names.of(term.call.network)}" if term.call else "of this loss"
+    )
+    message = (
+        f"The term {source} (it ends in {term.operation}) doesn't reach {trained}, which the backward pass "
+        f"at {record.line} is for. It reaches only {reached}, whose gradients are cleared unused, so it "
+        "trains nothing."
+    )
+    fix = f"{_REATTACH} If it is meant for {reached}, step that optimizer before its gradients are cleared."
+    return Finding.at(term.call.line if term.call else record.line, KIND, trained, message, fix)

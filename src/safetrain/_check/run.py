@@ -1,0 +1,138 @@
+"""Runs a program under watch, and says how it ended. torch is imported only when the program imports it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+from safetrain._check.program import Program, after_import, print_traceback
+from safetrain._check.report import Crash, Report
+from safetrain._check.threads import Stop, Threads
+from safetrain._errors import SafeTrainError
+from safetrain._explain.explain import explain, headline
+from safetrain._explain.notes import is_annotated
+from safetrain._threads import calling_thread
+
+if TYPE_CHECKING:
+    from safetrain._check.watch import Watch
+
+T = TypeVar("T")
+
+_STOPS_IGNORED = 20
+_GRACE_SECONDS = 5.0
+
+
+class _Run:
+    def __init__(self, steps: int, publish: Callable[[Report], None]) -> None:
+        self._steps, self._publish = steps, publish
+        self._watch: Watch | None = None
+        self._stopped: Report | None = None
+        self._stops = 0
+        self._process = os.getpid()
+        self._home = threading.get_ident()
+        self._published = False
+        self._lock = threading.RLock()
+        self.threads = Threads(self._watch_thread)
+
+    def start_watching(self, stack: ExitStack) -> None:
+        from safetrain._check.watch import Watch
+
+        self._watch = Watch(self._steps, self._stop)
+        stack.enter_context(self._watch.installed())
+        self._watch_thread()
+
+    def _watch_thread(self) -> None:
+        if self._watch is not None and (stack := self.threads.stack()) is not None:
+            stack.enter_context(self._watch.on_this_thread())
+
+    def await_training(self) -> None:
+        """The script's last line has run. If it trains on another thread, that one's end is the run's."""
+        if self._watch is None or self._home not in self._watch.stepping:
+            self.threads.wait()
+            if self.threads.error is not None:
+                raise self.threads.error
+
+    def _stop(self, ending: str, complete: bool) -> None:
+        if os.getpid() != self._process:
+            return
+        # Judged here, while the script's variables still exist.
+        self._stopped = self._stopped or self._report(ending, complete)
+        self._stops += 1
+        if self._stops > _STOPS_IGNORED:  # A bare `except:` in the loop catches every one.
+            self._leave(self._stopped)
+        if calling_thread() != self._home:  # The main thread may wait for this one for ever.
+            _later(self._leave, self._stopped)
+        raise Stop
+
+    def _leave(self, report: Report) -> None:
+        with self._lock:
+            if not self._published:
+                self.publish(report)
+                os._exit(report.status)
+
+    def was_stopped(self) -> bool:
+        return self._stopped is not None
+
+    def conclude(self, error: BaseException | None) -> Report:
+        if self._stopped is not None:
+            return self._stopped
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            return self._report("The script ran to its end.", complete=True)
+        if isinstance(error, KeyboardInterrupt):
+            return self._report("The script was interrupted.", complete=False)
+        if isinstance(error, SystemExit):
+            return self._report(f"The script exited with {error.code!r}.", complete=False)
+        if self.threads.error is None or error is not self.threads.error:  # Python has printed that one.
+            print_traceback(error)
+        if self._watch is not None:
+            self._watch.crashed(error)
+        explanation = explain(error)
+        crash = Crash(headline(error), None if is_annotated(error) else explanation)
+        known = explanation is not None or isinstance(error, SafeTrainError)
+        return self._report(f"The script raised {type(error).__name__}.", False, crash, known)
+
+    def _report(self, ending: str, complete: bool, crash: Crash | None = None, known: bool = False) -> Report:
+        steps, findings, notes = self._watch.verdict(complete) if self._watch else ({}, [], [])
+        if complete and not steps:
+            ending += " No torch optimizer stepped, so this doesn't show that its training is right."
+        status = 1 if findings or known else 0 if complete and steps else 2
+        return Report(status, ending, steps, findings, notes, crash)
+
+    def publish(self, report: Report) -> None:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+            with suppress(AttributeError, OSError, ValueError):  # The script may have replaced or closed it.
+                stream.flush()  # type: ignore[union-attr]
+        with self._lock:
+            self._published = True
+            self._publish(report)
+
+
+def check(program: Program, publish: Callable[[Report], None], *, steps: int, sync: bool = False) -> int:
+    """Run `program` for its first steps, hand the report to `publish`, and return the exit status."""
+    if sync:
+        os.environ.update(CUDA_LAUNCH_BLOCKING="1", HIP_LAUNCH_BLOCKING="1")
+    run, threads = _Run(steps, publish), set(threading.enumerate())
+    with ExitStack() as stack:
+        try:
+            with run.threads.followed(), after_import("torch", lambda: run.start_watching(stack)):
+                replace(program, then=run.await_training).run()
+        except BaseException as error:
+            report, cut_short = run.conclude(error), True
+        else:
+            report, cut_short = run.conclude(None), run.was_stopped()
+    run.publish(report)
+    if cut_short and any(not thread.daemon for thread in set(threading.enumerate()) - threads):
+        # Python would wait for ever for a thread that feeds a loop which no longer runs.
+        _later(os._exit, report.status)
+    return report.status
+
+
+def _later(action: Callable[[T], object], argument: T) -> None:
+    timer = threading.Timer(_GRACE_SECONDS, action, [argument])
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,219 @@
+"""What has been seen of a run. The watchers write it, and the rules read it. None of it holds a graph.
+
+A set of optimizers is a bit mask, with one bit for each.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from safetrain._check.names import Names, listed
+from safetrain._check.report import Finding, Line
+from safetrain._where import user_frames, user_line
+
+_REMEMBERED = 2000
+
+Slot = tuple[int, int]  # A module's id, and which of its outputs.
+
+
+def here() -> Line:
+    return Line(*user_line())
+
+
+@dataclass(eq=False)
+class Owner:
+    """An optimizer."""
+
+    optimizer: Optimizer
+    bit: int
+    built: Line
+    stepped: Line | None = None
+    steps: int = 0
+    had_gradients: bool = False
+    followed: bool = False  # Its gradients came from passes that were seen, or from gan_step.
+    reuses: bool = False
+    wrapped: bool = False  # It steps inside another optimizer's step.
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter that some loss depends on."""
+
+    parameter: Tensor
+    line: Line  # Of the first such backward pass.
+    pulled: bool = False  # It got a gradient that isn't zero.
+    spoiled: bool = False  # While it waits for its first step: its last gradient wasn't finite.
+    stepped_at: int = -1
+    changes: int = 0  # How often it changed with no optimizer's help.
+    sample: Tensor | None = None
+
+
+@dataclass(eq=False)
+class Sighting:
+    """A module that ran with gradients on."""
+
+    module: nn.Module
+    line: Line
+    in_train_mode: bool = False
+
+
+@dataclass(eq=False)
+class Call:
+    """One output of one call of a module. A *network* is the outermost module whose optimizers are all the same."""
+
+    module: nn.Module
+    network: nn.Module
+    owners: int
+    line: Line
+    tick: int
+    slot: Slot
+    position: int
+    is_score: bool
+    input_is_cut: bool
+    cudnn_refuses: bool
+
+
+class Pull(NamedTuple):
+    """Which way a backward pass pulls one output of a network."""
+
+    call: Call
+    reaches: int
+    up: float  # For scores, the shares of the samples that are pulled up and down.
+    down: float
+    direction: Tensor | None  # For other outputs, a unit vector of some of the gradient's values.
+
+    @property
+    def feeders(self) -> int:
+        """The other optimizers, whose networks made this call's input."""
+        return self.reaches & ~self.call.owners
+
+
+@dataclass(eq=False)
+class Tug:
+    """How one term of a loss pulls a score that other terms use too."""
+
+    call: Call
+    feeders: int
+    output: int  # Which result of the last node that the terms share.
+    term: int
+    weight: float = 0  # The term's factor in the loss.
+    pull: float = 0  # The sum of its gradient, or 0 if the samples are pulled different ways.
+
+
+class Term(NamedTuple):
+    """One of the summands of a loss."""
+
+    reaches: int
+    unowned: frozenset[int]
+    call: Call | None
+    operation: str
+
+
+@dataclass(eq=False)
+class Pass:
+    """One `backward()`. Passes of one `kind` are the same statement in different iterations."""
+
+    line: Line
+    kind: Hashable
+    tick: int
+    reaches: int = 0
+    used_by: int = 0
+    failed: bool = False
+    calls: list[tuple[Call, int]] = field(default_factory=list)  # With the optimizers that each reaches.
+    stale: list[tuple[Call, int, Owner]] = field(default_factory=list)
+    pulls: list[Pull] = field(default_factory=list)
+    tugs: list[Tug] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+
+
+class Update(NamedTuple):
+    """One step of one optimizer, and the passes whose gradients it used."""
+
+    owner: Owner
+    passes: list[Pass]
+
+
+class Scene:
+    def __init__(self) -> None:
+        self.names = Names()
+        self.tick = 0  # Counts the steps of all optimizers.
+        self.owners: dict[int, Owner] = {}
+        self.masks: dict[int, int] = {}  # Each parameter's optimizers, by its id.
+        self.weights: dict[int, Weight] = {}
+        self.modules: dict[int, Sighting] = {}
+        self.loaded: set[int] = set()  # The parameters that came from a checkpoint.
+        self.overwritten = 0  # The optimizers whose gradients the script has replaced with other values.
+        self.passes: deque[Pass] = deque(maxlen=_REMEMBERED)
+        self.updates: deque[Update] = deque(maxlen=_REMEMBERED)
+        self.findings: dict[Hashable, Finding] = {}  # Those that are certain at once, by cause.
+        self.notes: dict[Hashable, Finding] = {}
+        self._named = 0
+
+    def owner(self, optimizer: Optimizer) -> Owner:
+        if id(optimizer) not in self.owners:
+            self.owners[id(optimizer)] = Owner(optimizer, 1 << len(self.owners), here())
+            self.read_optimizers()
+        return self.owners[id(optimizer)]
+
+    def read_optimizers(self) -> None:
+        """Groups can be added or replaced at any time."""
+        masks: dict[int, int] = {}
+        for owner in self.owners.values():
+            for parameter in owner.parameters():
+                masks[id(parameter)] = masks.get(id(parameter), 0) | owner.bit
+        self.masks = masks
+
+    def most_steps(self) -> int:
+        return max((owner.steps for owner in self.owners.values()), default=0)
+
+    def among(self, mask: int) -> list[Owner]:
+        return [owner for owner in self.owners.values() if owner.bit & mask]
+
+    def learn_names(self, *, again: bool = False) -> None:
+        """Read the running frames, if anything has appeared since the last time."""
+        if again or self._named != len(self.owners) + len(self.modules):
+            self._named = len(self.owners) + len(self.modules)
+            self.names.learn(reversed(list(user_frames())))
+
+    def covering(self, keys: Collection[int]) -> Iterator[Sighting]:
+        """The largest modules whose trainable parameters are all among these."""
+        left = set(keys)
+        contents = [
+            (
+                sighting,
+                {id(p) for p in sighting.module.parameters() if p.requires_grad or id(p) in self.masks},
+            )
+            for sighting in self.modules.values()
+        ]
+        for sighting, own in sorted(
+            contents, key=lambda pair: (-len(pair[1]), not self.names.get(pair[0].module))
+        ):
+            if own and own <= left:
+                left -= own
+                yield sighting
+
+    def describe(self, parameters: Iterable[Tensor]) -> str:
+        """Names these parameters by their networks."""
+        left = {id(parameter): parameter for parameter in parameters}
+        networks = [sighting.module for sighting in self.covering(left)]
+        for parameter in (parameter for network in networks for parameter in network.parameters()):
+            left.pop(id(parameter), None)
+        loose = [self.names.get(p) or f"a parameter of shape {list(p.shape)}" for p in left.values()]
+        return listed([*map(self.names.of, networks), *loose])
+
+    def trained_by(self, owner: Owner) -> str:
+        parameters = owner.parameters()
+        return self.describe([p for p in parameters if id(p) in self.weights] or parameters)
+
+    def label(self, owner: Owner) -> str:
+        kind = type(owner.optimizer).__name__
+        return self.names.get(owner.optimizer) or f"the {kind} of {self.trained_by(owner)}"

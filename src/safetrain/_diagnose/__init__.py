@@ -1,1 +1,0 @@
-"""`check`, `explain` and `doctor`. Importing this package, or `explain`, never imports torch."""

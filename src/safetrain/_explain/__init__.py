@@ -1,0 +1,1 @@
+"""`explain`, and the table of known errors. Nothing here imports torch."""

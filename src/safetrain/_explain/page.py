@@ -1,0 +1,47 @@
+# ruff: noqa: E501 - the rows of a Markdown table can't be wrapped
+"""Writes the troubleshooting page: `python -m safetrain._explain.page > docs/troubleshooting.md`."""
+
+from __future__ import annotations
+
+from safetrain._explain.known import SECTIONS
+from safetrain._text import paragraph
+
+_OPENING = """\
+# Troubleshooting
+
+<!-- Written from src/safetrain/_explain/known: python -m safetrain._explain.page > docs/troubleshooting.md -->
+
+Search this page for your error's words, or let [`safetrain explain`](cli.md#explain) do it:
+
+```text
+python train.py > train.log 2>&1
+safetrain explain train.log
+```
+
+## No error, but it doesn't learn
+
+Most faults in a GAN's loop raise nothing. [`safetrain check train.py`](cli.md#check) looks for all of these.
+
+| Symptom | Likely cause |
+| --- | --- |
+| The discriminator never gets ahead, or got worse after an in-place error was cured | The generator's loss leaks into the discriminator's update. |
+| Outputs are blurry, as if there were no adversarial loss | The fake is detached in the generator's loss. |
+| The losses swing ever wider | Gradients are never cleared, or a gradient penalty has no graph. |
+| One loss stays flat | Its network is in no optimizer, or its optimizer never steps or holds replaced parameters. |
+| Training changes after the first validation | The model stayed in eval mode. |
+| Memory creeps up | Stored losses keep their graphs. |"""
+
+
+def render() -> str:
+    blocks = [_OPENING]
+    for title, rows in SECTIONS.items():
+        blocks.append(f"## {title}")
+        for row in rows:
+            blocks += [f"### {row.symptom}", paragraph(row.cause, indent=0)]
+            parts = {"Fix": row.fix, "Prevent": row.prevent}
+            blocks += [paragraph(f"**{label}.** {text}", indent=0) for label, text in parts.items() if text]
+    return "\n\n".join(blocks)
+
+
+if __name__ == "__main__":
+    print(render())
