@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
+from safetrain._torch.modes import current_mode
 from tests.memory.games import Tape, fits, once, oom
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
@@ -98,21 +99,20 @@ def consuming(kind):
 @pytest.mark.parametrize("uses", [True, False])
 @pytest.mark.parametrize("kind", ["generator", "iterator", "loader", "file", "queue", "list"])
 def test_what_is_used_up_is_watched_and_named(kind, uses):
-    (source, take), fail, runs = consuming(kind), once(), Tape()
+    (source, take), fail, watched = consuming(kind), once(), Tape()
 
     @oom_guard()
     def step(x, fails=False):
-        runs.append(take(source) if uses else None)
-        y = x.sin()
+        if uses:
+            take(source)
+        watched.append(current_mode() is not None)
         if fails:
             fail()
-        return y
+        return x.sin()
 
     for _ in range(5):
         step(x := data())
-    with Allocations(fail_at={0}):
-        step(x)
-    assert len(runs) == (6 if uses else 7)
+    assert watched[-1] == uses
     if uses:
         with pytest.warns(safetrain.SplitWarning, match="can't put back `source`"):
             step(x, fails=True)

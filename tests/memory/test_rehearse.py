@@ -23,6 +23,8 @@ class Model:
         seed_all()
         layers = [layer for _ in range(8) for layer in (nn.Linear(8, 8), nn.GELU())]
         self.G, self.D = nn.Sequential(*layers, middle()).double(), nn.Linear(8, 1).double()
+        for layer in layers[::2]:  # so that the samples still differ after eight layers
+            nn.init.orthogonal_(layer.weight, gain=1.5)
         self.opt_g, self.opt_d = (torch.optim.Adam(each.parameters(), 0.01) for each in (self.G, self.D))
         self.ema, self.scaler = copy.deepcopy(self.G), torch.amp.GradScaler("cpu", growth_interval=1)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.opt_g, 0.5)
@@ -94,7 +96,7 @@ def test_a_difference_comes_with_its_cause(options, words):
     rungs = Model(**options).step.rehearse(batch()).rungs
     assert [each.exact for each in rungs.values()] == [True, True, True, False]
     said = "\n".join(rungs["split"].differences)
-    assert "the gradient of self.opt_g differs" in said and words in said
+    assert "a difference in the gradient of self.opt_g" in said and words in said
 
 
 def test_noise_is_told_apart_from_a_real_difference():

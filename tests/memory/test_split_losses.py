@@ -88,6 +88,9 @@ def test_a_term_that_is_mis_scaled_is_named(loss, reduction, words, own_backward
         (lambda net, x: net(x).std(0).mean(), "a Std over the batch"),
         (lambda net, x: net(x).square().mean().sqrt(), "a Sqrt of a mean or sum"),
         (lambda net, x: (net(x) * (x > 0)).sum() / (x > 0).sum(), "a division by a total"),
+        # In this one the total happens to be in proportion to the size of the pieces that are compared.
+        (lambda net, x: net(x).sum() / (x < 99).sum(), "a division by a total"),
+        (lambda net, x: net(x).sum() * (1 / x.square().sum()), "a division by a total"),
     ],
 )
 def test_what_mixes_samples_is_named_unless_that_is_accepted(loss, words):

@@ -382,10 +382,15 @@ class Call:
         failure = self._watch.failure if self._watch is not None else None
         retried = failure is not None
         if work.committed:
+            cure = (
+                "Adam allocates twice the parameters' size in its first step; fused=True or foreach=False needs the "
+                "least on top of that."
+                if self._watch is not None
+                else "The guard wasn't watching this call. `with oom_guard():` around the loop watches every one."
+            )
             raise self._error(
                 f"{head} inside optimizer.step, or on the way to it with the other ranks. That may have changed some "
-                "weights, so it isn't retried: resume from a checkpoint. Adam allocates twice the parameters' size "
-                "in its first step; fused=True or foreach=False needs the least on top of that.",
+                f"weights, so it isn't retried: resume from a checkpoint. {cure}",
                 shortage,
             )
         if work.own_steps or work.own_backward:

@@ -42,7 +42,7 @@ class Losses:
         ]
         for index, (term, kind) in enumerate(zip(found.terms, kinds, strict=True)):
             if not kind:
-                self._findings.mixing(f"a division by a total over the batch, in {name}")
+                self._findings.mixing(f"a factor that depends on the batch, such as a division by a total, in {name}")
             elif kind != self._reduction and not (kind == "weights" and self._reduction == "mean"):
                 is_sure = is_comparable or not needs_second_size(term, count)
                 if is_sure or term.kind == "mean" or not _is_by_size(term, count):
@@ -68,4 +68,4 @@ class Losses:
 
 def _is_by_size(term: Term, count: int) -> bool:
     """Where no second size could be run, a sum that is divided by exactly the piece's length passes for a mean."""
-    return term.over == count > 1
+    return term.factor.over == count > 1

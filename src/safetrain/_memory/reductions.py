@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from safetrain._step.graph import Graph
 from safetrain._step.terms import describe_term
@@ -42,13 +43,24 @@ _USED_BY_EACH = "a mean or sum over the batch that each sample then uses"
 
 
 @dataclass(frozen=True)
+class Factor:
+    """What a term is multiplied and divided by on its way to the loss."""
+
+    times: float = 1
+    over: float = 1
+    computed: float = 1
+    """The part of that which came as tensors. Python's numbers may be `len(x)`, but a tensor may be `mask.sum()`."""
+
+    def __mul__(self, other: Factor) -> Factor:
+        return Factor(self.times * other.times, self.over * other.over, self.computed * other.computed)
+
+
+@dataclass(frozen=True)
 class Term:
     kind: str
     """"sum" or "mean" over the samples, or "weights" for a penalty that doesn't depend on them."""
     operation: str
-    times: float
-    over: float
-    """The product of the numbers that it is multiplied by on its way to the loss, and of those that divide it."""
+    factor: Factor
 
 
 class Reductions:
@@ -133,36 +145,46 @@ class Reductions:
         return "sum" if name in _SUMS else "mean" if name == "Mean" else ""
 
     def _terms(self) -> Iterator[Term]:
-        todo, seen = [(root, 1.0, 1.0) for root in self._graph.roots], set()
-        for node, times, over in todo:
+        todo, seen = [(root, Factor()) for root in self._graph.roots], set()
+        for node, factor in todo:
             if node in seen:
                 continue
             seen.add(node)
             name, operands = describe_term(node), [child for child, _ in self._operands(node)]
             if self._is[node] is _Is.WEIGHTS:
-                yield Term("weights", name, times, over)
+                yield Term("weights", name, factor)
             elif how := self._reducers.get(node):
                 inner = operands[0]
                 # As in (x / n).sum().
-                while how == "sum" and (factor := _factor(inner, self._graph)) is not None:
-                    times, over, inner = times * factor[0], over * factor[1], self._operands(inner)[0][0]
-                yield Term(how, name, times, over)
+                while how == "sum" and (more := _factor(inner, self._graph)) is not None:
+                    factor, inner = factor * more, self._operands(inner)[0][0]
+                yield Term(how, name, factor)
             elif self._is[node] is _Is.REDUCED and name in _LINEAR:
-                more, fewer = _factor(node, self._graph) or (1, 1)
+                factor *= _factor(node, self._graph) or Factor()
                 if name in ("Mul", "Div"):  # a learned weight on a term is no penalty
                     operands = [child for child in operands if self._is[child] is not _Is.WEIGHTS]
-                todo += [(child, times * more, over * fewer) for child in operands]
+                todo += [(child, factor) for child in operands]
 
 
-def _factor(node: Node, graph: Graph) -> tuple[float, float] | None:
+def _factor(node: Node, graph: Graph) -> Factor | None:
     """By what single number a node multiplies its one operand, and by what it divides it."""
     name, edges = describe_term(node), graph.edges[node]
     if name not in ("Mul", "Div") or sum(child is not None for child, _ in edges) != 1:
         return None
     with contextlib.suppress(RuntimeError, TypeError, ValueError), modes.without_dispatch():
-        number = float(nodes.saved_option(node, "self" if edges[0][0] is None else "other"))
-        return (number, 1) if name == "Mul" else (1, number)
+        saved = nodes.saved_option(node, "self" if edges[0][0] is None else "other")
+        number = float(saved)
+        computed = 1 if _was_a_python_number(saved) else number
+        return Factor(number, 1, computed) if name == "Mul" else Factor(1, number, computed)
     return None
+
+
+def _was_a_python_number(saved: object) -> bool:
+    """Autograd saves one as a tensor, which still gives way to any real tensor's dtype."""
+    if not isinstance(saved, Tensor):
+        return True
+    narrow = torch.empty((), dtype=torch.float16 if saved.is_floating_point() else torch.int8)
+    return torch.result_type(saved, narrow) == narrow.dtype != saved.dtype
 
 
 def _shape(node: Node, place: int) -> list[int]:
@@ -185,18 +207,24 @@ def _operands_first(graph: Graph) -> Iterator[Node]:
 
 def needs_second_size(term: Term, count: int) -> bool:
     """Whether a factor may be the number of samples, as in `x.sum() / len(x)`. Only another piece size can tell."""
+    times = term.factor.times
     if term.kind == "sum":
-        return term.over != 1 or term.times != 1
-    return term.kind == "mean" and count > 1 and term.times % count == 0 and term.times < 10 * count
+        return term.factor.over != 1 or times != 1
+    return term.kind == "mean" and count > 1 and times % count == 0 and times < 10 * count
 
 
 def kind_of(term: Term, count: int, other: tuple[Term, int] | None) -> str:
     """What a term comes to with its factors: "sum", "mean", "weights", or "" if the batch normalises it."""
-    if other is None or not (term.over and other[0].over and other[0].times):
+    if other is None:
         return term.kind
-    ratio = (term.times / term.over) / (other[0].times / other[0].over)
+    ours, theirs = term.factor, other[0].factor
+    if ours.computed != theirs.computed:
+        return ""
+    if not (ours.over and theirs.over and theirs.times):
+        return term.kind
+    ratio = (ours.times / ours.over) / (theirs.times / theirs.over)
     if term.kind == "sum" and math.isclose(ratio, other[1] / count, rel_tol=1e-4):
         return "mean"
     if term.kind == "mean" and math.isclose(ratio, count / other[1], rel_tol=1e-4):
         return "sum"
-    return term.kind if math.isclose(term.over, other[0].over, rel_tol=1e-4) else ""
+    return term.kind if math.isclose(ratio, 1, rel_tol=1e-4) else ""

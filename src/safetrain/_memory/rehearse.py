@@ -32,6 +32,7 @@ from safetrain._torch.optimizers import before_steps
 
 Values = dict[str, Tensor]
 
+_MOST_PRINTED = 6  # differences of one rung. The causes come first, and a class can have a hundred attributes.
 _SPREADS = 3  # two runs are one sample of the spread, so a difference has to be well beyond it
 
 
@@ -43,7 +44,7 @@ class RungResult:
     exact: bool
     """Whether it ends as the reference does, within rounding or within the spread of two such runs."""
     differences: tuple[str, ...] = ()
-    """What differs, by name, and the likely causes. For a rung that didn't run, why."""
+    """The likely causes, and then what differs, by name. For a rung that didn't run, why."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,11 @@ class Rehearsal:
                 rows.append((name, format_size(each.peak), f"{each.seconds:.3g}", verdict))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(
-            lines + [f"{name}: {text}" for name, each in self.rungs.items() for text in each.differences]
-        )
+        for name, each in self.rungs.items():
+            lines += [f"{name}: {text}" for text in each.differences[:_MOST_PRINTED]]
+            if (more := len(each.differences) - _MOST_PRINTED) > 0:
+                lines.append(f"{name}: and {more} more, in .rungs[{name!r}].differences")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
@@ -151,8 +154,12 @@ class _Stage:
         if apart:  # some kernels never give the same bits twice
             spread = _apart(self._run(plan, measured=False).values, reference.values)
             apart = {name: size for name, size in apart.items() if size > _SPREADS * spread.get(name, 0)}
-        is_split = outcome.is_split
-        if apart and is_split and reference.drew and not outcome.causes:
+        causes = [cause for cause in outcome.causes if cause not in reference.causes]
+        variables = [cause for cause in causes if cause.startswith("`")]  # each says how it differs
+        causes = [cause for cause in causes if cause not in variables]
+        apart = {n: size for n, size in apart.items() if not any(v.startswith(n) for v in variables)}
+        if apart and outcome.is_split and reference.drew and not causes:
+            # If another seed moves a value as far, the split may only have drawn other numbers.
             others = [
                 _apart(self._run(plan, measured=False, seed=seed).values, reference.values)
                 for seed in range(3)
@@ -161,17 +168,20 @@ class _Stage:
                 n: size for n, size in apart.items() if size > _SPREADS * max(o.get(n, 0) for o in others)
             }
             if not apart:
-                return [NOISE]
+                return [NOISE, *variables]
+        if not apart:
+            return variables if outcome.is_split else causes + variables
+        if not causes:
+            causes = [
+                "the likely cause is something that mixes samples"
+                if outcome.is_split
+                else "the cause wasn't found"
+            ]
         names = [
-            f"{name} differs" + f" by {size:.2g} of its size" * math.isfinite(size)
+            f"a difference in {name}" + f", {size:.2g} times its size" * math.isfinite(size)
             for name, size in apart.items()
         ]
-        causes = [cause for cause in outcome.causes if cause not in reference.causes]
-        if names and not causes:
-            causes = [
-                "the likely cause is something that mixes samples" if is_split else "the cause wasn't found"
-            ]
-        return [*names, *causes] if names or not is_split else []
+        return [*causes, *names, *variables]
 
     def _try(self, plan: Plan, *, is_plain: bool) -> _Outcome | str:
         try:

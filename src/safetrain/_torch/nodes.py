@@ -237,6 +237,9 @@ def steps_in_backward(parameter: Tensor) -> bool:
 
 def saved_option(node: Node, name: str) -> Any:
     """One of the arguments that a node's operation was called with, such as `dim`, or None."""
-    hook = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
-    # Unpacking could rerun a checkpoint. Plain numbers aren't packed.
-    return None if hook or isinstance(node, Custom) else getattr(node, f"_saved_{name}", None)
+    if isinstance(node, Custom):
+        return None
+    saved: Any = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(saved, "unpack_hook", None):  # Unpacking could rerun a checkpoint. Plain numbers aren't packed.
+        return saved.data.peek() if isinstance(saved.data, Packed) else None
+    return getattr(node, f"_saved_{name}", None)
