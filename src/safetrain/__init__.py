@@ -29,7 +29,7 @@ from safetrain._errors import (
 
 # These load on first use, so that `safetrain explain` never imports torch.
 _LAZY = {
-    "gan_step": "_step.step",
+    "gan_step": "_step.gan_step",
     "StepReport": "_step.report",
     "oom_guard": "_memory.guard",
     "OutOfMemoryError": "_memory.failure",
@@ -55,8 +55,8 @@ if _TYPE_CHECKING:
     from safetrain._memory.failure import OutOfMemoryError
     from safetrain._memory.guard import oom_guard
     from safetrain._memory.rehearse import Rehearsal
+    from safetrain._step.gan_step import gan_step
     from safetrain._step.report import StepReport
-    from safetrain._step.step import gan_step
 else:
 
     def __getattr__(name: str) -> object:

@@ -153,7 +153,7 @@ def gradients_travel_in_buckets():
     for room, most in ((2**20, 4), (1024, 16)):
         expected = after_step(network.module(x).mean(), network)
         with (
-            mock.patch("safetrain._step.averaging.BUCKET_BYTES", room),
+            mock.patch("safetrain._step.ranks.BUCKET_BYTES", room),
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy,
         ):
             gan_step(net=(network(*mine(x)).mean(), optimizer))

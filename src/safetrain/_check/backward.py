@@ -18,8 +18,7 @@ from safetrain._check.forward import CALLS
 from safetrain._check.ledger import Ledger, is_finite, is_zero, sample
 from safetrain._check.report import Finding, Line
 from safetrain._check.scene import Call, Owner, Pass, Pull, Scene, Term, Weight, here
-from safetrain._step.graph import Graph
-from safetrain._step.terms import describe_term, terms_of
+from safetrain._step.graph import Graph, describe_term, terms_of
 from safetrain._threads import frames
 from safetrain._torch.nodes import Node
 from safetrain._torch.watching import EngineCall, unobserved

@@ -16,8 +16,7 @@ from torch import Tensor
 from safetrain._check.report import Finding
 from safetrain._check.rivals import OFTEN, UNANIMOUS
 from safetrain._check.scene import Call, Owner, Pass, Scene, Tug
-from safetrain._step.graph import Graph
-from safetrain._step.terms import terms_of
+from safetrain._step.graph import Graph, terms_of
 from safetrain._torch.nodes import Node
 from safetrain._torch.watching import unobserved
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safetrain._memory.reach import Path, prefixes
 from safetrain._memory.scope import Scope
-from safetrain._step.ledger import parameters_of
+from safetrain._step.optimizers import parameters_of
 
 Shapes = Counter[torch.Size]
 Changed = tuple[Hashable, Path, Sequence[Tensor]]

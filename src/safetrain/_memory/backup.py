@@ -21,7 +21,7 @@ from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
 from safetrain._memory.torch_calls import is_dense
 from safetrain._step import scaling
 from safetrain._step.gradients import local
-from safetrain._step.ledger import LEDGERS, parameters_of
+from safetrain._step.optimizers import LEDGERS, parameters_of
 
 
 class Backup:

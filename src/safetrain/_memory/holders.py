@@ -21,7 +21,7 @@ from safetrain._memory.limits.cap import describe_memory
 from safetrain._memory.torch_calls import is_dense
 from safetrain._sizes import format_size
 from safetrain._step.gradients import local
-from safetrain._step.ledger import LEDGERS
+from safetrain._step.optimizers import LEDGERS
 from safetrain._torch import nodes
 from safetrain._where import user_frames
 

@@ -14,8 +14,7 @@ from enum import Enum, auto
 
 from torch import nn
 
-from safetrain._step.graph import Graph
-from safetrain._step.terms import describe_term
+from safetrain._step.graph import Graph, describe_term
 from safetrain._torch import modes, nodes
 from safetrain._torch.nodes import Leaf, Node
 

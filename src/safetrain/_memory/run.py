@@ -23,11 +23,11 @@ from safetrain._memory.torch_calls import is_dense
 from safetrain._memory.weights import OldWeights
 from safetrain._shortage import is_out_of_memory
 from safetrain._step import piece
+from safetrain._step.gradients import Tally
 from safetrain._step.graph import Graph
-from safetrain._step.ledger import parameters_of
+from safetrain._step.optimizers import parameters_of
 from safetrain._step.ranks import Team
 from safetrain._step.report import StepReport
-from safetrain._step.tally import Tally
 from safetrain._threads import BEFORE_BACKWARD, calling_thread
 from safetrain._torch import optimizers
 from safetrain._torch.guard_hooks import backward_id

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from safetrain._memory import trees
 from safetrain._memory.reach import Path, Reach, attribute, prefixes
 from safetrain._memory.torch_calls import is_dense
-from safetrain._step.ledger import LEDGERS, parameters_of
+from safetrain._step.optimizers import LEDGERS, parameters_of
 
 
 @dataclass

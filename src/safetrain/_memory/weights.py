@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from safetrain._memory.snapshot import Copies
-from safetrain._step.ledger import note_step
+from safetrain._step.optimizers import note_step
 
 
 class OldWeights:

@@ -14,13 +14,12 @@ from torch.optim import SGD, Adagrad, SparseAdam
 from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
 from safetrain._shortage import is_out_of_memory
 from safetrain._step import gradients, scaling
-from safetrain._step.engines import Engine
-from safetrain._step.gradients import Gradients
-from safetrain._step.meeting import Meeting
+from safetrain._step.gradients import Gradients, Tally
+from safetrain._step.optimizers import Engine
 from safetrain._step.piece import Piece, current
+from safetrain._step.ranks import Meeting
 from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
-from safetrain._step.tally import Tally
 from safetrain._step.updates import Options, Update
 from safetrain._torch import optimizers
 from safetrain._where import warn
@@ -80,7 +79,9 @@ class Phase:
         values: Sequence[float] = ()
         if meeting is not None:
             self._check_layouts()
-            norms, values = meeting.average(self.updates, self.gradients, more, piece)
+            norms, values = meeting.average(
+                self.updates, self.gradients, more, None if piece is None else piece.commit
+            )
             self._take_norms(norms)
         elif self.updates:
             self.measure()

@@ -1,12 +1,18 @@
-"""Reads an autograd graph: its nodes, the parameters at its leaves, and which nodes lead to which."""
+"""Reads an autograd graph: its nodes, its parameters, the terms of its loss, and what backward will run."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from safetrain._step.updates import Update
+from safetrain._torch import nodes
 from safetrain._torch.nodes import Custom, Leaf, Node
 
 # A weight is still that weight after these.
@@ -124,3 +130,133 @@ class Graph:
 
 def _is_transparent(node: Node) -> bool:
     return type(node).__name__ in _TRANSPARENT
+
+
+class Route:
+    """A loss, its graph, and the part of that graph that leads to the update's parameters."""
+
+    __slots__ = ("_needed", "graph", "hidden", "loss", "reached", "update")
+
+    def __init__(self, update: Update, loss: Tensor, aliases: Mapping[int, int] | None) -> None:
+        self.update = update
+        self.loss = loss
+        self.graph = graph = Graph((loss,), aliases)
+        own = update.parameters
+        self.reached = {key: node for key, node in graph.leaves.items() if key in own}
+        self.hidden = list(filter(nodes.code_kept, graph.custom))
+        """Reentrant checkpoints, whose parameters only show once they run."""
+        self._needed: set[Node] | None = None
+
+    def value(self) -> Tensor:
+        """A copy of the loss. The mean that mse_loss returns sits in the storage of all the errors."""
+        value = self.loss.detach().clone()
+        return value.reshape(()) if value.dim() else value
+
+    def suspects(self) -> list[Node]:
+        """The reentrant checkpoints that may hold some of the update's parameters."""
+        return [node for node in self.hidden if may_hold(node, self.update.parameters)]
+
+    def needed(self) -> set[Node]:
+        """The nodes that the backward pass runs. Once it has run, those that it had to."""
+        if self._needed is None or self.hidden:
+            self._needed = self.graph.above([*self.reached.values(), *self.suspects()])
+        return self._needed
+
+
+_SUMS = frozenset({"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"})
+_SCALINGS = frozenset({"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "NegBackward0"})
+_JOINS = frozenset({"StackBackward0", "CatBackward0"})
+_REDUCTIONS = frozenset({"SumBackward0", "MeanBackward0", "SumBackward1", "MeanBackward1"})
+_RESHAPINGS = ("ToCopy", "Clone", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def terms_of(graph: Graph) -> list[Node]:
+    """The last node of each term that has a graph. Sums inside a mean over samples aren't split."""
+    terms: list[Node] = []
+    todo, seen = list(graph.roots), set()
+    while todo:
+        node = todo.pop()
+        if node not in seen:
+            seen.add(node)
+            if parts := _parts(graph, node):
+                todo += reversed(parts)
+            else:
+                terms.append(node)
+    return terms
+
+
+def _parts(graph: Graph, node: Node) -> list[Node]:
+    """What a node adds up or merely passes on. Nothing, if it ends a term."""
+    kind, operands = type(node).__name__, _operands(graph, node)
+    if kind in _SUMS or _passes_on(graph, node):
+        return operands
+    if kind not in _REDUCTIONS:
+        return []
+    inner, position = graph.edges[node][0]
+    if tuple(nodes.shape_of(inner, position)) in ((), (1,)):
+        return operands
+    while _passes_on(graph, inner):
+        (inner,) = _operands(graph, inner)
+    return _operands(graph, inner) if type(inner).__name__ in _JOINS else []
+
+
+def _operands(graph: Graph, node: Node) -> list[Node]:
+    return [child for child, _ in graph.edges[node] if child is not None]
+
+
+def _passes_on(graph: Graph, node: Node) -> bool:
+    kind = type(node).__name__
+    return (kind in _SCALINGS or kind.startswith(_RESHAPINGS)) and len(_operands(graph, node)) == 1
+
+
+def describe_term(node: Node) -> str:
+    """The operation that ends a term: "MseLoss"."""
+    return type(node).__name__.partition("Backward")[0] or type(node).__name__
+
+
+def parameters_in(code: Iterable[object]) -> list[set[int]]:
+    """The parameters' ids for each module that these callables are, are bound to, or enclose."""
+    found, todo = [], list(code)
+    seen = set(map(id, todo))
+    for thing in todo:
+        if isinstance(thing, nn.Module):
+            found.append(set(map(id, thing.parameters())))
+        for part in _referents(thing):
+            if id(part) not in seen:
+                seen.add(id(part))
+                todo.append(part)
+    return found
+
+
+def _referents(thing: Any) -> list[object]:
+    if inspect.ismethod(thing):
+        return [thing.__self__]
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    parts = []
+    for cell in (thing.__closure__ or ()) if inspect.isfunction(thing) else ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            parts.append(cell.cell_contents)
+    return parts
+
+
+INSIDE = "safetrain.inside"  # in a checkpoint's metadata once it has run: the ids of the leaves that it hides
+
+
+def may_hold(checkpoint: Node, parameters: Collection[int]) -> bool:
+    inside = checkpoint.metadata.get(INSIDE)
+    if inside is None:
+        inside = _declared(checkpoint)
+    return inside is None or any(key in parameters for key in inside)
+
+
+def _declared(checkpoint: Node) -> set[int] | None:
+    """What a hand-written checkpoint holds, if it says. Many can run only once, so it can't be run to find out."""
+    if nodes.is_torchs_checkpoint(checkpoint):
+        return None
+    code = nodes.code_kept(checkpoint)
+    operands = (child for child, _ in checkpoint.next_functions if type(child) is nodes.Leaf)
+    listed = any(isinstance(leaf.variable, nn.Parameter) for leaf in operands)
+    if listed or all(isinstance(getattr(each, "__self__", each), nn.Module) for each in code):
+        return set().union(*parameters_in(code))
+    return None

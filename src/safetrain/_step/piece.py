@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
+    from safetrain._step.gradients import Tally
     from safetrain._step.graph import Graph
     from safetrain._step.ranks import Team
     from safetrain._step.report import StepReport
-    from safetrain._step.tally import Tally
 
 
 class Piece(Protocol):

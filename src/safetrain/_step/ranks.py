@@ -20,7 +20,8 @@ import logging
 import math
 import weakref
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,9 +30,11 @@ from torch import Tensor, nn
 
 from safetrain._errors import LostGradientError, RankError, UnsupportedError
 from safetrain._explain.explain import headline
-from safetrain._step.averaging import Average
+from safetrain._step import gradients
 from safetrain._step.gradients import Gradients, local
-from safetrain._torch import parallel
+from safetrain._step.optimizers import Engine
+from safetrain._step.updates import Update
+from safetrain._torch import foreach, parallel
 
 log = logging.getLogger("safetrain")
 
@@ -256,3 +259,149 @@ def _wrapping(parameters: Collection[int]) -> list[Any]:
 def sharded_aliases() -> dict[int, int]:
     """For `Graph`: FSDP2 puts a gathered copy of each parameter in the graph."""
     return {id(shard.whole): id(shard.sharded) for shard in parallel.shards() if shard.whole is not None}
+
+
+BUCKET_BYTES = 32 * 2**20
+
+Slot = tuple[
+    Gradients, Tensor, Any
+]  # where a parameter's gradient is kept, the parameter, and its process group
+
+
+class Average:
+    """One phase's gradients on their way to being averaged. A rank that lacks one that others have adds zero."""
+
+    def __init__(self, slots: list[Slot], size: int) -> None:
+        self._slots, self._size = slots, size
+        self.kinds = [self._kind(gradients.get(id(parameter))) for gradients, parameter, _ in slots]
+        """Summed over the ranks, each says whether any has that gradient, and whether it is sparse."""
+        self._zeros = {
+            index: torch.zeros_like(parameter)
+            for index, (kind, (_, parameter, _)) in enumerate(zip(self.kinds, slots, strict=True))
+            if not kind and parameter.requires_grad
+        }
+        sizes: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+        for _, parameter, _ in slots:
+            sizes.setdefault((parameter.device, parameter.dtype), []).append(parameter.numel())
+        self._buckets = {
+            (place, dtype): torch.empty(
+                max(*counts, min(sum(counts), BUCKET_BYTES // dtype.itemsize)), dtype=dtype, device=place
+            )
+            for (place, dtype), counts in sizes.items()
+        }
+
+    def _kind(self, gradient: Tensor | None) -> int:
+        return 0 if gradient is None else self._size + 1 if gradient.is_sparse else 1
+
+    def run(self, kinds: Sequence[float]) -> None:
+        dense: dict[tuple[torch.device, torch.dtype, Any], list[Tensor]] = {}
+        for index, kind in enumerate(kinds):
+            if not kind:
+                continue
+            gradients, parameter, group = self._slots[index]
+            if (key := id(parameter)) not in gradients:
+                gradients[key] = self._zeros[index] if index in self._zeros else torch.zeros_like(parameter)
+            if kind > self._size:
+                own = gradients[key]
+                gradients[key] = (own if own.is_sparse else own.to_sparse(1)) / self._size
+                dist.all_reduce(gradients[key], group=group)
+            else:
+                dense.setdefault((parameter.device, parameter.dtype, group), []).append(gradients[key])
+        for (place, dtype, group), tensors in dense.items():
+            bucket = self._buckets[place, dtype]
+            for batch in _batches(tensors, len(bucket)):
+                counts = [tensor.numel() for tensor in batch]
+                flat = bucket[: sum(counts)]
+                views = [part.view(like.shape) for part, like in zip(flat.split(counts), batch, strict=True)]
+                foreach.copy_(views, batch)
+                dist.all_reduce(flat.div_(self._size), group=group)
+                foreach.copy_(batch, views)
+        self._zeros, self._buckets = {}, {}
+
+
+def _batches(tensors: list[Tensor], room: int) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    used = 0
+    for tensor in tensors:
+        if used + tensor.numel() > room:
+            yield batch
+            batch, used = [], 0
+        batch.append(tensor)
+        used += tensor.numel()
+    yield batch
+
+
+Norm = Callable[[Gradients], Tensor]
+
+
+@dataclass(slots=True)
+class Meeting:
+    team: Team
+    buffers_of: Sequence[Any]
+    """The wrappers whose buffers are broadcast along with the gradients."""
+    is_last: bool
+    """Whether the ranks go back to the user's loop after it."""
+
+    def average(
+        self,
+        updates: Sequence[Update],
+        sums: Mapping[Engine, Gradients],
+        more: Sequence[Tensor],
+        commit: Callable[[], None] | None,
+    ) -> tuple[dict[Engine, Tensor], list[float]]:
+        """Average the gradients in place. Returns their norms, and numbers that are the same on every rank.
+
+        The numbers are one for each optimizer, which is finite if its norm is, and then the means of `more`. They
+        travel with the first header, before the gradients do. That works because a mean's norm is finite if every
+        rank's norm is, and it saves a wait for the device.
+        """
+        average = self.team.prepare([(engine.parameters, found) for engine, found in sums.items()])
+        values = [*self._squares(sums, gradients.norm), *(each.double() / self.team.size for each in more)]
+        vector = gradients.gather(values) if values else None
+        if commit is not None:
+            commit()
+        subject = ", ".join(f"{u.name!r} after {u.engines[0].ledger.count} held" for u in updates)
+        totals = self.team.agree(subject or "no loss", vector, average.kinds)
+        self.team.average(average, totals[len(values) :], self.buffers_of)
+        for found in sums.values():
+            gradients.coalesce(found)
+        norms, numbers = self._norms(sums, gradients.norm, totals)
+        return norms, numbers + totals[2 * len(sums) : len(values)]
+
+    def wide_norms(self, sums: Mapping[Engine, Gradients]) -> tuple[dict[Engine, Tensor], list[float]]:
+        """The same norms and numbers again, for gradients whose squares overflow."""
+        totals = self.team.agree("a second look", gradients.gather(self._squares(sums, gradients.wide_norm)))
+        self.team.next = Next.NOTHING
+        return self._norms(sums, gradients.wide_norm, totals)
+
+    def _squares(self, sums: Mapping[Engine, Gradients], norm: Norm) -> list[Tensor]:
+        """For each optimizer, this rank's share of the squared norm of what is averaged, and of the rest."""
+        squares = []
+        for found in sums.values():
+            averaged, own = self.team.divide(found)
+            shares = [norm(part).double().square() / copies for copies, part in own.items()]
+            rest = gradients.gather(shares).sum() if shares else torch.zeros((), dtype=torch.float64)
+            squares += [norm(averaged).double().square() / self.team.size, rest]
+        return squares
+
+    def _norms(
+        self, sums: Mapping[Engine, Gradients], norm: Norm, totals: Sequence[float]
+    ) -> tuple[dict[Engine, Tensor], list[float]]:
+        norms, numbers = {}, []
+        for (engine, found), bound, rest in zip(sums.items(), totals[::2], totals[1::2], strict=False):
+            numbers.append(bound + rest)
+            norms[engine] = norm(self.team.divide(found)[0])
+            if rest:
+                like = next(iter(engine.parameters.values()))
+                other = torch.full((), math.sqrt(rest), dtype=torch.float64, device=like.device)
+                wide = torch.promote_types(like.dtype.to_real(), torch.float32)
+                norms[engine] = gradients.joint_norm([norms[engine].double(), other]).to(wide)
+        return norms, numbers
+
+    def agree_to_step(self) -> None:
+        """Clipping and hooks can fail too, so the ranks meet once more after all of that."""
+        self.team.agree("the step")
+        self.end()
+
+    def end(self) -> None:
+        self.team.next = Next.LEAVE if self.is_last else Next.USER_CODE

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import UsageError
-from safetrain._step.engines import Engine
+from safetrain._step.optimizers import Engine
 
 # A gradient that overflows at a scale this small isn't overflowing because of the scale.
 FLOOR = 2.0**-10

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain._errors import UsageError
-from safetrain._step.engines import Engine, engine_for
+from safetrain._step.optimizers import Engine, engine_for
 
 Loss: TypeAlias = Tensor | Callable[[], Tensor | None] | None
 Given: TypeAlias = tuple[Loss, Optimizer | Sequence[Optimizer]]

@@ -19,7 +19,7 @@ from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.gradients import Gradients
-from safetrain._step.ledger import Ledger, parameters_of
+from safetrain._step.optimizers import Ledger, parameters_of
 from safetrain._torch.trainer import without_gradient_hooks
 from safetrain.lightning._base import Step
 from safetrain.lightning._once import Progress

@@ -13,7 +13,7 @@ from safetrain._guards.mode import mode_guard
 from safetrain._guards.mode_watch import ModeWatch, Place
 from safetrain._guards.placement import Device, check_devices
 from safetrain._guards.range import range_guard
-from safetrain._step.ledger import parameters_of
+from safetrain._step.optimizers import parameters_of
 from safetrain.lightning._base import STEPS, TRAINING, Layer, Step, listed, resolve
 from safetrain.lightning._oom import OOMGuard
 

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safetrain._errors import UsageError
 from safetrain._memory.guard import Guarded
+from safetrain._step.gan_step import gan_step
 from safetrain._step.report import StepReport
-from safetrain._step.step import gan_step
 from safetrain._step.updates import NonFinite, read_options
 from safetrain._torch import parallel
 from safetrain._torch import trainer as internals

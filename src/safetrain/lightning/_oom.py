@@ -17,7 +17,7 @@ from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
 from safetrain._memory.options import Rung, Shrink, check_function, read_options
 from safetrain._memory.watch import Watch
-from safetrain._step.engines import runs_backward_itself
+from safetrain._step.optimizers import runs_backward_itself
 from safetrain._torch import trainer as internals
 from safetrain.lightning._automatic import Backward
 from safetrain.lightning._base import FORMAT, STEPS, TRAINING, Layer, Step, current, listed, resolve

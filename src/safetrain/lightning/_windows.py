@@ -10,7 +10,7 @@ from torch import Tensor
 from safetrain._errors import UsageError
 from safetrain._step import scaling
 from safetrain._step.gradients import whole
-from safetrain._step.ledger import LEDGERS, Ledger, parameters_of
+from safetrain._step.optimizers import LEDGERS, Ledger, parameters_of
 
 log = logging.getLogger("safetrain")
 

@@ -13,15 +13,15 @@ from torch import Tensor
 from safetrain._errors import UnsupportedError
 from safetrain._explain.notes import annotate
 from safetrain._step import gradients, piece, ranks
-from safetrain._step.advice import advise, discard_gradients
 from safetrain._step.apply import Phase
-from safetrain._step.engines import Engine
-from safetrain._step.meeting import Meeting
+from safetrain._step.backward import Retention
+from safetrain._step.checks import advise, check_graph, check_loss, discard_gradients
+from safetrain._step.gradients import Tally
+from safetrain._step.graph import Route
+from safetrain._step.optimizers import Engine
+from safetrain._step.ranks import Meeting
 from safetrain._step.report import StepReport, extend
-from safetrain._step.retention import Retention
-from safetrain._step.route import Route, check_loss
 from safetrain._step.scaling import scaling_for
-from safetrain._step.tally import Tally
 from safetrain._step.updates import Given, NonFinite, Options, Update, read_options, read_updates
 from safetrain._torch import parallel
 from safetrain._torch.foreach import in_autocast, uncompiled
@@ -116,7 +116,7 @@ class _Call:
             return
 
         for route in routes:
-            route.check()
+            check_graph(route)
         for update in updates:
             discard_gradients(update.engines)
         if routes:
