@@ -21,7 +21,7 @@ from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
 from safetrain._memory.torch_calls import is_dense
 from safetrain._step import scaling
 from safetrain._step.gradients import local
-from safetrain._step.optimizers import LEDGERS, parameters_of
+from safetrain._step.optimizers import RECORDS, parameters_of
 
 
 class Backup:
@@ -46,10 +46,10 @@ class Backup:
             undo.callback(self._snapshot.restore)
             undo.callback(python_state.restore, scope.reach, queues_too=True)
             undo.callback(_put_back, scaling.POSTPONED, dict(scaling.POSTPONED))
-            undo.callback(_put_back, LEDGERS, dict(LEDGERS))
-            for ledger in LEDGERS.values():
-                for name in (field.name for field in fields(ledger)):
-                    undo.callback(setattr, ledger, name, copy.copy(getattr(ledger, name)))
+            undo.callback(_put_back, RECORDS, dict(RECORDS))
+            for record in RECORDS.values():
+                for name in (field.name for field in fields(record)):
+                    undo.callback(setattr, record, name, copy.copy(getattr(record, name)))
             call.history.on_scaler = self._before_scaling
             yield self
 

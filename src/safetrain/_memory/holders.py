@@ -21,7 +21,7 @@ from safetrain._memory.limits.cap import describe_memory
 from safetrain._memory.torch_calls import is_dense
 from safetrain._sizes import format_size
 from safetrain._step.gradients import local
-from safetrain._step.optimizers import LEDGERS
+from safetrain._step.optimizers import RECORDS
 from safetrain._torch import nodes
 from safetrain._where import user_frames
 
@@ -117,10 +117,10 @@ def take_census(
         for path, parameter in network.named_parameters():
             census.layers[id(parameter)] = ".".join([name, *path.split(".")[:-1][:2]])
     weights = [t for _, network in networks for t in (*network.parameters(), *network.buffers())]
-    optimizers = [*(thing for _, thing in found if isinstance(thing, Optimizer)), *LEDGERS]
+    optimizers = [*(thing for _, thing in found if isinstance(thing, Optimizer)), *RECORDS]
     census.sizes["weights"] = size(weights)
     census.sizes["gradients"] = size(t.grad for t in weights if t.is_leaf)
-    census.sizes["gradients"] += size(g for ledger in LEDGERS.values() for g in ledger.window.values())
+    census.sizes["gradients"] += size(g for record in RECORDS.values() for g in record.window.values())
     census.sizes["optimizer state"] = size(trees.tensors([list(each.state.values()) for each in optimizers]))
     census.sizes["the batch"] = size(batch)
     visited: set[nodes.Node] = set()

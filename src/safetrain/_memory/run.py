@@ -23,10 +23,10 @@ from safetrain._memory.torch_calls import is_dense
 from safetrain._memory.weights import OldWeights
 from safetrain._shortage import is_out_of_memory
 from safetrain._step import piece
-from safetrain._step.gradients import Tally
+from safetrain._step.gradients import GradientSum
 from safetrain._step.graph import Graph
 from safetrain._step.optimizers import parameters_of
-from safetrain._step.ranks import Team
+from safetrain._step.ranks import RankGroup
 from safetrain._step.report import StepReport
 from safetrain._threads import BEFORE_BACKWARD, calling_thread
 from safetrain._torch import optimizers
@@ -72,7 +72,7 @@ class Round:
     may_ask: bool = False
     probes: str | None = None
     """The loss that this round only goes to look at."""
-    tally: Tally = field(default_factory=Tally)
+    tally: GradientSum = field(default_factory=GradientSum)
     stops_at_phase: bool = False
     """The code after the last phase uses the new weights, so it has to wait for a round of its own."""
 
@@ -212,13 +212,13 @@ class Run:
 
     # ---- What gan_step calls
 
-    def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
+    def begin(self, team: RankGroup | None, names: Sequence[str] = ()) -> StepReport | None:
         work, phase = self._work, self.phase
         work.team = team or work.team
         if phase > self._live:
             if not self._alone:
                 raise NextRound
-            self.tally = Tally()
+            self.tally = GradientSum()
         if self._first and phase >= self._live:
             work.names[phase:] = [names]
         elif work.names[phase : phase + 1] != [names]:

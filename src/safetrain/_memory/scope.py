@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from safetrain._memory import trees
 from safetrain._memory.reach import Path, Reach, attribute, prefixes
 from safetrain._memory.torch_calls import is_dense
-from safetrain._step.optimizers import LEDGERS, parameters_of
+from safetrain._step.optimizers import RECORDS, parameters_of
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Scope:
         return attribute(self.reach.places[id(layer)], name)
 
     def optimizers(self) -> Iterable[Optimizer]:
-        return {*self.reach.optimizers, *LEDGERS}
+        return {*self.reach.optimizers, *RECORDS}
 
     def trained(self) -> set[int]:
         return {key for optimizer in self.optimizers() for key in parameters_of(optimizer)}
@@ -173,5 +173,5 @@ def _is_better_walked(thing: Any) -> bool:
     if isinstance(thing, nn.Module):
         return any(parameter.requires_grad for parameter in thing.parameters())
     saved = {tensor.data_ptr() for tensor in trees.tensors(thing.state_dict()) if is_dense(tensor)}
-    weights = (p for optimizer in list(LEDGERS) for p in parameters_of(optimizer).values()) if saved else ()
+    weights = (p for optimizer in list(RECORDS) for p in parameters_of(optimizer).values()) if saved else ()
     return any(is_dense(weight) and weight.data_ptr() in saved for weight in weights)

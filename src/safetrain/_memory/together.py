@@ -31,7 +31,7 @@ class Together:
         self.obstacle: str | None = None
         """Why one rank can't retry alone."""
         self._trains: bool | None = None
-        self._team: ranks.Team | None = None
+        self._team: ranks.RankGroup | None = None
         self._count: int | None = None
         """The collectives that are accounted for, while they are being counted."""
         self._spoke = False
@@ -40,7 +40,7 @@ class Together:
         self._team = self._count = None
         if self.obstacle is None and ranks.in_a_group():
             try:
-                self._team = ranks.team_for({id(p): p for network in networks for p in network.parameters()})
+                self._team = ranks.group_for({id(p): p for network in networks for p in network.parameters()})
             except UnsupportedError:
                 self._block("its wrapper or a DDP option communicates where the guard can't stop it")
             if self._team is not None and self._team.shards:

@@ -41,7 +41,7 @@ from safetrain._memory.streams import Streams
 from safetrain._memory.watch import Watch
 from safetrain._memory.weights import OldWeights
 from safetrain._step import gradients
-from safetrain._step.ranks import Team
+from safetrain._step.ranks import RankGroup
 from safetrain._step.report import StepReport
 from safetrain._torch import nodes
 from safetrain._torch.scalers import Stages
@@ -103,7 +103,7 @@ class Work:
     names: list[Sequence[str]] = field(default_factory=list)
     """The updates of each phase that has begun. Every run must have the same."""
     entries: list[Snapshot] = field(default_factory=list)
-    team: Team | None = None
+    team: RankGroup | None = None
     committed: bool = False
     """gan_step, or an optimizer that the function steps itself, is changing weights right now."""
     own_steps: int = 0

@@ -15,32 +15,32 @@ from torch.autograd.graph import GradientEdge
 from safetrain._errors import FreedGraphError, LostGradientError, ModeError, SafeTrainError
 from safetrain._step.checks import stale_error, steps_after, unreachable_error
 from safetrain._step.gradients import separate
-from safetrain._step.graph import INSIDE, Graph, Route
-from safetrain._step.optimizers import LEDGERS, parameters_of
+from safetrain._step.graph import INSIDE, Graph, LossGraph
+from safetrain._step.optimizers import RECORDS, parameters_of
 from safetrain._step.updates import Update
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Leaf, Node
 
 
 def backward(
-    route: Route, seed: Tensor | None, onto: dict[int, Tensor], *, retain: bool
+    graph: LossGraph, seed: Tensor | None, onto: dict[int, Tensor], *, retain: bool
 ) -> dict[int, Tensor]:
     """The gradient of each parameter that gets one, by id, added to `onto`. `.grad` is None before and after."""
-    update = route.update
+    update = graph.update
     while onto:
         key, held = onto.popitem()
         update.parameters[key].grad = held
     # Named even if they are all the leaves: mode_guard takes that to mean that their gradients will be used.
-    inputs: tuple[Any, ...] = tuple(map(nodes.variable, route.reached.values()))
-    if route.hidden:
-        inputs += tuple(GradientEdge(node, 0) for node in route.suspects())
-    run = partial(torch.autograd.backward, route.loss, seed, retain_graph=retain, inputs=inputs)
+    inputs: tuple[Any, ...] = tuple(map(nodes.variable, graph.reached.values()))
+    if graph.checkpoints:
+        inputs += tuple(GradientEdge(node, 0) for node in graph.own_checkpoints())
+    run = partial(torch.autograd.backward, graph.loss, seed, retain_graph=retain, inputs=inputs)
     try:
-        if route.hidden:
-            with Containment(update, route.graph).around(route.hidden):
-                update.engines[0].backward(route.loss, run)
+        if graph.checkpoints:
+            with ReentrantBackward(update, graph).around(graph.checkpoints):
+                update.adapters[0].backward(graph.loss, run)
         else:
-            update.engines[0].backward(route.loss, run)
+            update.adapters[0].backward(graph.loss, run)
     except RuntimeError as error:
         if (ours := _translate(update.name, error)) is None:
             raise
@@ -51,21 +51,21 @@ def backward(
         if (gradient := parameter.grad) is not None:
             gradients[key] = gradient
             parameter.grad = None
-    if len(gradients) != len(route.reached) or route.hidden:
-        _check_delivery(route, gradients)
+    if len(gradients) != len(graph.reached) or graph.checkpoints:
+        _check_delivery(graph, gradients)
     separate(gradients)
     return gradients
 
 
-def _check_delivery(route: Route, gradients: Mapping[int, Tensor]) -> None:
-    if not gradients and not route.reached:
-        raise unreachable_error(route)
+def _check_delivery(graph: LossGraph, gradients: Mapping[int, Tensor]) -> None:
+    if not gradients and not graph.reached:
+        raise unreachable_error(graph)
     # Some may rightly get none: a penalty on D's gradient is joined to biases that it doesn't depend on.
-    missing = [route.update.parameters[key] for key in route.reached if key not in gradients]
+    missing = [graph.update.parameters[key] for key in graph.reached if key not in gradients]
     lost = [parameter for parameter in missing if not gradients or nodes.steps_in_backward(parameter)]
     if lost:
         raise LostGradientError(
-            f"{route.update.name!r}: the loss depends on {len(lost)} of its parameters that the backward pass "
+            f"{graph.update.name!r}: the loss depends on {len(lost)} of its parameters that the backward pass "
             f"left without a gradient; the first has shape {tuple(lost[0].shape)}. A hook took it, or a "
             "custom autograd Function returned None for it. Remove hooks that step or clear gradients in "
             "backward, and use checkpoint(..., use_reentrant=False) in place of a hand-written checkpoint."
@@ -92,86 +92,85 @@ def _translate(name: str, error: RuntimeError) -> SafeTrainError | None:
     return None
 
 
-class Retention:
+class RetainedNodes:
     """What one call's backward passes ran through and haven't freed."""
 
-    __slots__ = ("_kept", "_retained")
+    __slots__ = ("_kept", "_unfreed")
 
     def __init__(self) -> None:
-        self._retained: set[Node] = set()
+        self._unfreed: set[Node] = set()
         self._kept: set[Node] = set()
 
-    def _keep(self, routes: Sequence[Route], later: Collection[int]) -> set[Node]:
+    def _keep(self, graphs: Sequence[LossGraph], later: Collection[int]) -> set[Node]:
         """What this phase and those before it leave for later ones."""
-        self._kept = self._kept | _for_later_phases(routes, later) if later else set()
+        self._kept = self._kept | _for_later_phases(graphs, later) if later else set()
         return self._kept
 
     def differentiate(
         self,
-        routes: Sequence[Route],
-        seeds: dict[Route, Tensor | None],
-        so_far: Callable[[Route], dict[int, Tensor]],
+        graphs: Sequence[LossGraph],
+        seeds: dict[LossGraph, Tensor | None],
+        so_far: Callable[[LossGraph], dict[int, Tensor]],
         later: Collection[int],
-    ) -> Iterator[tuple[Route, dict[int, Tensor]]]:
-        """Each route's gradients. `later` has the ids of the parameters that only later phases step."""
-        kept = self._keep(routes, later)
-        overlapping = len(routes) > 1 and _overlap(routes)
+    ) -> Iterator[tuple[LossGraph, dict[int, Tensor]]]:
+        """Each loss's gradients. `later` has the ids of the parameters that only later phases step."""
+        kept = self._keep(graphs, later)
+        overlapping = len(graphs) > 1 and _overlap(graphs)
         if overlapping:
             # The largest goes last, so that torch frees it as it runs.
-            routes = sorted(routes, key=lambda route: len(route.needed()))
-        for index, route in enumerate(routes):
-            wanted = kept.union(*(other.needed() for other in routes[index + 1 :])) if overlapping else kept
-            again = wanted & route.needed() if wanted else wanted
+            graphs = sorted(graphs, key=lambda graph: len(graph.needed()))
+        for index, graph in enumerate(graphs):
+            wanted = kept.union(*(other.needed() for other in graphs[index + 1 :])) if overlapping else kept
+            again = wanted & graph.needed() if wanted else wanted
             # A reentrant checkpoint has to run to show whether it was needed.
-            if not route.hidden and not any(map(nodes.holds_state, again)):
-                yield route, backward(route, seeds[route], so_far(route), retain=False)
+            if not graph.checkpoints and not any(map(nodes.holds_state, again)):
+                yield graph, backward(graph, seeds[graph], so_far(graph), retain=False)
                 continue
             try:
-                with nodes.retainable(route.needed().intersection(route.graph.custom), again):
-                    gradients = backward(route, seeds[route], so_far(route), retain=True)
+                with nodes.retainable(graph.needed().intersection(graph.custom), again):
+                    gradients = backward(graph, seeds[graph], so_far(graph), retain=True)
             finally:
-                self._retained |= route.needed()
+                self._unfreed |= graph.needed()
             self.release(but=wanted)
-            yield route, gradients
+            yield graph, gradients
         self.release(but=kept)
 
-    def pass_over(self, routes: Sequence[Route], later: Collection[int]) -> None:
+    def free_without_backward(self, graphs: Sequence[LossGraph], later: Collection[int]) -> None:
         """Free what `differentiate` would have."""
-        for route in routes:
-            self._retained |= route.graph.above(route.reached.values())
-        self.release(but=self._keep(routes, later))
+        for graph in graphs:
+            self._unfreed |= graph.above(graph.reached.values())
+        self.release(but=self._keep(graphs, later))
 
     def release(self, but: Collection[Node] = ()) -> None:
-        if self._retained:
-            spent = self._retained.difference(but)
-            self._retained -= spent
+        if self._unfreed:
+            spent = self._unfreed.difference(but)
+            self._unfreed -= spent
             nodes.release(spent)
 
 
-def _overlap(routes: Sequence[Route]) -> bool:
+def _overlap(graphs: Sequence[LossGraph]) -> bool:
     seen: set[Node] = set()
-    for route in routes:
-        if any(type(node) is not Leaf for node in seen.intersection(route.graph.edges)):
+    for graph in graphs:
+        if any(type(node) is not Leaf for node in seen.intersection(graph.edges)):
             return True
-        seen.update(route.graph.edges)
+        seen.update(graph.edges)
     return False
 
 
-def _for_later_phases(routes: Sequence[Route], later: Collection[int]) -> set[Node]:
+def _for_later_phases(graphs: Sequence[LossGraph], later: Collection[int]) -> set[Node]:
     """The nodes that a callable's loss could still run through: a shared decoder, say.
 
     Layers that this phase steps will be stale, so the discriminator's pass over an undetached fake isn't kept.
     """
     kept: set[Node] = set()
-    for route in routes:
-        graph = route.graph
+    for graph in graphs:
         if starts := graph.leaves_of(later):
-            stepped = graph.layers({key for other in routes for key in other.update.parameters})
+            stepped = graph.layers({key for other in graphs for key in other.update.parameters})
             kept |= graph.above(starts, lambda node: node not in stepped)  # noqa: B023
     return kept
 
 
-class Containment:
+class ReentrantBackward:
     """A checkpoint's inner backward pass gives gradients to all its parameters. This undoes the foreign ones."""
 
     def __init__(self, update: Update, graph: Graph) -> None:
@@ -186,7 +185,7 @@ class Containment:
         originals = {node: node.run_function for node in checkpoints if hasattr(node, "run_function")}
         try:
             # For hand-written checkpoints, which can't be looked into.
-            for optimizer in list(LEDGERS):
+            for optimizer in list(RECORDS):
                 self._set_aside(parameters_of(optimizer))
             for node, function in originals.items():
                 node.run_function = functools.partial(self._run, function, node)

@@ -16,8 +16,8 @@ from safetrain._errors import (
     SharedParameterWarning,
     StaleGraphError,
 )
-from safetrain._step.graph import Graph, Route, describe_term, parameters_in, terms_of
-from safetrain._step.optimizers import LEDGERS, Engine, Ledger, parameters_of, steps_since
+from safetrain._step.graph import Graph, LossGraph, describe_term, parameters_in, terms_of
+from safetrain._step.optimizers import RECORDS, OptimizerAdapter, OptimizerRecord, parameters_of, steps_since
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Node
 
@@ -42,26 +42,26 @@ def check_loss(name: str, loss: object) -> Tensor:
     return loss
 
 
-def check_graph(route: Route) -> None:
-    if not route.reached and not route.suspects():
-        raise unreachable_error(route)
-    own = route.update.parameters
-    for key in route.reached:
+def check_graph(graph: LossGraph) -> None:
+    if not graph.reached and not graph.own_checkpoints():
+        raise unreachable_error(graph)
+    own = graph.update.parameters
+    for key in graph.reached:
         if not own[key].requires_grad:
             raise LostGradientError(
-                f"{route.update.name!r}: a parameter of shape {tuple(own[key].shape)} was frozen after the forward "
+                f"{graph.update.name!r}: a parameter of shape {tuple(own[key].shape)} was frozen after the forward "
                 "pass, so it would get no gradient from this loss. gan_step needs no freezing: remove that "
                 "requires_grad_(False). To leave a layer out of training, freeze it before the forward pass."
             )
-    check_fresh(route.update.name, route.graph, route.needed)
+    check_fresh(graph.update.name, graph, graph.needed)
 
 
-def unreachable_error(route: Route) -> LossError:
-    update = route.update
+def unreachable_error(graph: LossGraph) -> LossError:
+    update = graph.update
     others = [
-        repr(ledger.name)
-        for optimizer, ledger in LEDGERS.items()
-        if not route.graph.leaves.keys().isdisjoint(parameters_of(optimizer))
+        repr(record.name)
+        for optimizer, record in RECORDS.items()
+        if not graph.leaves.keys().isdisjoint(parameters_of(optimizer))
     ]
     if not any(parameter.requires_grad for parameter in update.parameters.values()):
         cause = "They are all frozen: call requires_grad_(True) on the network before its forward pass."
@@ -161,126 +161,126 @@ def _reruns_frozen_weights(
 _SHAPES_REMEMBERED = 256
 
 
-def discard_gradients(engines: Sequence[Engine]) -> None:
+def discard_gradients(adapters: Sequence[OptimizerAdapter]) -> None:
     """Set every `.grad` to None, with a warning if it can only have come from a stray backward pass."""
-    for engine in engines:
+    for adapter in adapters:
         leftovers = 0
-        for parameter in engine.parameters.values():
+        for parameter in adapter.parameters.values():
             if parameter.grad is not None:
                 parameter.grad = None
                 leftovers += 1
-        if leftovers and engine.ledger.has_stepped:
-            engine.ledger.warn_once(
+        if leftovers and adapter.record.has_stepped:
+            adapter.record.warn_once(
                 LeftoverGradientWarning,
                 None,
-                f"{engine.ledger.name!r}: {leftovers} of its parameters hold a gradient from a backward() "
+                f"{adapter.record.name!r}: {leftovers} of its parameters hold a gradient from a backward() "
                 "outside gan_step. It is discarded. Remove that call, and add its loss to this update's if it "
                 "was meant to count.",
             )
 
 
-def advise(routes: Sequence[Route], later: Set[int]) -> None:
+def warn_about(graphs: Sequence[LossGraph], later: Set[int]) -> None:
     """Look for the other warnings, unless these updates have had graphs of these shapes before.
 
     `later` has the ids of the parameters that only the call's later phases step.
     """
     shape = 0
-    for route in routes:
-        shape = hash(
-            (shape, route.update.name, *route.update.parameters, *route.graph.leaves, route.graph.shape)
-        )
-    ledger = routes[0].update.engines[0].ledger
-    if shape in ledger.shapes:
+    for graph in graphs:
+        shape = hash((shape, graph.update.name, *graph.update.parameters, *graph.leaves, graph.shape))
+    record = graphs[0].update.adapters[0].record
+    if shape in record.shapes:
         return
-    _shared_parameters(routes)
-    _dead_terms(routes)
-    if _chained_generators(routes, later):
-        if len(ledger.shapes) >= _SHAPES_REMEMBERED:
-            ledger.shapes.clear()
-        ledger.shapes.add(shape)
+    _shared_parameters(graphs)
+    _dead_terms(graphs)
+    if _chained_generators(graphs, later):
+        if len(record.shapes) >= _SHAPES_REMEMBERED:
+            record.shapes.clear()
+        record.shapes.add(shape)
 
 
-def _shared_parameters(routes: Sequence[Route]) -> None:
-    engines = {engine: route.update.name for route in routes for engine in route.update.engines}
-    for one, other in itertools.combinations(engines, 2):
+def _shared_parameters(graphs: Sequence[LossGraph]) -> None:
+    adapters = {adapter: graph.update.name for graph in graphs for adapter in graph.update.adapters}
+    for one, other in itertools.combinations(adapters, 2):
         if shared := [p for key, p in one.parameters.items() if key in other.parameters and p.requires_grad]:
-            names = " and ".join(dict.fromkeys((repr(engines[one]), repr(engines[other]))))
-            one.ledger.warn_once(
+            names = " and ".join(dict.fromkeys((repr(adapters[one]), repr(adapters[other]))))
+            one.record.warn_once(
                 SharedParameterWarning,
-                other.ledger,
+                other.record,
                 f"Two optimizers of {names} share {len(shared)} parameters, which step twice in this phase; the "
                 f"first has shape {tuple(shared[0].shape)}. Give each parameter to one optimizer, and list that "
                 "optimizer in every update that should train it: name=(loss, [opt_a, opt_b]).",
             )
 
 
-def _dead_terms(routes: Sequence[Route]) -> None:
-    terms = {route: terms_of(route.graph) for route in routes}
-    live = {route: route.needed().intersection(terms[route]) for route in routes}
-    for route in routes:
-        update = route.update
+def _dead_terms(graphs: Sequence[LossGraph]) -> None:
+    terms = {graph: terms_of(graph) for graph in graphs}
+    live = {graph: graph.needed().intersection(terms[graph]) for graph in graphs}
+    for graph in graphs:
+        update = graph.update
         # In a zero-sum game, G=(-d_loss, opt_g), a term that is dead for one player trains the other.
-        players = (other for other in routes if not live[route].isdisjoint(terms[other]))
+        players = (other for other in graphs if not live[graph].isdisjoint(terms[other]))
         alive = set().union(*map(live.__getitem__, players))
-        for place, term in enumerate(terms[route]):
+        for place, term in enumerate(terms[graph]):
             if term not in alive:
-                update.engines[0].ledger.warn_once(
+                update.adapters[0].record.warn_once(
                     DeadTermWarning,
                     (update.name, place, type(term).__name__),
-                    f"{update.name!r}: term {place + 1} of the {len(terms[route])} in this loss (it ends in "
+                    f"{update.name!r}: term {place + 1} of the {len(terms[graph])} in this loss (it ends in "
                     f"{describe_term(term)}) reaches none of the update's parameters, so it trains nothing. Remove "
                     "the detach() on its way, or list the optimizer that it is for. If it is only there to be "
                     "reported, detach() the term itself.",
                 )
 
 
-def _chained_generators(routes: Sequence[Route], later: Set[int]) -> bool:
+def _chained_generators(graphs: Sequence[LossGraph], later: Set[int]) -> bool:
     """Warn of `earlier -> this update -> a discriminator`. False if that can only be judged on a later call.
 
     A discriminator's loss also depends on an earlier network. But it ends at its own layers, and other losses
     pass through those.
     """
-    owners = {ledger: parameters_of(optimizer).keys() for optimizer, ledger in LEDGERS.items()}
-    flows = {route: _flows(route.graph, owners) for route in routes}
-    new = {route for route in routes if not route.update.engines[0].ledger.examined}
-    for route, flow in flows.items():
-        own = {engine.ledger for engine in route.update.engines}
-        for ledger in own:
-            ledger.examined = True
+    owners = {record: parameters_of(optimizer).keys() for optimizer, record in RECORDS.items()}
+    flows = {graph: _flows(graph, owners) for graph in graphs}
+    new = {graph for graph in graphs if not graph.update.adapters[0].record.examined}
+    for graph, flow in flows.items():
+        own = {adapter.record for adapter in graph.update.adapters}
+        for record in own:
+            record.examined = True
         for source, sink in flow:
             if source in own and sink not in own:
                 sink.passed_through = True
 
     settled = True
-    for route, flow in flows.items():
-        update = route.update
-        own = {engine.ledger for engine in update.engines}
-        if any(ledger.passed_through for ledger in own):
+    for graph, flow in flows.items():
+        update = graph.update
+        own = {adapter.record for adapter in update.adapters}
+        if any(record.passed_through for record in own):
             continue
         judges = {sink for source, sink in flow if source in own} - own
         earlier = {source for source, sink in flow if sink in own} - own - judges
-        for ledger in sorted(earlier, key=lambda ledger: ledger.name) if judges else ():
+        for record in sorted(earlier, key=lambda record: record.name) if judges else ():
             # Its loss may yet pass through this network, even if it didn't in pretraining.
-            if not ledger.examined or (route in new and not later.isdisjoint(owners[ledger])):
+            if not record.examined or (graph in new and not later.isdisjoint(owners[record])):
                 settled = False
                 continue
-            update.engines[0].ledger.warn_once(
+            update.adapters[0].record.warn_once(
                 ChainedGeneratorWarning,
-                ledger,
-                f"{update.name!r}: this loss depends on the output of {ledger.name!r}, whose optimizer it doesn't "
-                f"list, so {ledger.name!r} learns nothing from it. To train both, list both: "
-                f"{update.name}=(loss, [its optimizer, that of {ledger.name}]). If not, detach() that output.",
+                record,
+                f"{update.name!r}: this loss depends on the output of {record.name!r}, whose optimizer it doesn't "
+                f"list, so {record.name!r} learns nothing from it. To train both, list both: "
+                f"{update.name}=(loss, [its optimizer, that of {record.name}]). If not, detach() that output.",
             )
     return settled
 
 
-def _flows(graph: Graph, owners: Mapping[Ledger, KeysView[int]]) -> set[tuple[Ledger, Ledger]]:
+def _flows(
+    graph: Graph, owners: Mapping[OptimizerRecord, KeysView[int]]
+) -> set[tuple[OptimizerRecord, OptimizerRecord]]:
     """The pairs of optimizers in which the first one's output is an input of the second one's layers."""
-    present = {ledger: keys for ledger, keys in owners.items() if not keys.isdisjoint(graph.leaves)}
+    present = {record: keys for record, keys in owners.items() if not keys.isdisjoint(graph.leaves)}
     if len(present) < 2:
         return set()
-    layers = {ledger: graph.layers(keys) for ledger, keys in present.items()}
-    outputs = {ledger: graph.above(found) for ledger, found in layers.items()}
+    layers = {record: graph.layers(keys) for record, keys in present.items()}
+    outputs = {record: graph.above(found) for record, found in layers.items()}
     return {
         (source, sink)
         for source, sink in itertools.permutations(present, 2)

@@ -12,17 +12,18 @@ from torch import Tensor
 
 from safetrain._errors import UnsupportedError
 from safetrain._explain.notes import annotate
-from safetrain._step import gradients, piece, ranks
+from safetrain._step import gradients, ranks
 from safetrain._step.apply import Phase
-from safetrain._step.backward import Retention
-from safetrain._step.checks import advise, check_graph, check_loss, discard_gradients
-from safetrain._step.gradients import Tally
-from safetrain._step.graph import Route
-from safetrain._step.optimizers import Engine
-from safetrain._step.ranks import Meeting
+from safetrain._step.backward import RetainedNodes
+from safetrain._step.checks import check_graph, check_loss, discard_gradients, warn_about
+from safetrain._step.gradients import GradientSum
+from safetrain._step.graph import LossGraph
+from safetrain._step.optimizers import OptimizerAdapter
+from safetrain._step.piece import current as current_piece
+from safetrain._step.ranks import PhaseSync
 from safetrain._step.report import StepReport, extend
 from safetrain._step.scaling import scaling_for
-from safetrain._step.updates import Given, NonFinite, Options, Update, read_options, read_updates
+from safetrain._step.updates import NonFinite, StepOptions, Update, UpdateArgument, read_options, read_updates
 from safetrain._torch import parallel
 from safetrain._torch.foreach import in_autocast, uncompiled
 
@@ -32,14 +33,14 @@ if TYPE_CHECKING:
 
 @uncompiled
 def gan_step(
-    updates: Mapping[str, Given] | None = None,
+    updates: Mapping[str, UpdateArgument] | None = None,
     /,
     *misplaced: Never,
     accumulate: int = 1,
     clip_norm: float | Mapping[str, float | None] | None = None,
     scaler: GradScaler | None = None,
     nonfinite: NonFinite = "skip",
-    **named: Given,
+    **named: UpdateArgument,
 ) -> StepReport:
     """Give each loss's gradient to its own optimizers, and step them. Replaces zero_grad, backward and step.
 
@@ -58,9 +59,9 @@ def gan_step(
     Raises:
         SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.
     """
-    phases, engines = read_updates(updates, misplaced, named)
+    phases, adapters = read_updates(updates, misplaced, named)
     names = (update.name for phase in phases for update in phase)
-    call = _Call(engines, read_options(names, accumulate, clip_norm, nonfinite), scaler)
+    call = _Step(adapters, read_options(names, accumulate, clip_norm, nonfinite), scaler)
     try:
         for index, phase in enumerate(phases):
             call.run(phase, phases[index + 1 :])
@@ -72,132 +73,134 @@ def gan_step(
     return call.report
 
 
-class _Call:
+class _Step:
     """What the phases of one call share."""
 
     __slots__ = (
+        "adapters",
         "distributed",
-        "engines",
         "failed",
+        "group",
         "options",
         "piece",
         "report",
-        "retention",
+        "retained",
         "scaling",
         "stepping",
-        "team",
     )
 
-    def __init__(self, engines: list[Engine], options: Options, scaler: object) -> None:
-        self.engines = engines
+    def __init__(self, adapters: list[OptimizerAdapter], options: StepOptions, scaler: object) -> None:
+        self.adapters = adapters
         self.options = options
-        self.scaling = scaling_for(scaler, engines)
-        self.piece = piece.current.get()
-        self.retention = Retention()
+        self.scaling = scaling_for(scaler, adapters)
+        self.piece = current_piece.get()
+        self.retained = RetainedNodes()
         self.report = StepReport({}, {})
         self.failed = self.stepping = False
         self.distributed = ranks.in_a_group()
-        self.team = ranks.team_for(_parameters(engines)) if self.distributed else None
+        self.group = ranks.group_for(_parameters(adapters)) if self.distributed else None
 
     def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
-        part = self.piece
-        applied = None if part is None else part.begin(self.team, [update.name for update in updates])
-        routes = self._routes(updates)
+        piece = self.piece
+        applied = None if piece is None else piece.begin(self.group, [update.name for update in updates])
+        graphs = self._graphs(updates)
         later: set[int] = set()
         for (waiting,) in rest:
             later.update(waiting.parameters)
-        for route in routes if later else ():
-            later.difference_update(route.update.parameters)
-        if part is not None and applied is not None:
-            part.weigh((route.update.name, route.graph) for route in routes)
-            self.retention.pass_over(routes, later)
+        for graph in graphs if later else ():
+            later.difference_update(graph.update.parameters)
+        if piece is not None and applied is not None:
+            piece.weigh((graph.update.name, graph) for graph in graphs)
+            self.retained.free_without_backward(graphs, later)
             extend(self.report, applied)
-            part.end(applied)
+            piece.end(applied)
             return
 
-        for route in routes:
-            check_graph(route)
+        for graph in graphs:
+            check_graph(graph)
         for update in updates:
-            discard_gradients(update.engines)
-        if routes:
-            advise(routes, later)
-        if part is not None:
-            part.weigh((route.update.name, route.graph) for route in routes)
-        with _without_autocast(routes):
-            tally = Tally() if part is None else part.tally
-            if self.team is not None:
-                self.team.before_backward([route.update.name for route in routes])
+            discard_gradients(update.adapters)
+        if graphs:
+            warn_about(graphs, later)
+        if piece is not None:
+            piece.weigh((graph.update.name, graph) for graph in graphs)
+        with _without_autocast(graphs):
+            sums = GradientSum() if piece is None else piece.tally
+            if self.group is not None:
+                self.group.before_backward([graph.update.name for graph in graphs])
             with self._in_user_code():
-                losses = self._differentiate(routes, later, tally)
-            del routes
-            phase = Phase(updates, tally, self.options)
+                losses = self._differentiate(graphs, later, sums)
+            del graphs
+            phase = Phase(updates, sums, self.options)
             try:
-                if part is None or part.last:
-                    phase.conclude(self.scaling, self._meeting(updates, rest), part)
+                if piece is None or piece.last:
+                    phase.finish(self.scaling, self._sync(updates, rest), piece)
                 else:
                     phase.measure()
             finally:
                 self.stepping = phase.stepping
                 # The phase's own report has the whole batch's losses, and the call's has this piece's.
-                extend(self.report, phase.report if part is None else replace(phase.report, losses=losses))
-        if part is not None:
-            part.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
+                extend(self.report, phase.report if piece is None else replace(phase.report, losses=losses))
+        if piece is not None:
+            piece.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
 
-    def _meeting(self, updates: list[Update], rest: Sequence[list[Update]]) -> Meeting | None:
-        if self.team is None:
+    def _sync(self, updates: list[Update], rest: Sequence[list[Update]]) -> PhaseSync | None:
+        if self.group is None:
             return None
         # DDP broadcasts buffers as a forward pass starts. For the passes inside callables, it is done here instead.
         buffers_of = []
         if rest or callable(updates[0].loss):
             now = {key for update in updates if update.loss is not None for key in update.parameters}
-            buffers_of = self.team.done_with(now, {key for (later,) in rest for key in later.parameters})
-        return Meeting(self.team, buffers_of, is_last=not rest and self.piece is None)
+            buffers_of = self.group.done_with(now, {key for (later,) in rest for key in later.parameters})
+        return PhaseSync(self.group, buffers_of, is_last=not rest and self.piece is None)
 
     def _in_user_code(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.team is None else self.team.in_user_code()
+        return contextlib.nullcontext() if self.group is None else self.group.in_user_code()
 
     def _loss(self, update: Update) -> object:
         if not callable(update.loss):
             return update.loss
-        if self.team is None:
+        if self.group is None:
             return update.loss()
-        with self.team.in_user_code(), parallel.local_forward():
+        with self.group.in_user_code(), parallel.local_forward():
             return update.loss()
 
-    def _routes(self, updates: list[Update]) -> list[Route]:
+    def _graphs(self, updates: list[Update]) -> list[LossGraph]:
         losses = list(map(self._loss, updates))
-        if self.team is not None:  # FSDP's ranks meet before backward, and DDP's after it
-            self.team.next = ranks.Next.NOTHING if self.team.shards else ranks.Next.USER_CODE
+        if self.group is not None:  # FSDP's ranks meet before backward, and DDP's after it
+            self.group.next = ranks.Next.NOTHING if self.group.shards else ranks.Next.USER_CODE
         aliases = ranks.sharded_aliases() if self.distributed else None
         return [
-            Route(update, check_loss(update.name, loss), aliases)
+            LossGraph(update, check_loss(update.name, loss), aliases)
             for update, loss in zip(updates, losses, strict=True)
             if loss is not None
         ]
 
-    def _differentiate(self, routes: list[Route], later: set[int], tally: Tally) -> dict[str, Tensor]:
-        """Add the routes' gradients to the tally, and return their losses as they were given."""
+    def _differentiate(
+        self, graphs: list[LossGraph], later: set[int], sums: GradientSum
+    ) -> dict[str, Tensor]:
+        """Add the losses' gradients to `sums`, and return the losses as they were given."""
         share = 1.0 if self.piece is None else self.piece.share
         losses, seeds = {}, {}
-        for route in routes:
-            losses[route.update.name], seeds[route] = route.value(), self._seed(route.loss, share)
+        for graph in graphs:
+            losses[graph.update.name], seeds[graph] = graph.value(), self._seed(graph.loss, share)
         waits = self.options.accumulate > 1 or not (self.piece is None or self.piece.last)
 
-        def so_far(route: Route) -> gradients.Gradients:
+        def so_far(graph: LossGraph) -> gradients.Gradients:
             """What earlier pieces gave. Backward adds to it in place, so a split holds one set of gradients."""
-            held = {} if self.piece is None else tally.take(route.update)
+            held = {} if self.piece is None else sums.take(graph.update)
             if held and self.scaling is not None:
-                gradients.scale(held, self.scaling.scale(route.loss.device))
+                gradients.scale(held, self.scaling.scale(graph.loss.device))
             return held
 
-        for done, (route, found) in enumerate(self.retention.differentiate(routes, seeds, so_far, later), 1):
-            update = route.update
+        for done, (graph, found) in enumerate(self.retained.differentiate(graphs, seeds, so_far, later), 1):
+            update = graph.update
             # A CUDA graph, which comes as a Python Function, writes its gradients to the same memory every time.
-            if route.graph.custom and (waits or done < len(routes)):
+            if graph.custom and (waits or done < len(graphs)):
                 gradients.copy(found)
             if self.scaling is not None:
-                _unscale(update.name, found, self.scaling.scale(route.loss.device))
-            tally.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
+                _unscale(update.name, found, self.scaling.scale(graph.loss.device))
+            sums.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
         return losses
 
     def _seed(self, loss: Tensor, share: float) -> Tensor | None:
@@ -208,7 +211,7 @@ class _Call:
 
     def fail(self, error: BaseException) -> None:
         self.failed = True
-        for parameter in _parameters(self.engines).values():
+        for parameter in _parameters(self.adapters).values():
             parameter.grad = None
         if isinstance(error, Exception):
             annotate(error)
@@ -220,30 +223,30 @@ class _Call:
             error.add_note(
                 f"Before this, gan_step had stepped {' and '.join(map(repr, self.report.stepped))}."
             )
-        if self.team is not None:
+        if self.group is not None:
             # Under oom_guard the others may have left the call, after which only the guard knows what they do.
             if not (self.stepping and self.piece is not None):
-                self.team.failed_in_step()
+                self.group.failed_in_step()
             if self.piece is None:  # oom_guard may yet recover, and tells them if it can't
-                self.team.give_up(error, stepping=self.stepping)
+                self.group.give_up(error, stepping=self.stepping)
 
     def close(self) -> None:
-        self.retention.release()
+        self.retained.release()
         if self.scaling is None:
             return
         if self.piece is not None and (self.failed or not self.piece.last):
             self.scaling.postpone()  # oom_guard has more runs to make for this batch
         else:
-            self.scaling.update(self.engines, self.options.accumulate, resumes=self.piece is not None)
+            self.scaling.update(self.adapters, self.options.accumulate, resumes=self.piece is not None)
 
 
-def _parameters(engines: list[Engine]) -> dict[int, Tensor]:
-    return {key: parameter for engine in engines for key, parameter in engine.parameters.items()}
+def _parameters(adapters: list[OptimizerAdapter]) -> dict[int, Tensor]:
+    return {key: parameter for adapter in adapters for key, parameter in adapter.parameters.items()}
 
 
-def _without_autocast(routes: list[Route]) -> contextlib.AbstractContextManager[Any]:
+def _without_autocast(graphs: list[LossGraph]) -> contextlib.AbstractContextManager[Any]:
     """A backward pass or an optimizer that runs inside an autocast region would lose precision."""
-    if routes and in_autocast() and torch.amp.is_autocast_available(kind := routes[0].loss.device.type):
+    if graphs and in_autocast() and torch.amp.is_autocast_available(kind := graphs[0].loss.device.type):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 

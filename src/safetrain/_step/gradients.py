@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from safetrain._step.optimizers import Ledger
+from safetrain._step.optimizers import OptimizerRecord
 from safetrain._step.updates import Update
 from safetrain._torch import foreach
 
@@ -52,7 +52,7 @@ def copy(gradients: Gradients) -> None:
         gradients[key] = gradient.clone()
 
 
-def _alike(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
+def _grouped(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
     """Dense tensors with the gradients' values, in lists that one kernel can take."""
     groups: dict[object, list[Tensor]] = {}
     for gradient in gradients:
@@ -72,12 +72,14 @@ def coalesce(gradients: Gradients) -> bool:
 
 
 def scale(gradients: Gradients, factor: Tensor | float) -> None:
-    for group in _alike(gradients.values()):
+    for group in _grouped(gradients.values()):
         parts = [local(gradient) for gradient in group]
-        foreach.multiply_(parts, _beside(factor, parts[0].device) if isinstance(factor, Tensor) else factor)
+        foreach.multiply_(
+            parts, _to_device(factor, parts[0].device) if isinstance(factor, Tensor) else factor
+        )
 
 
-def _beside(scalar: Tensor, device: torch.device) -> Tensor:
+def _to_device(scalar: Tensor, device: torch.device) -> Tensor:
     """A copy to an accelerator needn't be waited for. One to the host must, or it is read before it is there."""
     return scalar.to(device, non_blocking=device.type != "cpu")
 
@@ -111,7 +113,7 @@ def norm(gradients: Gradients) -> Tensor:
         flat = foreach.flatten(values)
         return torch.linalg.vector_norm(flat.float() if flat.dtype in _NARROW else flat)
     parts = []
-    for group in _alike(values):
+    for group in _grouped(values):
         first = group[0]
         wide = torch.float32 if first.dtype in _NARROW else None
         part = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
@@ -133,44 +135,44 @@ def gather(scalars: Sequence[Tensor]) -> Tensor:
     """One vector, on an accelerator if any of them is."""
     if len(set(map(Tensor.get_device, scalars))) > 1:
         device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
-        scalars = [_beside(scalar, device) for scalar in scalars]
+        scalars = [_to_device(scalar, device) for scalar in scalars]
     return foreach.flatten(list(scalars))
 
 
-class Tally:
+class GradientSum:
     __slots__ = ("gradients", "losses")
 
     def __init__(self) -> None:
         self.losses: dict[str, Tensor] = {}
-        self.gradients: dict[Ledger, Gradients] = {}
+        self.gradients: dict[OptimizerRecord, Gradients] = {}
         """Unscaled, for each optimizer that some loss named."""
 
     def add(self, update: Update, loss: Tensor, found: Gradients) -> None:
         self.losses[update.name] = self.losses[update.name] + loss if update.name in self.losses else loss
-        if len(update.engines) == 1:
-            self._add(update.engines[0].ledger, found)
+        if len(update.adapters) == 1:
+            self._add(update.adapters[0].record, found)
             return
         shares = []
         taken: set[int] = set()
-        for engine in update.engines:
-            own = {key: found[key] for key in engine.parameters if key in found}
+        for adapter in update.adapters:
+            own = {key: found[key] for key in adapter.parameters if key in found}
             shares.append({key: value.clone() if key in taken else value for key, value in own.items()})
             taken.update(own)
-        for engine, share in zip(update.engines, shares, strict=True):
-            self._add(engine.ledger, share)
+        for adapter, share in zip(update.adapters, shares, strict=True):
+            self._add(adapter.record, share)
 
     def take(self, update: Update) -> Gradients:
         """Hand over this update's sum so far, unless two of its optimizers each have their own for one parameter."""
-        sums = [self.gradients.get(engine.ledger, {}) for engine in update.engines]
-        if sum(len(engine.parameters) for engine in update.engines) > len(update.parameters):
+        sums = [self.gradients.get(adapter.record, {}) for adapter in update.adapters]
+        if sum(len(adapter.parameters) for adapter in update.adapters) > len(update.parameters):
             return {}
         taken = {key: gradient for found in sums for key, gradient in found.items()}
         for found in sums:
             found.clear()
         return taken
 
-    def _add(self, ledger: Ledger, found: Gradients) -> None:
-        if ledger in self.gradients:
-            add(self.gradients[ledger], found)
+    def _add(self, record: OptimizerRecord, found: Gradients) -> None:
+        if record in self.gradients:
+            add(self.gradients[record], found)
         else:
-            self.gradients[ledger] = found
+            self.gradients[record] = found

@@ -132,18 +132,18 @@ def _is_transparent(node: Node) -> bool:
     return type(node).__name__ in _TRANSPARENT
 
 
-class Route:
+class LossGraph(Graph):
     """A loss, its graph, and the part of that graph that leads to the update's parameters."""
 
-    __slots__ = ("_needed", "graph", "hidden", "loss", "reached", "update")
+    __slots__ = ("_needed", "checkpoints", "loss", "reached", "update")
 
     def __init__(self, update: Update, loss: Tensor, aliases: Mapping[int, int] | None) -> None:
         self.update = update
         self.loss = loss
-        self.graph = graph = Graph((loss,), aliases)
+        super().__init__((loss,), aliases)
         own = update.parameters
-        self.reached = {key: node for key, node in graph.leaves.items() if key in own}
-        self.hidden = list(filter(nodes.code_kept, graph.custom))
+        self.reached = {key: node for key, node in self.leaves.items() if key in own}
+        self.checkpoints = list(filter(nodes.code_kept, self.custom))
         """Reentrant checkpoints, whose parameters only show once they run."""
         self._needed: set[Node] | None = None
 
@@ -152,14 +152,14 @@ class Route:
         value = self.loss.detach().clone()
         return value.reshape(()) if value.dim() else value
 
-    def suspects(self) -> list[Node]:
+    def own_checkpoints(self) -> list[Node]:
         """The reentrant checkpoints that may hold some of the update's parameters."""
-        return [node for node in self.hidden if may_hold(node, self.update.parameters)]
+        return [node for node in self.checkpoints if may_hold(node, self.update.parameters)]
 
     def needed(self) -> set[Node]:
         """The nodes that the backward pass runs. Once it has run, those that it had to."""
-        if self._needed is None or self.hidden:
-            self._needed = self.graph.above([*self.reached.values(), *self.suspects()])
+        if self._needed is None or self.checkpoints:
+            self._needed = self.above([*self.reached.values(), *self.own_checkpoints()])
         return self._needed
 
 
@@ -246,11 +246,11 @@ INSIDE = "safetrain.inside"  # in a checkpoint's metadata once it has run: the i
 def may_hold(checkpoint: Node, parameters: Collection[int]) -> bool:
     inside = checkpoint.metadata.get(INSIDE)
     if inside is None:
-        inside = _declared(checkpoint)
+        inside = _declared_parameters(checkpoint)
     return inside is None or any(key in parameters for key in inside)
 
 
-def _declared(checkpoint: Node) -> set[int] | None:
+def _declared_parameters(checkpoint: Node) -> set[int] | None:
     """What a hand-written checkpoint holds, if it says. Many can run only once, so it can't be run to find out."""
     if nodes.is_torchs_checkpoint(checkpoint):
         return None

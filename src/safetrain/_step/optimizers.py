@@ -22,14 +22,14 @@ from safetrain._torch import frameworks, nodes
 from safetrain._where import warn
 
 # These reduce or shard gradients inside their own backward or step.
-_UNSERVED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")
-_UNSERVED_STRATEGIES = ("DeepSpeed", "XLA")
+_UNSUPPORTED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")
+_UNSUPPORTED_STRATEGIES = ("DeepSpeed", "XLA")
 
 
-class Engine:
+class OptimizerAdapter:
     """One optimizer, for the length of one call."""
 
-    __slots__ = ("ledger", "optimizer", "parameters", "wrapper")
+    __slots__ = ("optimizer", "parameters", "record", "wrapper")
 
     has_hooks = False
 
@@ -37,12 +37,12 @@ class Engine:
         self.wrapper = wrapper
         self.optimizer = optimizer
         self.parameters = parameters_of(optimizer)
-        ledger = LEDGERS.get(optimizer)
-        if ledger is None:
-            _admit(name, optimizer)
-            ledger = LEDGERS[optimizer] = Ledger(name)
-        ledger.name = name
-        self.ledger = ledger
+        record = RECORDS.get(optimizer)
+        if record is None:
+            _check_optimizer(name, optimizer)
+            record = RECORDS[optimizer] = OptimizerRecord(name)
+        record.name = name
+        self.record = record
 
     @property
     def scaler(self) -> Any:
@@ -61,9 +61,9 @@ class Engine:
         """The optimizer was due, and didn't step."""
 
 
-def _admit(name: str, optimizer: Optimizer) -> None:
+def _check_optimizer(name: str, optimizer: Optimizer) -> None:
     kind = type(optimizer)
-    if any(base.__module__.partition(".")[0] in _UNSERVED_PACKAGES for base in kind.__mro__):
+    if any(base.__module__.partition(".")[0] in _UNSUPPORTED_PACKAGES for base in kind.__mro__):
         raise UnsupportedError(
             f"{name!r}: {kind.__module__}.{kind.__name__} handles gradients across ranks itself, which gan_step "
             "can't route. Use a torch.optim optimizer, with DDP or FSDP2."
@@ -77,10 +77,10 @@ def _admit(name: str, optimizer: Optimizer) -> None:
 
 
 def runs_backward_itself(strategy: Any) -> bool:
-    return any(word in strategy.__class__.__name__ for word in _UNSERVED_STRATEGIES)
+    return any(word in strategy.__class__.__name__ for word in _UNSUPPORTED_STRATEGIES)
 
 
-def _served(name: str, strategy: Any) -> None:
+def _check_strategy(name: str, strategy: Any) -> None:
     if runs_backward_itself(strategy):
         raise UnsupportedError(
             f"{name!r}: {strategy.__class__.__name__} runs backward itself, so gan_step can't route its "
@@ -88,13 +88,13 @@ def _served(name: str, strategy: Any) -> None:
         )
 
 
-class _Lightning(Engine):
+class _Lightning(OptimizerAdapter):
     __slots__ = ()
 
     has_hooks = True
 
     def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
-        _served(name, frameworks.strategy_of(wrapper))
+        _check_strategy(name, frameworks.strategy_of(wrapper))
         super().__init__(name, wrapper, optimizer)
 
     @property
@@ -115,11 +115,11 @@ class _Lightning(Engine):
         frameworks.call_trainer_hook(self.wrapper, "on_before_zero_grad", self.optimizer)
 
 
-class _Fabric(Engine):
+class _Fabric(OptimizerAdapter):
     __slots__ = ()
 
     def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
-        _served(name, frameworks.strategy_of(wrapper))
+        _check_strategy(name, frameworks.strategy_of(wrapper))
         super().__init__(name, wrapper, optimizer)
 
     @property
@@ -137,7 +137,7 @@ class _Fabric(Engine):
                 hook(strategy=frameworks.strategy_of(self.wrapper), optimizer=self.optimizer)
 
 
-class _Accelerate(Engine):
+class _Accelerate(OptimizerAdapter):
     __slots__ = ()
 
     def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
@@ -168,28 +168,28 @@ _WRAPPERS = {
 
 
 @functools.lru_cache(maxsize=64)
-def _engine_class(kind: type) -> type[Engine] | None:
+def _adapter_class(kind: type) -> type[OptimizerAdapter] | None:
     wrapped = next((_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None)
-    return wrapped or (Engine if issubclass(kind, Optimizer) else None)
+    return wrapped or (OptimizerAdapter if issubclass(kind, Optimizer) else None)
 
 
-def engine_for(name: str, given: Any, known: dict[int, Engine]) -> Engine | None:
-    """The call's one engine for this optimizer, or None if it isn't an optimizer."""
-    kind = _engine_class(given.__class__)
+def adapter_for(name: str, given: Any, known: dict[int, OptimizerAdapter]) -> OptimizerAdapter | None:
+    """The call's one adapter for this optimizer, or None if it isn't an optimizer."""
+    kind = _adapter_class(given.__class__)
     if kind is None:
         return None
-    optimizer = given if kind is Engine else given.optimizer
-    engine = known.get(id(optimizer))
-    if engine is None:
-        engine = known[id(optimizer)] = kind(name, given, optimizer)
-    return engine
+    optimizer = given if kind is OptimizerAdapter else given.optimizer
+    adapter = known.get(id(optimizer))
+    if adapter is None:
+        adapter = known[id(optimizer)] = kind(name, given, optimizer)
+    return adapter
 
 
 _STEPS_REMEMBERED = 64
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class Ledger:
+class OptimizerRecord:
     name: str
     """The update that last listed the optimizer."""
 
@@ -209,9 +209,9 @@ class Ledger:
     passed_through: bool = False
     """Whether another optimizer's loss reaches its parameters through this one's, as through a discriminator."""
     shapes: set[int] = field(default_factory=set)
-    said: set[tuple[type, Hashable]] = field(default_factory=set)
+    warned: set[tuple[type, Hashable]] = field(default_factory=set)
 
-    def stamp(self, parameters: Sequence[Tensor]) -> None:
+    def mark_stepped(self, parameters: Sequence[Tensor]) -> None:
         """The optimizer now steps these parameters, on all that it had accumulated."""
         self.window, self.count, self.skips, self.has_stepped = {}, 0, 0, True
         note_step(self.name, parameters)
@@ -220,12 +220,14 @@ class Ledger:
         self.window, self.count = {}, 0
 
     def warn_once(self, category: type[SafeTrainWarning], cause: Hashable, message: str) -> None:
-        if (category, cause) not in self.said:
+        if (category, cause) not in self.warned:
             warn(category, message)
-            self.said.add((category, cause))  # not reached under a strict filter, which must raise every time
+            self.warned.add(
+                (category, cause)
+            )  # not reached under a strict filter, which must raise every time
 
 
-LEDGERS: WeakKeyDictionary[Optimizer, Ledger] = WeakKeyDictionary()
+RECORDS: WeakKeyDictionary[Optimizer, OptimizerRecord] = WeakKeyDictionary()
 
 
 class _Thread(threading.local):
@@ -252,10 +254,10 @@ def note_step(name: str, parameters: Sequence[Tensor]) -> None:
 def steps_since(age: int) -> list[tuple[str, frozenset[int], int]]:
     """This thread's steps after it made the node of this age: whose, of which parameters, and at what age."""
     found = []
-    for moved, (moved_at, name, witness) in reversed(_THREAD.steps.items()):
+    for moved, (moved_at, name, one) in reversed(_THREAD.steps.items()):
         if moved_at <= age:
             break
-        if witness() is not None:
+        if one() is not None:
             found.append((name, moved, moved_at))
     return found
 

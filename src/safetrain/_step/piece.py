@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
-    from safetrain._step.gradients import Tally
+    from safetrain._step.gradients import GradientSum
     from safetrain._step.graph import Graph
-    from safetrain._step.ranks import Team
+    from safetrain._step.ranks import RankGroup
     from safetrain._step.report import StepReport
 
 
@@ -26,10 +26,10 @@ class Piece(Protocol):
     last: bool
     """Whether the phase is to be applied once this piece is added."""
 
-    tally: Tally
+    tally: GradientSum
     """What the batch's earlier pieces gave for the current phase."""
 
-    def begin(self, team: Team | None, names: Sequence[str] = ()) -> StepReport | None:
+    def begin(self, team: RankGroup | None, names: Sequence[str] = ()) -> StepReport | None:
         """A phase of these updates starts. If an earlier run applied it to this batch, say what it did."""
 
     def weigh(self, losses: Iterable[tuple[str, Graph]]) -> None:

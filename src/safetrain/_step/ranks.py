@@ -32,20 +32,20 @@ from safetrain._errors import LostGradientError, RankError, UnsupportedError
 from safetrain._explain.explain import headline
 from safetrain._step import gradients
 from safetrain._step.gradients import Gradients, local
-from safetrain._step.optimizers import Engine
+from safetrain._step.optimizers import OptimizerAdapter
 from safetrain._step.updates import Update
 from safetrain._torch import foreach, parallel
 
 log = logging.getLogger("safetrain")
 
 # A header is summed over the ranks. It starts with these, and has room for a number about each parameter.
-_FAILED, _WHO, _UNTOLD, _WELL, _SUBJECT, _PAYLOAD = range(6)
+_FAILED, _WHO, _UNREPORTED, _WELL, _SUBJECT, _PAYLOAD = range(6)
 HEADER_LENGTH = 4096
 
-_talkative: weakref.WeakSet[Any] = (
+_communicating: weakref.WeakSet[Any] = (
     weakref.WeakSet()
 )  # wrappers whose forward or backward was seen to communicate
-_untold: set[Any] = set()  # groups that don't know yet that an optimizer's step failed on this rank
+_unreported: set[Any] = set()  # groups that don't know yet that an optimizer's step failed on this rank
 
 
 class Next(enum.Enum):
@@ -59,7 +59,7 @@ class Next(enum.Enum):
     """They return from gan_step, and may do anything."""
 
 
-class Team:
+class RankGroup:
     """The ranks that train some parameters together."""
 
     def __init__(self, wrappers: list[Any], shards: list[parallel.Shard]) -> None:
@@ -69,17 +69,17 @@ class Team:
         self._replicated = {id(p): w.process_group for w in wrappers for p in parallel.parameters_of(w)}
         groups = [wrapper.process_group for wrapper in wrappers]
         groups += [_group_of(mesh) for mesh in dict.fromkeys(shard.mesh for shard in shards)]
-        self._group = groups[0]
+        self._process_group = groups[0]
         # NCCL refuses CPU tensors, and that is where FSDP's offloading keeps the parameters.
         self._device = (
             next(iter(parallel.parameters_of(wrappers[0]))).device if wrappers else shards[0].device
         )
-        if len({tuple(dist.get_process_group_ranks(group)) for group in set(groups)}) > 1:
+        if len({tuple(dist.get_process_group_ranks(process_group)) for process_group in set(groups)}) > 1:
             raise UnsupportedError(
                 "These networks are spread over different sets of ranks, so they can't step or fail together. "
                 "Wrap them with one process group, or give each set its own gan_step call."
             )
-        self.size = dist.get_world_size(self._group)
+        self.size = dist.get_world_size(self._process_group)
 
     def before_backward(self, names: Sequence[str]) -> None:
         for wrapper in self.wrappers:
@@ -99,7 +99,7 @@ class Team:
         yield
         self.next = Next.NOTHING
         if parallel.collectives() != before:
-            _talkative.update(self.wrappers)
+            _communicating.update(self.wrappers)
 
     def agree(self, subject: str, values: Tensor | None = None, numbers: Sequence[float] = ()) -> list[float]:
         """Wait for the other ranks, and raise unless all are well and about to do the same.
@@ -108,19 +108,19 @@ class Team:
         """
         count = 0 if values is None else len(values)
         code = zlib.crc32(f"{subject} {count} {len(numbers)}".encode(errors="replace"))
-        message = [0, 0, self._group in _untold, 1, code, *[0] * count, *numbers]
+        message = [0, 0, self._process_group in _unreported, 1, code, *[0] * count, *numbers]
         headers = self._headers(message)
         if values is not None:
             headers[_PAYLOAD : _PAYLOAD + count].copy_(values, non_blocking=True)
         first, *others = headers.split(HEADER_LENGTH)
         self.next = Next.COLLECTIVES
-        _untold.discard(self._group)
-        with self._in_contact():
-            dist.all_reduce(first, group=self._group)
+        _unreported.discard(self._process_group)
+        with self._naming_lost_ranks():
+            dist.all_reduce(first, group=self._process_group)
             sums = first[: len(message)].tolist()
             self._check(sums, subject, code)
             for header in others:
-                dist.all_reduce(header, group=self._group)
+                dist.all_reduce(header, group=self._process_group)
             if others:
                 sums += headers[HEADER_LENGTH : len(message)].tolist()
         return sums[_PAYLOAD:]
@@ -135,10 +135,10 @@ class Team:
         if sums[_FAILED]:
             who = f"Rank {sums[_WHO]:.0f}" if sums[_FAILED] == 1 else f"{sums[_FAILED]:.0f} ranks"
             raise RankError(f"{who} failed, so every rank stops here. The error there gives the cause.")
-        if 0 < sums[_UNTOLD] < self.size:
+        if 0 < sums[_UNREPORTED] < self.size:
             raise RankError(
-                f"An earlier optimizer.step failed on {sums[_UNTOLD]:.0f} of the {self.size} ranks, so their weights "
-                "differ from the others'. Resume every rank from a checkpoint."
+                f"An earlier optimizer.step failed on {sums[_UNREPORTED]:.0f} of the {self.size} ranks, so their "
+                "weights differ from the others'. Resume every rank from a checkpoint."
             )
         if sums[_SUBJECT] != code * sums[_WELL]:
             raise RankError(
@@ -147,7 +147,7 @@ class Team:
             )
 
     @contextlib.contextmanager
-    def _in_contact(self) -> Iterator[None]:
+    def _naming_lost_ranks(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -174,19 +174,19 @@ class Team:
         log.error("Rank %d failed: %s", dist.get_rank(), headline(error).partition("\n")[0])
         if self.next is Next.NOTHING or (self.next is Next.USER_CODE and silent):
             with contextlib.suppress(RuntimeError):  # they have gone already, and `error` is the one to see
-                dist.all_reduce(self._headers([1, dist.get_rank()]), group=self._group, async_op=True)
+                dist.all_reduce(self._headers([1, dist.get_rank()]), group=self._process_group, async_op=True)
         elif stepping:
-            _untold.add(self._group)
+            _unreported.add(self._process_group)
 
     def _communicates(self) -> bool:
         layers = (layer for wrapper in parallel.wrappers() for layer in wrapper.modules())
         return (
             bool(parallel.shards())
-            or any(wrapper in _talkative for wrapper in self.wrappers)
+            or any(wrapper in _communicating for wrapper in self.wrappers)
             or any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in layers)
         )
 
-    def prepare(self, sets: Sequence[tuple[dict[int, Tensor], Gradients]]) -> Average:
+    def prepare(self, sets: Sequence[tuple[dict[int, Tensor], Gradients]]) -> GradientBuckets:
         """Allocate all that averaging needs, while running out of memory is still this rank's own affair."""
         slots = [
             (gradients, parameter, self._replicated[key])
@@ -194,10 +194,10 @@ class Team:
             for key, parameter in parameters.items()
             if key in self._replicated
         ]
-        return Average(slots, self.size)
+        return GradientBuckets(slots, self.size)
 
-    def average(self, average: Average, kinds: Sequence[float], buffers_of: Sequence[Any]) -> None:
-        with self._in_contact():
+    def average(self, average: GradientBuckets, kinds: Sequence[float], buffers_of: Sequence[Any]) -> None:
+        with self._naming_lost_ranks():
             average.run(kinds)
             for wrapper in buffers_of:
                 parallel.broadcast_buffers(wrapper)
@@ -239,8 +239,8 @@ def in_a_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def team_for(parameters: dict[int, Tensor]) -> Team | None:
-    """The team of these parameters, if DDP or FSDP2 wraps any of them."""
+def group_for(parameters: dict[int, Tensor]) -> RankGroup | None:
+    """The ranks that train these parameters, if DDP or FSDP2 wraps any of them."""
     wrappers = _wrapping(parameters)
     for wrapper in wrappers:
         if obstacle := parallel.obstacle(wrapper):
@@ -249,7 +249,7 @@ def team_for(parameters: dict[int, Tensor]) -> Team | None:
     place = {key: index for index, key in enumerate(parameters)}
     wrappers.sort(key=lambda w: min(place.get(id(p), len(place)) for p in parallel.parameters_of(w)))
     shards = [s for s in parallel.shards() if id(s.sharded) in parameters or id(s.whole) in parameters]
-    return Team(wrappers, shards) if wrappers or shards else None
+    return RankGroup(wrappers, shards) if wrappers or shards else None
 
 
 def _wrapping(parameters: Collection[int]) -> list[Any]:
@@ -268,7 +268,7 @@ Slot = tuple[
 ]  # where a parameter's gradient is kept, the parameter, and its process group
 
 
-class Average:
+class GradientBuckets:
     """One phase's gradients on their way to being averaged. A rank that lacks one that others have adds zero."""
 
     def __init__(self, slots: list[Slot], size: int) -> None:
@@ -298,23 +298,25 @@ class Average:
         for index, kind in enumerate(kinds):
             if not kind:
                 continue
-            gradients, parameter, group = self._slots[index]
+            gradients, parameter, process_group = self._slots[index]
             if (key := id(parameter)) not in gradients:
                 gradients[key] = self._zeros[index] if index in self._zeros else torch.zeros_like(parameter)
             if kind > self._size:
                 own = gradients[key]
                 gradients[key] = (own if own.is_sparse else own.to_sparse(1)) / self._size
-                dist.all_reduce(gradients[key], group=group)
+                dist.all_reduce(gradients[key], group=process_group)
             else:
-                dense.setdefault((parameter.device, parameter.dtype, group), []).append(gradients[key])
-        for (place, dtype, group), tensors in dense.items():
+                dense.setdefault((parameter.device, parameter.dtype, process_group), []).append(
+                    gradients[key]
+                )
+        for (place, dtype, process_group), tensors in dense.items():
             bucket = self._buckets[place, dtype]
             for batch in _batches(tensors, len(bucket)):
                 counts = [tensor.numel() for tensor in batch]
                 flat = bucket[: sum(counts)]
                 views = [part.view(like.shape) for part, like in zip(flat.split(counts), batch, strict=True)]
                 foreach.copy_(views, batch)
-                dist.all_reduce(flat.div_(self._size), group=group)
+                dist.all_reduce(flat.div_(self._size), group=process_group)
                 foreach.copy_(batch, views)
         self._zeros, self._buckets = {}, {}
 
@@ -335,8 +337,8 @@ Norm = Callable[[Gradients], Tensor]
 
 
 @dataclass(slots=True)
-class Meeting:
-    team: Team
+class PhaseSync:
+    group: RankGroup
     buffers_of: Sequence[Any]
     """The wrappers whose buffers are broadcast along with the gradients."""
     is_last: bool
@@ -345,63 +347,65 @@ class Meeting:
     def average(
         self,
         updates: Sequence[Update],
-        sums: Mapping[Engine, Gradients],
+        sums: Mapping[OptimizerAdapter, Gradients],
         more: Sequence[Tensor],
         commit: Callable[[], None] | None,
-    ) -> tuple[dict[Engine, Tensor], list[float]]:
+    ) -> tuple[dict[OptimizerAdapter, Tensor], list[float]]:
         """Average the gradients in place. Returns their norms, and numbers that are the same on every rank.
 
         The numbers are one for each optimizer, which is finite if its norm is, and then the means of `more`. They
         travel with the first header, before the gradients do. That works because a mean's norm is finite if every
         rank's norm is, and it saves a wait for the device.
         """
-        average = self.team.prepare([(engine.parameters, found) for engine, found in sums.items()])
-        values = [*self._squares(sums, gradients.norm), *(each.double() / self.team.size for each in more)]
+        average = self.group.prepare([(adapter.parameters, found) for adapter, found in sums.items()])
+        values = [*self._squares(sums, gradients.norm), *(each.double() / self.group.size for each in more)]
         vector = gradients.gather(values) if values else None
         if commit is not None:
             commit()
-        subject = ", ".join(f"{u.name!r} after {u.engines[0].ledger.count} held" for u in updates)
-        totals = self.team.agree(subject or "no loss", vector, average.kinds)
-        self.team.average(average, totals[len(values) :], self.buffers_of)
+        subject = ", ".join(f"{u.name!r} after {u.adapters[0].record.count} held" for u in updates)
+        totals = self.group.agree(subject or "no loss", vector, average.kinds)
+        self.group.average(average, totals[len(values) :], self.buffers_of)
         for found in sums.values():
             gradients.coalesce(found)
         norms, numbers = self._norms(sums, gradients.norm, totals)
         return norms, numbers + totals[2 * len(sums) : len(values)]
 
-    def wide_norms(self, sums: Mapping[Engine, Gradients]) -> tuple[dict[Engine, Tensor], list[float]]:
+    def wide_norms(
+        self, sums: Mapping[OptimizerAdapter, Gradients]
+    ) -> tuple[dict[OptimizerAdapter, Tensor], list[float]]:
         """The same norms and numbers again, for gradients whose squares overflow."""
-        totals = self.team.agree("a second look", gradients.gather(self._squares(sums, gradients.wide_norm)))
-        self.team.next = Next.NOTHING
+        totals = self.group.agree("a second look", gradients.gather(self._squares(sums, gradients.wide_norm)))
+        self.group.next = Next.NOTHING
         return self._norms(sums, gradients.wide_norm, totals)
 
-    def _squares(self, sums: Mapping[Engine, Gradients], norm: Norm) -> list[Tensor]:
+    def _squares(self, sums: Mapping[OptimizerAdapter, Gradients], norm: Norm) -> list[Tensor]:
         """For each optimizer, this rank's share of the squared norm of what is averaged, and of the rest."""
         squares = []
         for found in sums.values():
-            averaged, own = self.team.divide(found)
+            averaged, own = self.group.divide(found)
             shares = [norm(part).double().square() / copies for copies, part in own.items()]
             rest = gradients.gather(shares).sum() if shares else torch.zeros((), dtype=torch.float64)
-            squares += [norm(averaged).double().square() / self.team.size, rest]
+            squares += [norm(averaged).double().square() / self.group.size, rest]
         return squares
 
     def _norms(
-        self, sums: Mapping[Engine, Gradients], norm: Norm, totals: Sequence[float]
-    ) -> tuple[dict[Engine, Tensor], list[float]]:
+        self, sums: Mapping[OptimizerAdapter, Gradients], norm: Norm, totals: Sequence[float]
+    ) -> tuple[dict[OptimizerAdapter, Tensor], list[float]]:
         norms, numbers = {}, []
-        for (engine, found), bound, rest in zip(sums.items(), totals[::2], totals[1::2], strict=False):
+        for (adapter, found), bound, rest in zip(sums.items(), totals[::2], totals[1::2], strict=False):
             numbers.append(bound + rest)
-            norms[engine] = norm(self.team.divide(found)[0])
+            norms[adapter] = norm(self.group.divide(found)[0])
             if rest:
-                like = next(iter(engine.parameters.values()))
+                like = next(iter(adapter.parameters.values()))
                 other = torch.full((), math.sqrt(rest), dtype=torch.float64, device=like.device)
                 wide = torch.promote_types(like.dtype.to_real(), torch.float32)
-                norms[engine] = gradients.joint_norm([norms[engine].double(), other]).to(wide)
+                norms[adapter] = gradients.joint_norm([norms[adapter].double(), other]).to(wide)
         return norms, numbers
 
     def agree_to_step(self) -> None:
         """Clipping and hooks can fail too, so the ranks meet once more after all of that."""
-        self.team.agree("the step")
+        self.group.agree("the step")
         self.end()
 
     def end(self) -> None:
-        self.team.next = Next.LEAVE if self.is_last else Next.USER_CODE
+        self.group.next = Next.LEAVE if self.is_last else Next.USER_CODE

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import UsageError
-from safetrain._step.optimizers import Engine
+from safetrain._step.optimizers import OptimizerAdapter
 
 # A gradient that overflows at a scale this small isn't overflowing because of the scale.
 FLOOR = 2.0**-10
@@ -51,19 +51,19 @@ class Scaling:
             overflowed, waited = POSTPONED.get(self._scaler, (False, 0))
             POSTPONED[self._scaler] = overflowed or self._overflowed, waited
 
-    def update(self, engines: Sequence[Engine], accumulate: int, *, resumes: bool) -> None:
+    def update(self, adapters: Sequence[OptimizerAdapter], accumulate: int, *, resumes: bool) -> None:
         """Update the scale if a step was attempted, once no window is open.
 
         Windows that are out of step may never all be closed, so it waits `accumulate` calls at most. A call that
         `resumes` may only have replayed its phases, and has to make the update that an earlier run left.
         """
-        if self._scale is None and resumes and self._scaler in POSTPONED and engines:
-            self.scale(next(iter(engines[0].parameters.values())).device)
+        if self._scale is None and resumes and self._scaler in POSTPONED and adapters:
+            self.scale(next(iter(adapters[0].parameters.values())).device)
         if self._scale is None or (self._overflowed is None and self._scaler not in POSTPONED):
             return
         overflowed, waited = POSTPONED.pop(self._scaler, (False, 0))
         overflowed = overflowed or bool(self._overflowed)
-        if waited < accumulate and any(engine.ledger.count for engine in engines):
+        if waited < accumulate and any(adapter.record.count for adapter in adapters):
             POSTPONED[self._scaler] = overflowed, waited + 1
             return
         _UNFINISHED[self._scaler] = overflowed, self._scale.device
@@ -72,19 +72,19 @@ class Scaling:
     def _finish(self) -> None:
         overflowed, device = _UNFINISHED[self._scaler]
         # The scaler only learns of an overflow by finding it in an optimizer, so it is shown a stand-in.
-        stand_in = torch.empty((), dtype=torch.float32, device=device)
-        stand_in.grad = torch.full_like(stand_in, torch.inf if overflowed else 0.0)
-        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [stand_in]}]))
+        dummy = torch.empty((), dtype=torch.float32, device=device)
+        dummy.grad = torch.full_like(dummy, torch.inf if overflowed else 0.0)
+        self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [dummy]}]))
         self._scaler.update()
         del _UNFINISHED[self._scaler]
 
 
-def scaling_for(given: Any, engines: Sequence[Engine]) -> Scaling | None:
+def scaling_for(given: Any, adapters: Sequence[OptimizerAdapter]) -> Scaling | None:
     """The scaler that was passed, or that the optimizers' framework holds."""
     if given is not None and not isinstance(given, torch.amp.GradScaler):
         raise UsageError(f"scaler must be a torch.amp.GradScaler, not a {type(given).__name__}.")
-    for engine in engines:
-        if (own := engine.scaler) is not None and own is not given:
+    for adapter in adapters:
+        if (own := adapter.scaler) is not None and own is not given:
             if given is not None:
                 raise UsageError("These optimizers come with their framework's scaler. Leave scaler= out.")
             given = own

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain._errors import UsageError
-from safetrain._step.optimizers import Engine, engine_for
+from safetrain._step.optimizers import OptimizerAdapter, adapter_for
 
 Loss: TypeAlias = Tensor | Callable[[], Tensor | None] | None
-Given: TypeAlias = tuple[Loss, Optimizer | Sequence[Optimizer]]
+UpdateArgument: TypeAlias = tuple[Loss, Optimizer | Sequence[Optimizer]]
 NonFinite: TypeAlias = Literal["skip", "raise", "ignore"]
 
 _SEQUENCES = (tuple, list)
@@ -26,12 +26,12 @@ _SHAPE = "Write gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g)); an update may li
 class Update:
     name: str
     loss: Any
-    engines: list[Engine]
+    adapters: list[OptimizerAdapter]
     parameters: dict[int, Tensor]
 
 
 @dataclass(slots=True)
-class Options:
+class StepOptions:
     accumulate: int
     limits: Mapping[str, float]
     nonfinite: NonFinite
@@ -39,7 +39,7 @@ class Options:
 
 def read_updates(
     updates: Any, misplaced: tuple[object, ...], named: dict[str, Any]
-) -> tuple[list[list[Update]], list[Engine]]:
+) -> tuple[list[list[Update]], list[OptimizerAdapter]]:
     """The call's phases, and each of its optimizers once."""
     if misplaced and (updates is None or isinstance(updates, Mapping)):
         raise UsageError(f"gan_step takes one mapping at most, and everything else by keyword. {_SHAPE}")
@@ -52,11 +52,11 @@ def read_updates(
     elif not named:
         raise UsageError(f"gan_step was given no update. {_SHAPE}")
 
-    engines: dict[int, Engine] = {}
+    adapters: dict[int, OptimizerAdapter] = {}
     first: list[Update] = []
     later: list[list[Update]] = []
     for name, given in named.items():
-        update = _read_update(name, given, engines)
+        update = _read_update(name, given, adapters)
         if callable(update.loss):
             later.append([update])
         elif later and update.loss is not None:
@@ -66,10 +66,10 @@ def read_updates(
             )
         else:
             first.append(update)
-    return [first, *later] if first else later, list(engines.values())
+    return [first, *later] if first else later, list(adapters.values())
 
 
-def _read_update(name: object, given: object, known: dict[int, Engine]) -> Update:
+def _read_update(name: object, given: object, known: dict[int, OptimizerAdapter]) -> Update:
     if not isinstance(name, str):
         raise UsageError(f"An update's name must be a string, not {name!r}. {_SHAPE}")
     if not isinstance(given, _SEQUENCES) or len(given) != 2:
@@ -80,18 +80,20 @@ def _read_update(name: object, given: object, known: dict[int, Engine]) -> Updat
     loss, listed = given
     if isinstance(loss, _NOT_LOSSES):
         raise UsageError(f"{name!r} has {_describe(loss)} where its loss belongs. {_SHAPE}")
-    engines: list[Engine] = []
+    adapters: list[OptimizerAdapter] = []
     for optimizer in listed if isinstance(listed, _SEQUENCES) else (listed,):
-        engine = engine_for(name, optimizer, known)
-        if engine is None:
+        adapter = adapter_for(name, optimizer, known)
+        if adapter is None:
             raise UsageError(f"{name!r} has {_describe(optimizer)} where its optimizer belongs. {_SHAPE}")
-        if engine not in engines:
-            engines.append(engine)
-    if not engines:
+        if adapter not in adapters:
+            adapters.append(adapter)
+    if not adapters:
         raise UsageError(f"{name!r} lists no optimizer. {_SHAPE}")
-    if len(engines) == 1:
-        return Update(name, loss, engines, engines[0].parameters)
-    return Update(name, loss, engines, {key: p for engine in engines for key, p in engine.parameters.items()})
+    if len(adapters) == 1:
+        return Update(name, loss, adapters, adapters[0].parameters)
+    return Update(
+        name, loss, adapters, {key: p for adapter in adapters for key, p in adapter.parameters.items()}
+    )
 
 
 def _describe(value: object) -> str:
@@ -105,13 +107,13 @@ def is_count(value: Any) -> bool:
     return whole and value >= 1
 
 
-def read_options(updates: Iterable[str], accumulate: Any, clip_norm: Any, nonfinite: Any) -> Options:
+def read_options(updates: Iterable[str], accumulate: Any, clip_norm: Any, nonfinite: Any) -> StepOptions:
     if not is_count(accumulate):
         raise UsageError(f"accumulate must be a whole number of losses, 1 or more, not {accumulate!r}.")
     if nonfinite not in ("skip", "raise", "ignore"):
         raise UsageError(f"nonfinite must be 'skip', 'raise' or 'ignore', not {nonfinite!r}.")
     if clip_norm is None:
-        return Options(accumulate, {}, nonfinite)
+        return StepOptions(accumulate, {}, nonfinite)
     names = list(updates)
     limits = clip_norm if isinstance(clip_norm, Mapping) else dict.fromkeys(names, clip_norm)
     for name, limit in limits.items():
@@ -126,4 +128,4 @@ def read_options(updates: Iterable[str], accumulate: Any, clip_norm: Any, nonfin
             raise UsageError(
                 f"clip_norm must be a positive number, or a mapping of them by name, not {limit!r}."
             )
-    return Options(accumulate, {name: float(v) for name, v in limits.items() if v is not None}, nonfinite)
+    return StepOptions(accumulate, {name: float(v) for name, v in limits.items() if v is not None}, nonfinite)

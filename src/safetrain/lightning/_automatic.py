@@ -19,13 +19,13 @@ from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.gradients import Gradients
-from safetrain._step.optimizers import Ledger, parameters_of
+from safetrain._step.optimizers import OptimizerRecord, parameters_of
 from safetrain._torch.trainer import without_gradient_hooks
 from safetrain.lightning._base import Step
 from safetrain.lightning._once import Progress
 from safetrain.lightning._windows import scaler_of
 
-_SUM = Ledger("loss")  # the key of the pieces' sum in the guard's tally
+_SUM = OptimizerRecord("loss")  # the key of the pieces' sum in the guard's tally
 
 
 class Backward:
@@ -76,7 +76,7 @@ class Backward:
         if ranks.in_a_group():
             # So the ranks meet as the guarded call ends, before any of them enters DDP's all-reduce.
             work = self._progress.call.work
-            work.team = work.team or ranks.team_for(self._parameters)
+            work.team = work.team or ranks.group_for(self._parameters)
         self._sum = part.tally.gradients.setdefault(_SUM, {})
         if self._history.plan != Plan():
             self._free_spent()

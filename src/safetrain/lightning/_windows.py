@@ -10,14 +10,14 @@ from torch import Tensor
 from safetrain._errors import UsageError
 from safetrain._step import scaling
 from safetrain._step.gradients import whole
-from safetrain._step.optimizers import LEDGERS, Ledger, parameters_of
+from safetrain._step.optimizers import RECORDS, OptimizerRecord, parameters_of
 
 log = logging.getLogger("safetrain")
 
 
-def _open(trainer: Any) -> list[tuple[int, Ledger]]:
-    ledgers = (LEDGERS.get(optimizer) for optimizer in trainer.optimizers)
-    return [(index, ledger) for index, ledger in enumerate(ledgers) if ledger is not None and ledger.count]
+def _open(trainer: Any) -> list[tuple[int, OptimizerRecord]]:
+    records = (RECORDS.get(optimizer) for optimizer in trainer.optimizers)
+    return [(index, record) for index, record in enumerate(records) if record is not None and record.count]
 
 
 def scaler_of(trainer: Any) -> Any:
@@ -27,10 +27,10 @@ def scaler_of(trainer: Any) -> Any:
 def save(trainer: Any) -> dict[str, Any] | None:
     """Held gradients are averaged over the ranks already, so one rank's copy serves all."""
     windows = {}
-    for index, ledger in _open(trainer):
+    for index, record in _open(trainer):
         keys = parameters_of(trainer.optimizers[index])
-        held = {place: whole(ledger.window[key]) for place, key in enumerate(keys) if key in ledger.window}
-        windows[index] = {"name": ledger.name, "count": ledger.count, "gradients": held}
+        held = {place: whole(record.window[key]) for place, key in enumerate(keys) if key in record.window}
+        windows[index] = {"name": record.name, "count": record.count, "gradients": held}
     scaler = scaler_of(trainer)
     return {"windows": windows, "scale": scaler and scaling.POSTPONED.get(scaler)} if windows else None
 
@@ -39,15 +39,15 @@ def load(trainer: Any, state: dict[str, Any]) -> None:
     for index, window in state["windows"].items():
         optimizer = trainer.optimizers[index]
         parameters = list(parameters_of(optimizer).values())
-        ledger = LEDGERS.setdefault(optimizer, Ledger(window["name"]))
+        record = RECORDS.setdefault(optimizer, OptimizerRecord(window["name"]))
         held = window["gradients"]
         if any(place >= len(parameters) or parameters[place].shape != held[place].shape for place in held):
             raise UsageError(
-                f"The checkpoint holds accumulated gradients of {ledger.name!r} that don't fit optimizer {index}. "
+                f"The checkpoint holds accumulated gradients of {record.name!r} that don't fit optimizer {index}. "
                 "Give it its parameters in the order that it had then."
             )
-        ledger.window = {id(parameters[place]): _like(parameters[place], held[place]) for place in held}
-        ledger.count = window["count"]
+        record.window = {id(parameters[place]): _like(parameters[place], held[place]) for place in held}
+        record.count = window["count"]
     if state["scale"] is not None and (scaler := scaler_of(trainer)) is not None:
         scaling.POSTPONED[scaler] = tuple(state["scale"])
 
@@ -62,9 +62,9 @@ def _like(parameter: Any, gradient: Tensor) -> Tensor:
 
 
 def mention(trainer: Any) -> None:
-    for _, ledger in _open(trainer) if trainer.is_global_zero else ():
+    for _, record in _open(trainer) if trainer.is_global_zero else ():
         log.warning(
             "Training ended with %d accumulated gradient(s) of %r not yet applied. A checkpoint saved now keeps them.",
-            ledger.count,
-            ledger.name,
+            record.count,
+            record.name,
         )
