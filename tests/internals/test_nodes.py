@@ -73,9 +73,6 @@ def test_short_cuts():
     foreach.multiply_(tensors, torch.tensor(2.0))
     assert list(foreach.norms(tensors, dtype=None)) == [4, 6]
     assert foreach.flatten(tensors).tolist() == [2] * 13
-    assert not foreach.in_autocast()
-    with torch.autocast("cpu"):
-        assert foreach.in_autocast()
 
 
 def test_uncompiled_keeps_the_compiler_out():

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING, Any, Never, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,13 +25,15 @@ from safetrain._step.report import StepReport, extend
 from safetrain._step.scaling import scaling_for
 from safetrain._step.updates import NonFinite, StepOptions, Update, UpdateArgument, read_options, read_updates
 from safetrain._torch import parallel
-from safetrain._torch.foreach import in_autocast, uncompiled
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
 
+F = TypeVar("F")
+_uncompiled: Callable[[F], F] = torch.compiler.disable  # which has no types of its own
 
-@uncompiled
+
+@_uncompiled
 def gan_step(
     updates: Mapping[str, UpdateArgument] | None = None,
     /,
@@ -246,7 +248,8 @@ def _parameters(adapters: list[OptimizerAdapter]) -> dict[int, Tensor]:
 
 def _without_autocast(graphs: list[LossGraph]) -> contextlib.AbstractContextManager[Any]:
     """A backward pass or an optimizer that runs inside an autocast region would lose precision."""
-    if graphs and in_autocast() and torch.amp.is_autocast_available(kind := graphs[0].loss.device.type):
+    kind = graphs[0].loss.device.type if graphs else "cpu"
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 

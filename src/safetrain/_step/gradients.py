@@ -110,7 +110,7 @@ def norm(gradients: Gradients) -> Tensor:
     """The 2-norm of all the values, in at least single precision."""
     values = list(gradients.values())
     if _is_small(values):
-        flat = foreach.flatten(values)
+        flat = torch.cat(list(map(torch.flatten, values)))
         return torch.linalg.vector_norm(flat.float() if flat.dtype in _NARROW else flat)
     parts = []
     for group in _grouped(values):
@@ -136,7 +136,7 @@ def gather(scalars: Sequence[Tensor]) -> Tensor:
     if len(set(map(Tensor.get_device, scalars))) > 1:
         device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
         scalars = [_to_device(scalar, device) for scalar in scalars]
-    return foreach.flatten(list(scalars))
+    return torch.stack(list(scalars))
 
 
 class GradientSum:

@@ -1,4 +1,4 @@
-"""torch's private short cuts: operations on lists of tensors, and two quick ways to deal with its modes."""
+"""torch's private short cuts: operations on lists of tensors, and a quick way to keep the compiler out."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ norms: Callable[..., tuple[Tensor, ...]] = torch._foreach_norm
 multiply_: Callable[[list[Tensor], Any], None] = torch._foreach_mul_
 flatten: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 copy_: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_copy_
-
-in_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
