@@ -1,4 +1,4 @@
-"""Judges a phase's gradients, and then steps, holds or drops them."""
+"""Looks for NaN in a phase's gradients, and then skips the phase, holds them for `accumulate`, or clips and steps."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from safetrain._step.updates import StepOptions, Update
 from safetrain._torch import optimizers
 from safetrain._where import warn
 
+# A few bad batches can come together. This many mean that the weights or the code are at fault.
 SKIPS_IN_A_ROW = 25
 
 
@@ -240,7 +241,7 @@ class Phase:
 
 
 def step(adapter: OptimizerAdapter, found: Gradients) -> None:
-    """Step on these gradients, which it takes."""
+    """Put these gradients in `.grad`, step, and clear `.grad`. `found` is emptied, so that they are freed."""
     record = adapter.record
     parameters = list(map(adapter.parameters.__getitem__, found))
     for parameter, gradient in zip(parameters, found.values(), strict=False):

@@ -102,7 +102,7 @@ class RetainedNodes:
         self._kept: set[Node] = set()
 
     def _keep(self, graphs: Sequence[LossGraph], later: Collection[int]) -> set[Node]:
-        """What this phase and those before it leave for later ones."""
+        """The nodes, of this phase and earlier ones, that a later phase's loss may still run through."""
         self._kept = self._kept | _for_later_phases(graphs, later) if later else set()
         return self._kept
 
@@ -136,7 +136,7 @@ class RetainedNodes:
         self.release(but=kept)
 
     def free_without_backward(self, graphs: Sequence[LossGraph], later: Collection[int]) -> None:
-        """Free what `differentiate` would have."""
+        """oom_guard is replaying this phase, so backward won't run. Free its activations by hand."""
         for graph in graphs:
             self._unfreed |= graph.above(graph.reached.values())
         self.release(but=self._keep(graphs, later))
@@ -171,7 +171,11 @@ def _for_later_phases(graphs: Sequence[LossGraph], later: Collection[int]) -> se
 
 
 class ReentrantBackward:
-    """A checkpoint's inner backward pass gives gradients to all its parameters. This undoes the foreign ones."""
+    """Backward through reentrant checkpoints, which ignore `inputs=`.
+
+    Each runs a backward pass of its own, which gives gradients to all its parameters. This drops the gradients of
+    those that aren't the update's, and checks for stale weights once the checkpoint shows what it holds.
+    """
 
     def __init__(self, update: Update, graph: Graph) -> None:
         self._update = update

@@ -43,6 +43,7 @@ def check_loss(name: str, loss: object) -> Tensor:
 
 
 def check_graph(graph: LossGraph) -> None:
+    """Raise if backward would give the update no gradient, or a wrong one."""
     if not graph.reached and not graph.own_checkpoints():
         raise unreachable_error(graph)
     own = graph.update.parameters
@@ -89,7 +90,12 @@ def stale_error(name: str, stepped: str | None) -> StaleGraphError:
 
 
 def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
-    """Raise if a node that the backward pass needs used a weight that has stepped since."""
+    """Raise if a node that the backward pass needs used a weight that has stepped since.
+
+    torch's version check sees only weights that a node saved as they are. It misses those that autocast copied, and
+    those that a checkpoint or FSDP fetches again in backward. So each node's sequence number, its age, is compared
+    with the number at which each optimizer last stepped.
+    """
     for stepped, moved, old in steps_after(graph):
         weights = set(graph.leaves_of(moved))
         if not weights:
@@ -158,6 +164,7 @@ def _reruns_frozen_weights(
     return any(keys and keys <= moved for keys in parameters_in(kept.values()))
 
 
+# A loop has a few shapes of graph. One whose length follows the data has endless ones, and mustn't leak memory.
 _SHAPES_REMEMBERED = 256
 
 

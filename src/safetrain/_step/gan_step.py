@@ -1,4 +1,22 @@
-"""gan_step: runs a call's phases in order."""
+"""gan_step: zero_grad, backward and step, for several losses and optimizers at once.
+
+An *update* is a named loss and its optimizers. A *phase* is the updates that are differentiated together and then
+stepped together: first all those whose loss is a tensor, then each callable by itself.
+
+    for phase in phases:                                  # updates.py
+        graphs = [walk(loss) for loss in phase]           # graph.py; a callable loss runs now
+        raise or warn if a graph is faulty                # checks.py
+        for graph in graphs:
+            loss.backward(inputs=its own parameters)      # backward.py
+            move the gradients from .grad to a sum        # gradients.py
+        average the sums over the ranks                   # ranks.py
+        read the norms and losses: the one wait for the device
+        skip, or hold for `accumulate`, or clip and step  # apply.py; nothing has changed before this
+    scaler.update()                                       # scaling.py
+
+Under oom_guard the call may get one *piece* of a batch at a time. Then only the last piece steps, and a phase that
+has stepped already is passed by. `piece.py` is all that this package knows of the guard.
+"""
 
 from __future__ import annotations
 
@@ -46,17 +64,30 @@ def gan_step(
 ) -> StepReport:
     """Give each loss's gradient to its own optimizers, and step them. Replaces zero_grad, backward and step.
 
-        gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g))
+    An update is `name=(loss, optimizer)` or `name=(loss, [optimizers])`. Tensor losses are all differentiated before
+    any optimizer steps. Each callable loss then runs in turn, and sees the weights as stepped so far. A loss of None
+    leaves its update out. Nothing needs `detach` or freezing.
 
-    An update is `name=(loss, optimizer)` or `name=(loss, [optimizers])`, by keyword or in one mapping. Tensor
-    losses are all differentiated before any optimizer steps. Each callable loss then runs in turn, and sees the
-    weights as stepped so far. A loss of None leaves its update out.
+    Example:
+        The usual schedule, in which G plays against the D that has just stepped::
+
+            fake = G(z)
+            report = gan_step(
+                D=(softplus(-D(real)).mean() + softplus(D(fake)).mean(), opt_d),
+                G=(lambda: softplus(-D(fake)).mean(), opt_g),
+            )
+            print(report.losses["G"], report.stepped)  # tensor(0.6931) ('D', 'G')
 
     Args:
+        updates: The updates in one mapping, for names that can't be keywords.
         accumulate: Step an optimizer on the mean of this many losses.
         clip_norm: The largest 2-norm of an update's gradient: one number, or a mapping by name.
         scaler: The GradScaler for float16. Pass unscaled losses, and call none of its methods.
         nonfinite: On a NaN or infinity, "skip" the phase with a warning, "raise", or "ignore" it unchecked.
+        named: The updates, by keyword.
+
+    Returns:
+        A `StepReport` with the detached losses, the gradients' norms, and the names that stepped or were skipped.
 
     Raises:
         SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.

@@ -15,7 +15,7 @@ from safetrain._torch import foreach
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
 _NARROW = (torch.float16, torch.bfloat16)
-_SMALL = 2**16
+_SMALL = 2**16  # values. Copying this many takes a CPU about as long as launching ten kernels.
 
 
 def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False) -> None:
@@ -123,7 +123,7 @@ def norm(gradients: Gradients) -> Tensor:
 
 def wide_norm(gradients: Gradients) -> Tensor:
     """`norm` for finite values whose squares overflow."""
-    shrink = 2.0**-80
+    shrink = 2.0**-80  # The largest float32, 2**128, then has a square of 2**96, and billions can be summed.
     return norm({key: (gradient * shrink) for key, gradient in gradients.items()}) / shrink
 
 
@@ -140,6 +140,8 @@ def gather(scalars: Sequence[Tensor]) -> Tensor:
 
 
 class GradientSum:
+    """A phase's losses and gradients, added up over its updates and over the pieces of a batch."""
+
     __slots__ = ("gradients", "losses")
 
     def __init__(self) -> None:

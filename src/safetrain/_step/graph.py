@@ -244,6 +244,7 @@ INSIDE = "safetrain.inside"  # in a checkpoint's metadata once it has run: the i
 
 
 def may_hold(checkpoint: Node, parameters: Collection[int]) -> bool:
+    """False if this reentrant checkpoint is known to use none of these parameters."""
     inside = checkpoint.metadata.get(INSIDE)
     if inside is None:
         inside = _declared_parameters(checkpoint)

@@ -1,7 +1,7 @@
 """An optimizer as the step uses it: plain, or as Lightning, Fabric or Accelerate wrapped it.
 
 Their wrappers' own `step` updates the scale after each optimizer, which corrupts the next one's gradient. So
-the step drives the inner optimizer, and each class here keeps its framework's books.
+the step drives the inner optimizer, and each adapter calls its framework's hooks and moves its counters.
 """
 
 from __future__ import annotations
@@ -185,11 +185,14 @@ def adapter_for(name: str, given: Any, known: dict[int, OptimizerAdapter]) -> Op
     return adapter
 
 
+# Sets of parameters, for the check of stale graphs. A loop has one for each optimizer, or a few if it skips layers.
 _STEPS_REMEMBERED = 64
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class OptimizerRecord:
+    """What gan_step remembers about an optimizer from call to call. It goes when the optimizer does."""
+
     name: str
     """The update that last listed the optimizer."""
 

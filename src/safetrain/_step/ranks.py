@@ -8,8 +8,9 @@ DDP's reducer goes wrong when several losses run through one wrapper, so it is d
     header, and wait         is everyone still well?
     optimizer.step
 
-Every header has the same size. So a rank that has failed can send one from anywhere, and it pairs with whichever
-header the others send next. It must never pair with another kind of collective, which would hang or mix up data.
+A header is a small all_reduce, and all have the same size. So a rank that has failed can send one from anywhere, and
+it pairs with whichever header the others send next. It must never pair with another kind of collective, which would
+hang or mix up data.
 """
 
 from __future__ import annotations
@@ -40,11 +41,10 @@ log = logging.getLogger("safetrain")
 
 # A header is summed over the ranks. It starts with these, and has room for a number about each parameter.
 _FAILED, _WHO, _UNREPORTED, _WELL, _SUBJECT, _PAYLOAD = range(6)
-HEADER_LENGTH = 4096
+HEADER_LENGTH = 4096  # 32 KiB, which is as quick to send as less, and enough for nearly any pair of networks
 
-_communicating: weakref.WeakSet[Any] = (
-    weakref.WeakSet()
-)  # wrappers whose forward or backward was seen to communicate
+# Wrappers whose forward or backward was seen to call a collective.
+_communicating: weakref.WeakSet[Any] = weakref.WeakSet()
 _unreported: set[Any] = set()  # groups that don't know yet that an optimizer's step failed on this rank
 
 
@@ -159,7 +159,7 @@ class RankGroup:
             ) from error
 
     def failed_in_step(self) -> None:
-        """The user's code that the others still run before their header is only a part of gan_step's phase."""
+        """This rank failed inside a phase. Unless the networks call collectives, the others send a header next."""
         if self.next is Next.USER_CODE and not self._communicates():
             self.next = Next.NOTHING
 
@@ -261,11 +261,10 @@ def sharded_aliases() -> dict[int, int]:
     return {id(shard.whole): id(shard.sharded) for shard in parallel.shards() if shard.whole is not None}
 
 
-BUCKET_BYTES = 32 * 2**20
+BUCKET_BYTES = 32 * 2**20  # near DDP's 25 MiB: few collectives, and little extra memory
 
-Slot = tuple[
-    Gradients, Tensor, Any
-]  # where a parameter's gradient is kept, the parameter, and its process group
+# Where a parameter's gradient is kept, the parameter, and its process group.
+Slot = tuple[Gradients, Tensor, Any]
 
 
 class GradientBuckets:
@@ -338,6 +337,8 @@ Norm = Callable[[Gradients], Tensor]
 
 @dataclass(slots=True)
 class PhaseSync:
+    """What one phase does with the other ranks, in the order at the top of this file."""
+
     group: RankGroup
     buffers_of: Sequence[Any]
     """The wrappers whose buffers are broadcast along with the gradients."""

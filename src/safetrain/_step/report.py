@@ -9,7 +9,15 @@ from torch import Tensor
 
 @dataclass(slots=True)
 class StepReport:
-    """What `gan_step` did, by the updates' names. Nothing in it holds a graph."""
+    """What `gan_step` did, by the updates' names. Nothing in it holds a graph, so it is safe to keep.
+
+    Example:
+        Move a scheduler only when its optimizer has stepped::
+
+            report = gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g), accumulate=4)
+            if "G" in report.stepped:
+                scheduler.step()
+    """
 
     losses: dict[str, Tensor] = field(default_factory=dict)
     """Each loss that wasn't `None`."""

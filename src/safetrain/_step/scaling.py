@@ -52,10 +52,11 @@ class Scaling:
             POSTPONED[self._scaler] = overflowed or self._overflowed, waited
 
     def update(self, adapters: Sequence[OptimizerAdapter], accumulate: int, *, resumes: bool) -> None:
-        """Update the scale if a step was attempted, once no window is open.
+        """Update the scale if a step was attempted, once no optimizer is in the middle of accumulating.
 
-        Windows that are out of step may never all be closed, so it waits `accumulate` calls at most. A call that
-        `resumes` may only have replayed its phases, and has to make the update that an earlier run left.
+        If D and G began to accumulate on different calls, one of them is always holding gradients. So this waits
+        `accumulate` calls at most. A call that `resumes` is under oom_guard: it may only have replayed its phases,
+        and has to make the update that an earlier run left.
         """
         if self._scale is None and resumes and self._scaler in POSTPONED and adapters:
             self.scale(next(iter(adapters[0].parameters.values())).device)
@@ -71,7 +72,7 @@ class Scaling:
 
     def _finish(self) -> None:
         overflowed, device = _UNFINISHED[self._scaler]
-        # The scaler only learns of an overflow by finding it in an optimizer, so it is shown a stand-in.
+        # The scaler only learns of an overflow by finding it in an optimizer, so it is shown a dummy.
         dummy = torch.empty((), dtype=torch.float32, device=device)
         dummy.grad = torch.full_like(dummy, torch.inf if overflowed else 0.0)
         self._scaler.unscale_(SimpleNamespace(param_groups=[{"params": [dummy]}]))

@@ -32,6 +32,18 @@ class GANStep(Layer):
     Each is a tensor, a callable or None, as in `gan_step`; one that is left out counts as None. The callback turns
     on manual optimization, advances `global_step` once for each batch that steps, steps the schedulers and logs.
 
+    Example:
+        With `configure_optimizers` returning `[opt_g, opt_d]`::
+
+            def training_step(self, real):
+                fake = self.G(torch.randn(len(real), 64, device=self.device))
+                return {
+                    "D": softplus(-self.D(real)).mean() + softplus(self.D(fake)).mean(),
+                    "G": lambda: softplus(-self.D(fake)).mean(),
+                }
+
+            Trainer(callbacks=[GANStep(G=0, D=1)]).fit(model, loader)
+
     Args:
         updates: For each name, the index or indices of its optimizers. Or give them by keyword.
         accumulate: Step an optimizer on the mean of this many losses.
