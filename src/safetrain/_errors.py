@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from safetrain._step.report import StepReport
 
 
 class SafeTrainError(RuntimeError):
-    """Base of every error. Out of `gan_step`, `report` holds what earlier phases applied."""
+    """Base of every error. Out of `gan_step`, `report` holds what earlier phases applied.
+
+    What the mode, device and range guards find also comes in parts: the `problem`, its `fix`, and the `layer` at
+    fault, if there is one.
+    """
 
     report: StepReport | None = None
+    problem = ""
+    fix = ""
+    layer: str | None = None
+
+    @classmethod
+    def _with_fix(cls, problem: str, fix: str, layer: str | None = None) -> Self:
+        error = cls(f"{problem}\n{fix}")
+        error.problem, error.fix, error.layer = problem, fix, layer
+        return error
 
 
 class UsageError(SafeTrainError, ValueError, TypeError):

@@ -141,11 +141,10 @@ class ForwardWatcher:
         return place
 
     def _wrong_mode(self, error: SafeTrainError) -> None:
-        message, _, fix = str(error).partition("\n")
-        network = self._layers.get(message.partition(" ran in eval mode")[0])
+        network = self._layers.get(error.layer or "")
         line, name = (network.line, self._scene.names.of(network.module)) if network else (here(), "")
         self._scene.findings.setdefault(
-            ("eval-mode", name), Finding.at(line, "eval-mode", name, message, fix)
+            ("eval-mode", name), Finding.at(line, "eval-mode", name, error.problem, error.fix)
         )
 
 

@@ -138,9 +138,8 @@ class Ledger:
             self._judge_values(owner, [p for p, grad in gradients if not is_finite(grad)])
         if owner.steps == 0 and parameters:
             for error in placement_faults([owner.optimizer], {p.device for p in parameters}):
-                message, _, fix = str(error).rpartition("\n")
                 scene.findings["device", here()] = Finding.at(
-                    here(), "device", scene.trained_by(owner), message, fix
+                    here(), "device", scene.trained_by(owner), error.problem, error.fix
                 )
 
     def after_update(self, owner: Owner) -> None:

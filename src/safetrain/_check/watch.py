@@ -118,8 +118,7 @@ class Watch:
 
     def _guard_finding(self, error: SafeTrainError) -> None:
         kind = "device" if isinstance(error, DeviceError) else "range"
-        message, _, fix = str(error).rpartition("\n")
-        finding = Finding.at(here(), kind, "", message or fix, message and fix)
+        finding = Finding.at(here(), kind, "", error.problem, error.fix)
         self._scene.findings.setdefault((kind, here()), finding)
 
     def _differentiate(self, call: EngineCall) -> Any:

@@ -100,9 +100,12 @@ def device_fault(
         advice = (
             f'Move the layer with .to("{home}"). safetrain.check_devices(model) lists all that stayed behind.'
         )
-    return DeviceError(
-        f"{'indexing' if name in _INDEXING else name}{layer} got tensors on different devices, {at_user_line()}:\n"
-        f"{listing(operands, odd, f'not on {home}')}\n{advice}"
+    return DeviceError._with_fix(
+        f"{'indexing' if name in _INDEXING else name}{layer and ' in ' + layer} got tensors on different devices, "
+        f"{at_user_line()}:\n"
+        f"{listing(operands, odd, f'not on {home}')}",
+        advice,
+        layer or None,
     )
 
 
@@ -160,4 +163,4 @@ def _running_layer() -> tuple[str, dict[int, str]]:
     path = next((name for name, module in running[-1].named_modules() if module is layer), "")
     label = f"{type(running[-1]).__name__}.{path} ({kind})" if path else kind
     own = {id(tensor): name for name, tensor in (*layer.named_parameters(), *layer.named_buffers())}
-    return f" in {label}", own
+    return label, own

@@ -39,11 +39,12 @@ def cudnn_would_refuse(module: nn.Module) -> bool:
 
 def mode_fault(layer: str, effect: str, part: str, where: str) -> ModeError:
     """The finding for a layer that ran in eval mode, in a part whose parameters are being trained."""
-    return ModeError(
-        f"{layer} ran in eval mode {where}, so {effect}, and that forward pass is training {part}.\n"
+    return ModeError._with_fix(
+        f"{layer} ran in eval mode {where}, so {effect}, and that forward pass is training {part}.",
         "Call .train() on the model before the forward pass, and validate inside `with safetrain.evaluating(model):`, "
         "which restores the modes. If the layer is meant to stay in eval mode, list it in "
-        "mode_guard(..., frozen=[...]). If the part isn't meant to learn, call .requires_grad_(False) on it."
+        "mode_guard(..., frozen=[...]). If the part isn't meant to learn, call .requires_grad_(False) on it.",
+        layer,
     )
 
 

@@ -54,7 +54,7 @@ def placement_faults(
     messages = [*_strays(found, allowed), *_hidden_layers(found)]
     for name, optimizer in found.optimizers:
         messages += _optimizer_faults(name, optimizer, found)
-    return [DeviceError(message) for message in messages]
+    return [DeviceError._with_fix(*message) for message in messages]
 
 
 def _declared(devices: Device | Iterable[Device] | None) -> list[torch.device]:
@@ -113,7 +113,7 @@ def _is_on(tensor: Tensor, device: torch.device) -> bool:
     )
 
 
-def _strays(found: _Things, allowed: list[torch.device]) -> Iterator[str]:
+def _strays(found: _Things, allowed: list[torch.device]) -> Iterator[tuple[str, str]]:
     weights = found.weights or [item for entry in found.optimizers for item in _parameters(*entry, found)]
     operands = [(name, tensor) for name, tensor in (*weights, *found.batch) if not goes_anywhere(tensor)]
     if not operands:
@@ -126,7 +126,10 @@ def _strays(found: _Things, allowed: list[torch.device]) -> Iterator[str]:
     odd = {row for row, (_, tensor) in enumerate(operands) if not any(_is_on(tensor, home) for home in homes)}
     if odd:
         shown = [operands[row] for row in sorted(odd)]
-        yield f"{len(odd)} of {len(operands)} tensors {_is(len(odd))} not on {where}:\n{listing(shown)}\n{advice}"
+        yield (
+            f"{len(odd)} of {len(operands)} tensors {_is(len(odd))} not on {where}:\n{listing(shown)}",
+            advice,
+        )
         return
     # However a model is split, one layer can't be.
     for root, module in found.modules:
@@ -134,14 +137,17 @@ def _strays(found: _Things, allowed: list[torch.device]) -> Iterator[str]:
             own = [*layer.named_parameters(name, recurse=False), *layer.named_buffers(name, recurse=False)]
             spread = {tensor.device for _, tensor in own if not goes_anywhere(tensor)}
             if len(spread) > 1 and next(layer.children(), None) is None:
-                yield f"The layer {name} is on several devices:\n{listing(own)}\nMove it whole, with .to(device)."
+                yield (
+                    f"The layer {name} is on several devices:\n{listing(own)}",
+                    "Move it whole, with .to(device).",
+                )
 
 
 def _is(count: int) -> str:
     return "is" if count == 1 else "are"
 
 
-def _hidden_layers(found: _Things) -> Iterator[str]:
+def _hidden_layers(found: _Things) -> Iterator[tuple[str, str]]:
     hidden = []
     for root, module in found.modules:
         for name, owner in module.named_modules(prefix=root):
@@ -156,9 +162,9 @@ def _hidden_layers(found: _Things) -> Iterator[str]:
         rows = hidden[:MAX_ROWS] + [f"  and {len(hidden) - MAX_ROWS} more"] * (len(hidden) > MAX_ROWS)
         yield (
             "These sit in a plain list or dict, where .to(), .parameters() and .state_dict() don't find them, so "
-            "they never move, train or get saved:\n" + "\n".join(rows) + "\n"
+            "they never move, train or get saved:\n" + "\n".join(rows),
             "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList. If one is hidden on purpose, pass it to "
-            "check_devices as well."
+            "check_devices as well.",
         )
 
 
@@ -171,15 +177,15 @@ def _is_unregistered(leaf: object, owner: nn.Module, found: _Things) -> bool:
     return any(id(tensor) not in found.names for tensor in (*leaf.parameters(), *leaf.buffers()))
 
 
-def _optimizer_faults(name: str, optimizer: Optimizer, found: _Things) -> Iterator[str]:
+def _optimizer_faults(name: str, optimizer: Optimizer, found: _Things) -> Iterator[tuple[str, str]]:
     parameters = _parameters(name, optimizer, found)
     orphans = [(label, parameter) for label, parameter in parameters if id(parameter) not in found.names]
     if orphans and found.modules:
         yield (
             f"{len(orphans)} of the {len(parameters)} parameters of {name} {_is(len(orphans))} in none of these "
-            f"modules, so its steps don't train them:\n{listing(orphans)}\n"
+            f"modules, so its steps don't train them:\n{listing(orphans)}",
             "Build the optimizer after replacing layers or loading with assign=True. If these belong to "
-            "something else, pass that to check_devices as well."
+            "something else, pass that to check_devices as well.",
         )
     # Step counters stay on the CPU by design.
     state = [
@@ -191,8 +197,8 @@ def _optimizer_faults(name: str, optimizer: Optimizer, found: _Things) -> Iterat
     if state:
         yield (
             f"{name} has state that isn't with its parameters, on {state[0][2]}:\n"
-            f"{listing([(path, tensor) for path, tensor, _ in state])}\n"
-            "After moving the model, call optimizer.load_state_dict(optimizer.state_dict()), which moves the state."
+            f"{listing([(path, tensor) for path, tensor, _ in state])}",
+            "After moving the model, call optimizer.load_state_dict(optimizer.state_dict()), which moves the state.",
         )
 
 

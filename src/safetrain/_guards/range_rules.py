@@ -272,16 +272,16 @@ def limit_fault(name: str, limit: Limit) -> RangeError | None:
         ignored = [] if limit.ignore is None else [limit.ignore]
         if values is None or (bad := offenders(values, limit.low, limit.high, ignored, whole=False)) is None:
             return None
-        return RangeError(_message(name, limit, values, bad))
+        return RangeError._with_fix(*_message(name, limit, values, bad))
 
 
-def _message(name: str, limit: Limit, values: Tensor, bad: Tensor) -> str:
+def _message(name: str, limit: Limit, values: Tensor, bad: Tensor) -> tuple[str, str]:
     noun, reason, advice = _WORDS[limit.role]
     found = account(values, bad)
     if values.isnan().any():
         return (
-            f"{name} got NaN in its {noun}, {at_user_line()}. They must be numbers from 0 to 1, but {found}.\n"
-            "The NaN arose earlier: look for NaN in the batch and the weights, then for a log, sqrt or division."
+            f"{name} got NaN in its {noun}, {at_user_line()}. They must be numbers from 0 to 1, but {found}.",
+            "The NaN arose earlier: look for NaN in the batch and the weights, then for a log, sqrt or division.",
         )
     reason = reason.format(size=limit.high + 1, dim="" if limit.dim is None else f" along dim {limit.dim}")
     allowed = f"For {reason} they must be from {limit.low} to {limit.high}"
@@ -292,7 +292,7 @@ def _message(name: str, limit: Limit, values: Tensor, bad: Tensor) -> str:
         advice = label_advice(values, bad, limit.high + 1, keyword) or advice
     if limit.ignore is not None:
         allowed += f" or {limit.ignore}"
-    return f"{name} got {noun} out of range, {at_user_line()}. {allowed}, but {found}.\n{advice}"
+    return f"{name} got {noun} out of range, {at_user_line()}. {allowed}, but {found}.", advice
 
 
 def range_faults(func: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[RangeError]:
