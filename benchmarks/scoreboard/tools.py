@@ -151,7 +151,7 @@ class Safetrain(Plain):
         self.guarded_step = safetrain.oom_guard(game)(self.train_step)
         self.guarded_sample = safetrain.oom_guard(game)(game.generate)
         if extension := getattr(game, "extension", None):
-            from safetrain._doctor.examine import examine
+            from safetrain._doctor.doctor import examine
 
             if (report := examine([extension], ["8.6"])).status:
                 log.warning(report)

@@ -158,7 +158,7 @@ def _explain(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from safetrain._doctor.examine import examine
+    from safetrain._doctor.doctor import examine
 
     report = examine(options.paths, options.capability)
     _show(options, str(report), dataclasses.asdict(report))

@@ -2,7 +2,7 @@
 
 import struct
 
-from safetrain._doctor.targets import Code
+from safetrain._doctor.binaries import Code
 
 
 def elf(sections):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from safetrain._cli import main
-from safetrain._doctor import examine, machine
-from safetrain._doctor.binaries import Unreadable, read_binary
-from safetrain._doctor.targets import Code, arch_list, parse_capabilities
+from safetrain._doctor import doctor as checks
+from safetrain._doctor import machine
+from safetrain._doctor.binaries import Code, Unreadable, arch_list, parse_capabilities, read_binary
 from tests.doctor.fatbins import elf, extension, fatbin, pe
 
 
@@ -123,14 +123,14 @@ def test_the_machine_s_gpu_against_torch_and_installed_extensions(doctor, tmp_pa
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "none"))
     monkeypatch.setattr(machine, "_editable_roots", list)
     monkeypatch.setattr(machine, "visible_gpus", lambda: [("A GPU", 86)])
-    monkeypatch.setattr(examine, "architectures", lambda: ["sm_70", "sm_80"])
+    monkeypatch.setattr(checks, "architectures", lambda: ["sm_70", "sm_80"])
     (tmp_path / "other_framework.so").write_bytes(extension("sm_50", links=b"libc.so"))
     (tmp_path / "linker_script.so").write_text("INPUT(libx.so.1)")
     assert doctor().status == 0
     (tmp_path / "correlation.so").write_bytes(extension("sm_50"))
     assert main(["doctor"]) == 1
     assert re.search(r"FAULT\s+\S+correlation.so", capsys.readouterr().out)
-    monkeypatch.setattr(examine, "architectures", lambda: ["sm_70"])
+    monkeypatch.setattr(checks, "architectures", lambda: ["sm_70"])
     assert doctor().torch["verdict"] == "fault"
 
 
@@ -183,8 +183,8 @@ def test_the_gpus_that_torch_should_see(driver, variable, seen, fault, tmp_path,
     monkeypatch.setattr(machine, "installed_libraries", list)
     monkeypatch.setattr(machine, "visible_gpus", lambda: [("NVIDIA A100", 80)] * seen)
     monkeypatch.setattr(machine, "kernel_fault", lambda _: None)
-    monkeypatch.setattr(examine, "architectures", lambda: ["sm_80"])
-    report = examine.examine([], [])
+    monkeypatch.setattr(checks, "architectures", lambda: ["sm_80"])
+    report = checks.examine([], [])
     faults = [f"{r.subject}: {r.message}" for r in report.results if r.verdict == "fault"]
     assert (report.status, len(faults)) == ((1, 1) if fault else (0, 0))
     assert not fault or (fault in faults[0] and report.summary == "1 fault.")
@@ -198,7 +198,7 @@ def test_a_gpu_that_is_listed_and_runs_nothing(monkeypatch):
     monkeypatch.setattr(machine, "installed_libraries", list)
     monkeypatch.setattr(machine, "visible_gpus", lambda: [("A GPU", 86)])
     monkeypatch.setattr(torch, "ones", busy)
-    gpu = examine.examine([], []).results[0]
+    gpu = checks.examine([], []).results[0]
     assert gpu.verdict == "fault" and gpu.message.endswith("busy or unavailable")
 
 
@@ -222,7 +222,7 @@ def test_each_ordered_pair_of_gpus_is_tried(doctor, monkeypatch):
 
 @pytest.mark.gpu(real="driver")
 def test_a_working_gpu_passes():
-    results = examine.examine([], []).results
+    results = checks.examine([], []).results
     assert {result.verdict for result in results if result.kind in ("gpu", "torch", "copy")} <= {"ok", "note"}
 
 

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import random
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -14,10 +15,10 @@ import torch.nn.functional as F
 
 import safetrain
 from safetrain._cli import main
-from safetrain._explain import logs, page
+from safetrain._explain import logs
 from safetrain._explain.explain import explain_log
-from safetrain._explain.known import KNOWN
 from safetrain._explain.notes import annotate
+from safetrain._explain.table import KNOWN
 
 FREED = "RuntimeError: Trying to backward through the graph a second time, but the buffers were freed."
 LOG = f'époque 1\nTraceback (most recent call last):\n  File "train.py", line 9\n{FREED}\nbye\n'
@@ -309,5 +310,6 @@ def test_the_command_reads_a_pipe_without_importing_torch():
 
 
 def test_the_troubleshooting_page_is_current():
-    written = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text(encoding="utf-8")
-    assert written == page.render() + "\n", "run: python -m safetrain._explain.page > docs/troubleshooting.md"
+    page = Path(__file__).parents[2] / "docs/troubleshooting.md"
+    written, render = page.read_text(encoding="utf-8"), runpy.run_path(page.with_suffix(".py"))["render"]
+    assert written == render() + "\n", "run: python docs/troubleshooting.py > docs/troubleshooting.md"

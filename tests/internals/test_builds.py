@@ -1,6 +1,6 @@
 import torch
 
-from safetrain._doctor.targets import Code
+from safetrain._doctor.binaries import Code
 from safetrain._torch.builds import architectures
 
 

@@ -17,7 +17,7 @@ from urllib.request import url2pathname
 
 import torch
 
-from safetrain._doctor.targets import parse_capabilities
+from safetrain._doctor.binaries import parse_capabilities
 from safetrain._errors import UsageError
 
 _LIBRARY = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)

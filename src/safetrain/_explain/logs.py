@@ -6,15 +6,13 @@ import codecs
 import re
 import string
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
 from typing import IO
 
-from safetrain._explain import survived
-from safetrain._explain.known import KNOWN
-from safetrain._explain.known.entry import Known
-from safetrain._explain.survived import Log, Sighting
+from safetrain._explain.table import KNOWN, Depth, Known
 
 CHUNK = 1 << 20
 _OVERLAP = 4096  # Longer than any phrase, however it is wrapped and coloured.
@@ -27,6 +25,64 @@ _COLOUR = re.compile(rb"(?:\x1b|\\u001[bB]|\\x1b|\\033|\^\[|\xef\xbf\xbd|\xe2\x8
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]{0,24}[A-Za-z]")
 # A traceback may show code that tests for a message: `if "CUDA out of memory" in str(e)`.
 _IN_SOURCE = re.compile(rb"""[.:]?["'] (?:not )?in \w""")
+TRACEBACK = b"Traceback (most recent call last)"
+_NEAR = 400  # From an exception's message back to its last frame.
+_FAR = 1 << 15  # Back to the top of a long traceback.
+_EXCEPTION = re.compile(rb"(?:Error|Exception):")
+_WARNING = re.compile(
+    rb"(?i)warn(?:ing)?\b|\[W\d* |skipping|retrying|recover|trying (?:again|once more)|\); now "
+)
+_PROGRESS = re.compile(rb"(?i)\b(?:epoch|iter|iteration|step|batch|loss)[ :#\[]{1,3}\d|\dit/s")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Where a known error shows in a log."""
+
+    known: Known
+    offset: int
+    line: int
+    quote: str
+    raised: bool  # It is the exception of a traceback.
+    warned: bool  # It is in a warning, or a line that says how the run goes on.
+    progress: int  # The offset of the last sign of training before it, or -1.
+
+
+def is_raised(text: bytes, start: int, line: bytes) -> bool:
+    return _EXCEPTION.search(line) is not None and TRACEBACK in text[max(start - _FAR, 0) : start]
+
+
+def is_warned(text: bytes, start: int, line: bytes) -> bool:
+    # A logger that takes standard error may put "WARNING" before each line of a traceback.
+    return _WARNING.search(line) is not None and b'File "' not in text[max(start - _NEAR, 0) : start]
+
+
+def last_progress(text: bytes, end: int, offset: int) -> int:
+    """The offset of the last sign of training before `end`, in a text that starts at `offset`, or -1."""
+    return max((offset + m.start() for m in _PROGRESS.finditer(text, max(end - _FAR, 0), end)), default=-1)
+
+
+def is_lasting(sighting: Sighting) -> bool:
+    """A bad label can be caught on a CPU. On a GPU it is a failed assertion, and kills the context."""
+    return sighting.known.lasting or "assert" in sighting.quote.lower()
+
+
+@dataclass(frozen=True)
+class Log:
+    sightings: Sequence[Sighting]
+    traceback: int  # The offset of the last one, or -1.
+
+    def survived(self, sighting: Sighting) -> bool:
+        """Whether the run went on after this, and ended by something else."""
+        if is_lasting(sighting):
+            return False
+        start = sighting.offset
+        later = [other for other in self.sightings if other.line > sighting.line]
+        if sighting.warned:
+            return self.traceback > start or any(not other.warned for other in later)
+        causes = [other for other in later if other.raised and other.known.depth is Depth.CAUSE]
+        # Progress is also printed after a fatal error: from a buffer, or by another rank.
+        return any(not sighting.raised or other.progress > start for other in causes)
 
 
 def read(stream: IO[bytes]) -> Iterator[bytes]:
@@ -56,12 +112,12 @@ def scan(chunks: Iterable[bytes]) -> Log:
         letters = _letters(text, distinct_lines=len(text) >= CHUNK // 4)
         for known in KNOWN:
             seen = found.setdefault(known.id, [])
-            if seen and survived.is_lasting(seen[-1]):
+            if seen and is_lasting(seen[-1]):
                 continue
             for match in _first_and_last(known, text, letters):
                 if not seen or offset + match.start() > seen[-1].offset:
                     seen[1:] = [_sighting(known, match, offset, line)]
-        if (start := text.rfind(survived.TRACEBACK)) >= 0:
+        if (start := text.rfind(TRACEBACK)) >= 0:
             traceback = offset + start
         done = max(len(text) - _OVERLAP, 0)
         tail, offset, line = text[done:], offset + done, line + text.count(b"\n", 0, done)
@@ -77,9 +133,9 @@ def _sighting(known: Known, match: re.Match[bytes], offset: int, line: int) -> S
         offset + start,
         line + text.count(b"\n", 0, start),
         quote,
-        survived.is_raised(text, start, quote.encode()),
-        survived.is_warned(text, start, quote.encode()),
-        survived.last_progress(text, start, offset),
+        is_raised(text, start, quote.encode()),
+        is_warned(text, start, quote.encode()),
+        last_progress(text, start, offset),
     )
 
 

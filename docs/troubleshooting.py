@@ -1,15 +1,15 @@
 # ruff: noqa: E501 - the rows of a Markdown table can't be wrapped
-"""Writes the troubleshooting page: `python -m safetrain._explain.page > docs/troubleshooting.md`."""
+"""Writes the troubleshooting page: `python docs/troubleshooting.py > docs/troubleshooting.md`."""
 
 from __future__ import annotations
 
-from safetrain._explain.known import SECTIONS
+from safetrain._explain.table import SECTIONS
 from safetrain._text import paragraph
 
 _OPENING = """\
 # Troubleshooting
 
-<!-- Written from src/safetrain/_explain/known: python -m safetrain._explain.page > docs/troubleshooting.md -->
+<!-- Written from src/safetrain/_explain/table.py: python docs/troubleshooting.py > docs/troubleshooting.md -->
 
 Search this page for your error's words, or let [`safetrain explain`](cli.md#explain) do it:
 

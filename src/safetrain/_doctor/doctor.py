@@ -14,8 +14,15 @@ import psutil
 import torch
 
 from safetrain._doctor import machine
-from safetrain._doctor.binaries import Unreadable, read_binary
-from safetrain._doctor.targets import Code, arch_list, best, dotted, parse_capabilities
+from safetrain._doctor.binaries import (
+    Code,
+    Unreadable,
+    arch_list,
+    best,
+    dotted,
+    parse_capabilities,
+    read_binary,
+)
 from safetrain._memory.limits.host import host_room
 from safetrain._sizes import format_size
 from safetrain._text import count, paragraph
