@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from safetrain._errors import SafeTrainWarning
 from safetrain._threads import frames
@@ -42,6 +43,13 @@ def warn(category: type[SafeTrainWarning], message: str) -> None:
     frame = next(user_frames(), None) or sys._getframe(1)
     module = str(frame.f_globals.get("__name__"))
     warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def warn_once(said: set[Any], cause: object, category: type[SafeTrainWarning], message: str) -> None:
+    """Warn unless `cause` is in `said`. A filter that turns warnings into errors gets its error every time."""
+    if cause not in said:
+        warn(category, message)
+        said.add(cause)
 
 
 @contextmanager

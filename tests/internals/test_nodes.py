@@ -75,19 +75,6 @@ def test_short_cuts():
     assert foreach.flatten(tensors).tolist() == [2] * 13
 
 
-def test_uncompiled_keeps_the_compiler_out():
-    traced = []
-
-    @foreach.uncompiled
-    def inner(x):
-        traced.append(torch.compiler.is_compiling())
-        return x + 1
-
-    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 3
-    assert inner(torch.ones(())) == 2
-    assert traced == [False, False]
-
-
 def test_wrappers_are_found_as_they_come_and_go():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -19,7 +19,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 import safetrain
-from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
 from safetrain._torch.modes import current_mode
 from tests.memory.games import Tape, fits, once, oom

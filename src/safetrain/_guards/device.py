@@ -10,7 +10,7 @@ import torch
 from safetrain._guards.calls import CallGuard, CallWatch, at_user_line
 from safetrain._guards.device_rules import call_operands, device_fault, devices_of, never_mixes
 from safetrain._guards.operands import listing
-from safetrain._guards.scope import eager
+from safetrain._memory.torch_calls import eager
 from safetrain._torch.guard_hooks import never_compile_alone
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from safetrain._errors import DeviceError
 from safetrain._guards.calls import at_user_line, call_name
 from safetrain._guards.operands import Operand, goes_anywhere, home_device, listing, tensors_in
-from safetrain._guards.scope import constant
+from safetrain._memory.torch_calls import constant
 from safetrain._threads import frames
 from safetrain._torch.guard_hooks import never_compile_alone
 

@@ -19,7 +19,7 @@ from safetrain._guards.mode_flags import held_in_eval, is_held, overriding_flags
 from safetrain._guards.mode_pending import tidy
 from safetrain._guards.mode_rules import DifferentiableRNN, cudnn_would_refuse, depends_on_mode, eval_effect
 from safetrain._guards.mode_watch import ModeWatch, Place, nodes_of, root_place
-from safetrain._guards.scope import eager
+from safetrain._memory.torch_calls import eager
 from safetrain._patch import LOCK
 from safetrain._threads import Inherited
 from safetrain._torch import guard_hooks as internals

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from safetrain._guards.scope import eager
+from safetrain._memory.torch_calls import eager
 from safetrain._patch import LOCK
 from safetrain._torch.guard_hooks import backward_id
 from safetrain._torch.optimizers import before_steps

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+
+from safetrain._memory.trees import named_leaves
 
 T = TypeVar("T", bound=Hashable)
 Operand = tuple[str, Tensor]
@@ -17,30 +17,8 @@ Operand = tuple[str, Tensor]
 MAX_ROWS = 12
 
 
-def leaves(value: object, name: str = "", _inside: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
-    """Whatever is in nested sequences, sets, mappings and dataclasses, with the path to each."""
-    items: Iterable[tuple[str, object]]
-    if isinstance(value, Tensor | torch.nn.Module):
-        yield name, value
-        return
-    if isinstance(value, PackedSequence):  # Its batch sizes belong on the CPU.
-        items = [(".data", value.data)]
-    elif isinstance(value, Mapping):
-        items = ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, list | tuple | set | frozenset):
-        items = ((f"[{position}]", item) for position, item in enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value))
-    else:
-        yield name, value
-        return
-    if id(value) not in _inside:
-        for step, item in items:
-            yield from leaves(item, name + step, (*_inside, id(value)))
-
-
 def tensors_in(value: object, name: str = "") -> list[Operand]:
-    return [(path, leaf) for path, leaf in leaves(value, name) if isinstance(leaf, Tensor)]
+    return [(path, leaf) for path, leaf in named_leaves(value, name) if isinstance(leaf, Tensor)]
 
 
 def goes_anywhere(tensor: Tensor) -> bool:

@@ -15,10 +15,10 @@ from safetrain._guards.operands import (
     Operand,
     goes_anywhere,
     home_device,
-    leaves,
     listing,
     tensors_in,
 )
+from safetrain._memory.trees import named_leaves
 
 Device = torch.device | str | int
 
@@ -74,7 +74,7 @@ def _declared(devices: Device | Iterable[Device] | None) -> list[torch.device]:
 def _sort(things: Sequence[object]) -> _Things:
     found = _Things()
     for position, thing in enumerate(things, 1):
-        for path, leaf in leaves(
+        for path, leaf in named_leaves(
             list(thing) if isinstance(thing, Iterator) else thing, f"argument {position}"
         ):
             if isinstance(leaf, nn.Module):
@@ -155,7 +155,7 @@ def _hidden_layers(found: _Things) -> Iterator[tuple[str, str]]:
                 if attribute not in _TORCHS_OWN and isinstance(value, list | tuple | dict | set):
                     hidden += [
                         f"  {path} ({type(leaf).__name__})"
-                        for path, leaf in leaves(value, f"{name}.{attribute}")
+                        for path, leaf in named_leaves(value, f"{name}.{attribute}")
                         if _is_unregistered(leaf, owner, found)
                     ]
     if hidden:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safetrain._guards.calls import CallGuard, CallWatch, innermost_report
 from safetrain._guards.range_rules import RULES, Call, Limit, limit_fault, range_faults
-from safetrain._guards.scope import eager
+from safetrain._memory.torch_calls import eager
 from safetrain._torch.guard_hooks import never_compile_alone
 
 

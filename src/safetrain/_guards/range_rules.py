@@ -16,7 +16,7 @@ from torch.nn import functional
 from safetrain._errors import RangeError
 from safetrain._guards.calls import at_user_line
 from safetrain._guards.labels import account, label_advice, offenders
-from safetrain._guards.scope import constant
+from safetrain._memory.torch_calls import constant
 from safetrain._torch.guard_hooks import outside_transforms, readable
 
 _UNBOUNDED = 2**63 - 1

@@ -11,6 +11,7 @@ from typing import Self
 import torch
 
 from safetrain._errors import SafeTrainError, UsageError
+from safetrain._memory.torch_calls import eager
 from safetrain._torch.guard_hooks import F, context_decorator
 
 Report = Callable[[SafeTrainError], None]
@@ -19,16 +20,6 @@ Report = Callable[[SafeTrainError], None]
 def fail(finding: SafeTrainError) -> None:
     """The guards' `Report`. Code that only records findings passes its own."""
     raise finding
-
-
-def eager(function: F) -> F:
-    """Keep torch.compile out of a function."""
-    return torch.compiler.disable(function)
-
-
-def constant(function: F) -> F:
-    """Have torch.compile run a function once, as it traces, and keep the result."""
-    return torch.compiler.assume_constant_result(function)
 
 
 class Scope:

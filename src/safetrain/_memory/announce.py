@@ -3,27 +3,8 @@
 from __future__ import annotations
 
 from safetrain._errors import SplitWarning
-from safetrain._memory.activations.store import Store
 from safetrain._memory.batch import Batch
 from safetrain._memory.history import History
-from safetrain._memory.watch import Watch
-from safetrain._sizes import format_size
-
-
-def went_on(name: str, watch: Watch, seconds: float) -> str:
-    """What a watch did, in a stretch of work that took so long."""
-    store = watch.store
-    return (
-        f"{name} ran out of memory at {watch.where}, and went on after moving {format_size(store.most_away)} of its "
-        f"{format_size(store.most_saved)} of saved activations to {store.destination}. The result is the same. That "
-        f"took {store.seconds:.2g} s of {seconds:.2g} s."
-    )
-
-
-def nothing_left(store: Store) -> str:
-    if not store.may_move:
-        return "No activation was moved, since rungs leaves out 'offload'."
-    return store.obstacle or "No saved activation was left to move."
 
 
 def split(history: History, batch: Batch, count: int, sizes: list[int]) -> None:

@@ -11,10 +11,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from safetrain._errors import SafeTrainError
-from safetrain._memory import announce
 from safetrain._memory.activations.recompute import recomputing
 from safetrain._memory.activations.store import Store
-from safetrain._memory.failure import OutOfMemoryError, Shortage
+from safetrain._memory.failure import OutOfMemoryError, Shortage, nothing_left, went_on
 from safetrain._memory.holders import Census, take_census
 from safetrain._memory.ladder import FIRST_PAUSE
 from safetrain._memory.limits.cap import Limit, in_use
@@ -82,7 +81,7 @@ class Block:
             self._logged = True
             log.warning(
                 "%s Later steps move as much beforehand, while they need to.",
-                announce.went_on(self._name, self.watch, time.perf_counter() - self._since),
+                went_on(self._name, self.watch, time.perf_counter() - self._since),
             )
 
     def _error(self, error: BaseException) -> OutOfMemoryError:
@@ -92,7 +91,7 @@ class Block:
         growth = in_use(census.device) - self._baselines.get(census.device, math.inf)
         leak, holders = census.describe(failure.activations if failure else {}, self._census, growth)
         why = (
-            announce.nothing_left(self._store)
+            nothing_left(self._store)
             if failure
             else "The guard can't retry that: it sees eager torch operations on this thread, and their backward passes."
         )

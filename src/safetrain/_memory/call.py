@@ -1,4 +1,14 @@
-"""One call of a guarded function: attempts, until one fits or no rung is left."""
+"""One call of a guarded function: attempts, until one fits or there is nothing left to try.
+
+find the state that the function can reach, and copy what it is known to change
+loop:
+    run the function under the current plan, whole or in pieces (replay.py)
+    if running out of memory is likely, watch it, so that a failed operation is retried in place (watch.py)
+    if it ends, plan later calls from what was measured, join the pieces' results and return
+    if it runs out of memory all the same:
+        undo the attempt, back to the last phase that was applied
+        try once more as it was, and after that take the next rung (planning.py), or raise
+"""
 
 from __future__ import annotations
 
@@ -10,20 +20,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import nn
 
-from safetrain._errors import FreedGraphError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
+from safetrain._errors import FreedGraphError, SplitWarning, UsageError
 from safetrain._explain.notes import annotate
-from safetrain._memory import announce, planning, resolution
-from safetrain._memory.activations.recompute import can_recompute, recomputing
+from safetrain._memory import announce, planning
+from safetrain._memory.activations.recompute import recomputing
 from safetrain._memory.activations.store import Store
 from safetrain._memory.arguments import Arguments
 from safetrain._memory.batch import Batch
 from safetrain._memory.failure import OutOfMemoryError, Shortage
+from safetrain._memory.history import History
 from safetrain._memory.holders import take_census
 from safetrain._memory.journal import Journal
 from safetrain._memory.ladder import Plan, piece_sizes, spans
@@ -31,22 +42,17 @@ from safetrain._memory.limits.cap import Limit, free_memory, in_use, refusals
 from safetrain._memory.lone import lone_sample_mended
 from safetrain._memory.merge import Merger
 from safetrain._memory.options import Size
+from safetrain._memory.replay import run_attempt
 from safetrain._memory.run import Span, StepsItself
 from safetrain._memory.scope import Scope
-from safetrain._memory.watch import Meter, Watch
+from safetrain._memory.watch import Failure, Meter, Watch
 from safetrain._memory.work import Job, Work, drain_autograd
-from safetrain._shortage import is_fatal, is_out_of_memory
+from safetrain._shortage import is_out_of_memory
 from safetrain._step.report import StepReport, extend
 from safetrain._torch import modes
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from safetrain._memory.history import History
-
 log = logging.getLogger("safetrain")
 
-_LONGEST_CHAIN = 8  # of exceptions raised while another was being handled
 _FREED = "backward through the graph a second time"
 _SMALL_PIECES = " If pieces can't be that small, set min_batch or batch_multiple."
 _MORE = {
@@ -87,6 +93,10 @@ class Call:
     def peak(self) -> int:
         return self._watch.meter.peak if self._watch is not None and self._watch.meter is not None else 0
 
+    @property
+    def _failure(self) -> Failure | None:
+        return self._watch.failure if self._watch is not None else None
+
     def run(self) -> Any:
         history = self.history
         history.begin(self._size)
@@ -100,7 +110,9 @@ class Call:
             history.writes_to_arguments |= self.arguments.written(self.scope.stepped)
             self._let_go()
         try:
-            history.together.finish(self.work)
+            history.together.finish(
+                self.work.team, own_backward=bool(self.work.own_steps or self.work.own_backward)
+            )
             history.succeed(self.scope.device, self._size)
             if len(results) != 1:
                 return self._merge(results)
@@ -178,8 +190,8 @@ class Call:
             except StepsItself:
                 history.steps_itself = True
             except Exception as error:
-                shortage = self._shortage_behind(
-                    error, handled, refused=refusals(self.scope.accelerators) > before
+                shortage = Shortage.behind(
+                    error, handled, self._failure, refused=refusals(self.scope.accelerators) > before
                 )
                 if shortage is None:
                     self._blame_outer_graph(error)
@@ -203,27 +215,6 @@ class Call:
                 self._drop()
                 todo.popleft()
         return results
-
-    def _shortage_behind(self, error: BaseException, handled: object, *, refused: bool) -> Shortage | None:
-        """The function's own `except` may have turned running out of memory into another error.
-
-        `handled` is the exception that the caller was in the middle of, which has nothing to do with this call.
-        """
-        link: BaseException | None = error
-        for _ in range(_LONGEST_CHAIN):
-            if link is None or link is handled:
-                break
-            if is_out_of_memory(link, refused=refused):
-                found = Shortage.of(link, self._watch.failure if self._watch is not None else None)
-                return (
-                    found
-                    if link is error
-                    else replace(found, message=f"{found.message} It became {error!r}.")
-                )
-            if isinstance(link, SafeTrainError | SafeTrainWarning) or is_fatal(link):
-                break
-            link = link.__cause__ or link.__context__
-        return None
 
     def _blame_outer_graph(self, error: BaseException) -> None:
         """A graph that was built before the call serves one backward pass, and not one for each run."""
@@ -294,7 +285,7 @@ class Call:
         self._watch, self._dropped = None, 0
         if not (self._runs or self.tried or history.should_watch(device, self._size)):
             with history.limit.enforced(device) if self.scope.accelerators else contextlib.nullcontext():
-                return self.work.attempt(job, pieces)
+                return run_attempt(self.work, job, pieces)
         wanted = (plan.offload_bytes or math.inf) if plan.offload else 0
         store = Store(may_move="offload" in self.options.rungs, wanted=wanted)
         self._watch = job.watch = watch = Watch(
@@ -302,7 +293,7 @@ class Call:
         )
         try:
             with watch.watching(device):
-                return self.work.attempt(job, pieces)
+                return run_attempt(self.work, job, pieces)
         finally:
             history.saw_compiled |= watch.saw_compiled
 
@@ -325,38 +316,7 @@ class Call:
         count = max(stop - start for start, stop in pieces or [self.work.span or (0, total)])
         peak = watch.meter.peak if watch.meter else 0
         seen = planning.Measured(peak, watch.store.most_away, self._dropped, count)
-        if not watch.store.was_pressed or (plan.offload and plan.offload_bytes is None):
-            ladder = history.ladder
-            if (
-                ladder.failed is not None
-                and watch.meter is not None
-                and not ladder.on_trial
-                and plan == ladder.plan
-            ):
-                (failed, room), ladder.failed = ladder.failed, None
-                if (better := planning.refined(plan, seen, failed, room, total, self.options)) != plan:
-                    ladder.adjust(better)
-                    ladder.failed = failed, room - watch.meter.live  # the next call measures again
-        elif history.ladder.on_trial:
-            history.ladder.retreat(count)
-        else:
-            better = planning.ahead(plan, seen, self._exact_rungs(), total, self.options)
-            history.descend(better)
-            history.log_once(
-                f"in place {better.recompute} {better.offload} {better.micro_batch is None}",
-                logging.WARNING,
-                f"{announce.went_on(self.name, watch, seconds)} From now on it runs {better.describe()}.",
-            )
-
-    def _exact_rungs(self) -> list[str]:
-        """The rungs that a plan may take up of its own accord, after a call that needed none of them."""
-        history = self.history
-        usable = {
-            "recompute": not history.saw_compiled and can_recompute(self.scope.networks),
-            "offload": True,
-            "split": not history.steps_itself and history.together.obstacle is None,
-        }
-        return [rung for rung in self.options.rungs if usable.get(rung)]
+        planning.after_success(history, plan, watch, seen, self.scope.networks, total, seconds)
 
     def _at(self, size: Size | None) -> tuple[Batch, Arguments]:
         """The batch at this resolution. Every attempt at one size sees the same window."""
@@ -379,7 +339,7 @@ class Call:
         head = f"{self.name} ran out of memory{shortage.line}"
         history.note_shortage()
         # The watch has made room and tried again already, if it saw the operation that failed.
-        failure = self._watch.failure if self._watch is not None else None
+        failure = self._failure
         retried = failure is not None
         if work.committed:
             cure = (
@@ -441,44 +401,14 @@ class Call:
         return stop - start
 
     def _below(self, plan: Plan) -> Plan | None:
-        options = self.options
-        watch = self._watch
-        failure = watch.failure if watch is not None else None
-        # If the watch has moved every activation away in vain, no plan for the activations will do better.
-        helps = torch.is_grad_enabled() and not (
-            watch and failure and watch.store.may_move and not watch.store.obstacle
+        lower = planning.after_failure(
+            self.history, plan, self._watch, self.scope.networks, self._count, self.given.spatial_size
         )
-        helps |= torch.is_grad_enabled() and self.history.saw_compiled
-        has_activations = (
-            watch is None or watch.saw_compiled or bool(watch.store.device and not watch.store.obstacle)
-        )
-        for rung in options.rungs:
-            if rung == "recompute" and helps and can_recompute(self.scope.networks):
-                if (lower := replace(plan, recompute=True, recompute_bytes=None)) != plan:
-                    return lower
-            elif rung == "offload" and helps and has_activations:
-                if (lower := replace(plan, offload=True, offload_bytes=None)) != plan:
-                    return lower
-            elif rung == "split":
-                in_forward = (
-                    failure is not None
-                    and failure.room > 0
-                    and failure.in_forward
-                    and not self.history.steps_itself
-                )
-                if (fewer := planning.guess(plan, self._count(), options, in_forward=in_forward)) is not None:
-                    return replace(plan, micro_batch=fewer)
-            if rung == "resolution" and options.min_resolution and (full := self.given.spatial_size()):
-                cap = plan.resolution or full
-                size = min(full[0], cap[0]), min(full[1], cap[1])
-                if smaller := resolution.smaller(size, options.min_resolution, options.multiple_of):
-                    if not self.history.holding:  # where the arguments include history at the old size
-                        # A batch that can't be shrunk must not leave that in the plan.
-                        self._insist(
-                            partial(self._at, smaller), "has no room for a smaller copy of its batch."
-                        )
-                    return replace(plan, resolution=smaller)
-        return None
+        # A batch that can't be shrunk must not leave that in the plan. In a hold, the arguments include history at the
+        # old size.
+        if lower is not None and lower.resolution != plan.resolution and not self.history.holding:
+            self._insist(partial(self._at, lower.resolution), "has no room for a smaller copy of its batch.")
+        return lower
 
     def _drop(self) -> None:
         count = self._count()
@@ -536,7 +466,7 @@ class Call:
                     hint = _SMALL_PIECES if plan.micro_batch else ""
                     error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
         finally:
-            self.history.together.give_up(work, error)
+            self.history.together.give_up(work.team, error, stepping=work.committed)
 
 
 def _watching_briefly(journal: Journal) -> AbstractContextManager[None]:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from safetrain._errors import SafeTrainError
-from safetrain._memory.watch import Failure
+from safetrain._errors import SafeTrainError, SafeTrainWarning
+from safetrain._memory.activations.store import Store
+from safetrain._memory.watch import Failure, Watch
+from safetrain._shortage import is_fatal, is_out_of_memory
+from safetrain._sizes import format_size
 from safetrain._where import is_library
+
+_LONGEST_CHAIN = 8  # of exceptions raised while another was being handled. A chain can be circular.
 
 
 class OutOfMemoryError(SafeTrainError, torch.OutOfMemoryError):
@@ -33,6 +38,46 @@ class Shortage:
             place = f" at {failure.where}"
         return cls(str(error).strip().partition("\n")[0] or type(error).__name__, place)
 
+    @classmethod
+    def behind(
+        cls, error: BaseException, handled: object, failure: Failure | None, *, refused: bool
+    ) -> Shortage | None:
+        """Look through the chain of exceptions, since the function's own `except` may have raised another error.
+
+        `handled` is the exception that the caller was in the middle of, which has nothing to do with this call.
+        """
+        link: BaseException | None = error
+        for _ in range(_LONGEST_CHAIN):
+            if link is None or link is handled:
+                break
+            if is_out_of_memory(link, refused=refused):
+                found = cls.of(link, failure)
+                return (
+                    found
+                    if link is error
+                    else replace(found, message=f"{found.message} It became {error!r}.")
+                )
+            if isinstance(link, SafeTrainError | SafeTrainWarning) or is_fatal(link):
+                break
+            link = link.__cause__ or link.__context__
+        return None
+
     def reason(self) -> str:
         """The first two sentences, which in torch's messages give the size that was asked for."""
         return ". ".join(self.message.split(". ")[:2]).rstrip(".")
+
+
+def went_on(name: str, watch: Watch, seconds: float) -> str:
+    """What a watch did, in a stretch of work that took so long."""
+    store = watch.store
+    return (
+        f"{name} ran out of memory at {watch.where}, and went on after moving {format_size(store.most_away)} of its "
+        f"{format_size(store.most_saved)} of saved activations to {store.destination}. The result is the same. That "
+        f"took {store.seconds:.2g} s of {seconds:.2g} s."
+    )
+
+
+def nothing_left(store: Store) -> str:
+    if not store.may_move:
+        return "No activation was moved, since rungs leaves out 'offload'."
+    return store.obstacle or "No saved activation was left to move."

@@ -9,7 +9,7 @@ from safetrain._where import warn
 
 NOISE = "random numbers are drawn anew for each piece, with the same distribution"
 
-_MOST_NAMED = 12
+_MOST_NAMED = 12  # in one warning, which should fit on a screen
 _AVOID = "To rule a split out, leave 'split' out of oom_guard's rungs."
 
 

@@ -29,7 +29,7 @@ from safetrain._memory.options import (
     read_options,
 )
 from safetrain._memory.rehearse import Rehearsal, rehearse
-from safetrain._step import piece
+from safetrain._memory.run import current_run
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -199,7 +199,7 @@ class Guarded(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         function: Callable[..., R] = self._function
         # Inside another guard's step, the outer guard owns the phases, and recovers for both.
-        outer: Any = piece.current.get()
+        outer = current_run()
         if outer is not None and torch.is_grad_enabled():
             check_nested(self._history.name, self._options, outer.options)
             return function(*args, **kwargs)

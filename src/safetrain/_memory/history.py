@@ -6,7 +6,7 @@ import contextlib
 import logging
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,14 +21,16 @@ from safetrain._memory.merge import Shapes
 from safetrain._memory.options import Options
 from safetrain._memory.scope import Known
 from safetrain._memory.together import Together
-from safetrain._where import warn
+from safetrain._where import warn_once
 
 FORMAT = 2  # Format 1 had one ladder for every size of batch, and no dials.
 
 _FIRST_CALLS = 3  # Adam builds its state in the first, which the second then has to live with.
-_CALLS_AFTER_SHORTAGE = 20
+_CALLS_AFTER_SHORTAGE = (
+    20  # Memory that ran out once tends to again, and both players have had many turns by then.
+)
 _LOOK_EVERY = 100  # calls, for state that the function only starts to change later, such as an EMA
-_MOST_LADDERS = 32
+_MOST_LADDERS = 32  # Every clip may have a length of its own, and the saved state should stay small.
 
 log = logging.getLogger("safetrain")
 
@@ -68,7 +70,7 @@ class History:
         self._holds = 0
         self._calls_in_hold = 0
         self._windows = 0  # counts calls and holds, and so seeds each one's crop
-        self._said: set[str] = set()
+        self._said: set[Hashable] = set()
 
     @property
     def plan(self) -> Plan:
@@ -166,9 +168,8 @@ class History:
     def warn_once(self, category: type[SafeTrainWarning], cause: str, message: str) -> None:
         if self.findings.heard is not None:
             self.findings.heard.append(message)
-        elif cause not in self._said:
-            warn(category, message)
-            self._said.add(cause)
+        else:
+            warn_once(self._said, cause, category, message)
 
     def log_once(self, cause: str, level: int, message: str) -> None:
         if cause not in self._said:

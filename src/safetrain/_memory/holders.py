@@ -26,7 +26,7 @@ from safetrain._torch import nodes
 from safetrain._where import user_frames
 
 _MOST_OBJECTS, _DEEPEST = 100_000, 6  # bounds on the walk, which then takes a few tenths of a second
-_SHOWN = 4
+_SHOWN = 4  # of the largest of each kind, which is enough to find the culprit
 _MANY_GRAPHS = 32  # in one variable. A step's own list of features or of frames is shorter.
 
 

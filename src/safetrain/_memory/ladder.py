@@ -13,6 +13,11 @@ from safetrain._memory.options import Options, Size, is_size
 from safetrain._sizes import format_size
 from safetrain._step.updates import is_count
 
+Span = tuple[int, int]
+"""A piece of a batch: its first sample, and the one after its last."""
+
+# Calls without a failure before a faster plan is tried. A failed try costs about one call, so 1% at most, and each
+# failure doubles the pause.
 FIRST_PAUSE = 100
 _LONGEST_PAUSE = FIRST_PAUSE * 2**8
 
@@ -66,7 +71,7 @@ def piece_sizes(count: int, micro_batch: int | None, options: Options) -> list[i
     return sizes
 
 
-def spans(start: int, sizes: list[int]) -> list[tuple[int, int]]:
+def spans(start: int, sizes: list[int]) -> list[Span]:
     return list(itertools.pairwise(itertools.accumulate(sizes, initial=start)))
 
 

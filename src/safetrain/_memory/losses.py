@@ -8,7 +8,7 @@ from safetrain._memory.findings import Findings
 from safetrain._memory.reductions import Reductions, Term, kind_of, needs_second_size
 from safetrain._step.graph import Graph
 
-_MOST_SHAPES = 256
+_MOST_SHAPES = 256  # A graph that is new in every call mustn't grow this set for ever.
 
 
 class Losses:
@@ -42,7 +42,9 @@ class Losses:
         ]
         for index, (term, kind) in enumerate(zip(found.terms, kinds, strict=True)):
             if not kind:
-                self._findings.mixing(f"a factor that depends on the batch, such as a division by a total, in {name}")
+                self._findings.mixing(
+                    f"a factor that depends on the batch, such as a division by a total, in {name}"
+                )
             elif kind != self._reduction and not (kind == "weights" and self._reduction == "mean"):
                 is_sure = is_comparable or not needs_second_size(term, count)
                 if is_sure or term.kind == "mean" or not _is_by_size(term, count):

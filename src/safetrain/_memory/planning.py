@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+from torch import nn
+
+from safetrain._memory import resolution
+from safetrain._memory.activations.recompute import can_recompute
+from safetrain._memory.failure import went_on
+from safetrain._memory.history import History
 from safetrain._memory.ladder import Plan, finer, piece_sizes
-from safetrain._memory.options import Options
+from safetrain._memory.options import Options, Size
+from safetrain._memory.watch import Watch
 
 # Measurements are of tensors, and leave out the allocator's rounding and the kernels' scratch space.
 _MARGIN = 1.05
@@ -27,12 +37,88 @@ class Measured:
     """The samples in its largest piece."""
 
 
-def ahead(plan: Plan, seen: Measured, rungs: list[str], total: int, options: Options) -> Plan:
+def after_success(
+    history: History,
+    plan: Plan,
+    watch: Watch,
+    seen: Measured,
+    networks: Sequence[nn.Module],
+    total: int,
+    seconds: float,
+) -> None:
+    """An attempt on a batch of `total` samples has ended. Set the plan so that later calls neither fail nor do too much."""
+    ladder, options = history.ladder, history.options
+    if not watch.store.was_pressed or (plan.offload and plan.offload_bytes is None):
+        if (
+            ladder.failed is not None
+            and watch.meter is not None
+            and not ladder.on_trial
+            and plan == ladder.plan
+        ):
+            (failed, room), ladder.failed = ladder.failed, None
+            if (better := _refined(plan, seen, failed, room, total, options)) != plan:
+                ladder.adjust(better)
+                ladder.failed = failed, room - watch.meter.live  # the next call measures again
+    elif ladder.on_trial:
+        ladder.retreat(seen.count)
+    else:
+        usable = {
+            "recompute": not history.saw_compiled and can_recompute(networks),
+            "offload": True,
+            "split": not history.steps_itself and history.together.obstacle is None,
+        }
+        better = _ahead(plan, seen, [rung for rung in options.rungs if usable.get(rung)], total, options)
+        history.descend(better)
+        slow = " Offloading can be slower than a split: step.rehearse(batch) compares them." * better.offload
+        history.log_once(
+            f"in place {better.recompute} {better.offload} {better.micro_batch is None}",
+            logging.WARNING,
+            f"{went_on(history.name, watch, seconds)} From now on it runs {better.describe()}.{slow}",
+        )
+
+
+def after_failure(
+    history: History,
+    plan: Plan,
+    watch: Watch | None,
+    networks: Sequence[nn.Module],
+    count: Callable[[], int],
+    image_size: Callable[[], Size | None],
+) -> Plan | None:
+    """The next plan to try, or None. The batch is only measured if that is needed, since not every batch can be."""
+    options, failure = history.options, watch.failure if watch is not None else None
+    # If the watch has moved every activation away in vain, no plan for the activations will do better.
+    in_vain = watch and failure and watch.store.may_move and not watch.store.obstacle
+    helps = torch.is_grad_enabled() and (history.saw_compiled or not in_vain)
+    has_activations = (
+        watch is None or watch.saw_compiled or bool(watch.store.device and not watch.store.obstacle)
+    )
+    for rung in options.rungs:
+        if rung == "recompute" and helps and can_recompute(networks):
+            if (lower := replace(plan, recompute=True, recompute_bytes=None)) != plan:
+                return lower
+        elif rung == "offload" and helps and has_activations:
+            if (lower := replace(plan, offload=True, offload_bytes=None)) != plan:
+                return lower
+        elif rung == "split":
+            in_forward = (
+                failure is not None and failure.room > 0 and failure.in_forward and not history.steps_itself
+            )
+            if (fewer := _guess(plan, count(), options, in_forward=in_forward)) is not None:
+                return replace(plan, micro_batch=fewer)
+        elif rung == "resolution" and options.min_resolution and (full := image_size()):
+            cap = plan.resolution or full
+            size = min(full[0], cap[0]), min(full[1], cap[1])
+            if smaller := resolution.smaller(size, options.min_resolution, options.multiple_of):
+                return replace(plan, resolution=smaller)
+    return None
+
+
+def _ahead(plan: Plan, seen: Measured, rungs: list[str], total: int, options: Options) -> Plan:
     """The attempt got through by moving more than planned. Make that room beforehand, with the first of `rungs`."""
     lacking = math.ceil((seen.moved - (plan.offload_bytes or 0)) * _MARGIN)
-    if (
-        lacking <= 0
-    ):  # the plan moves enough, but too late: what backward rebuilds or brings back is in the way
+    # The plan moves enough, but too late: what backward rebuilds or brings back is in the way.
+    if lacking <= 0:
         return replace(plan, recompute=False, recompute_bytes=None, offload_bytes=None)
     for rung in rungs:
         if rung == "recompute" and not (plan.recompute and plan.recompute_bytes is None):
@@ -48,11 +134,11 @@ def ahead(plan: Plan, seen: Measured, rungs: list[str], total: int, options: Opt
     return plan
 
 
-def guess(plan: Plan, total: int, options: Options, *, in_forward: bool) -> int | None:
+def _guess(plan: Plan, total: int, options: Options, *, in_forward: bool) -> int | None:
     """A piece size to try after a real failure, or None if no piece can get smaller.
 
     A failure in forward doesn't tell how much more would have come. So the guess is a small one, which will most
-    likely fit, and `refined` then works out the right size from what it took.
+    likely fit, and `_refined` then works out the right size from what it took.
     """
     if (next_size := finer(total, plan.micro_batch, options)) is None or not in_forward:
         return next_size
@@ -61,7 +147,7 @@ def guess(plan: Plan, total: int, options: Options, *, in_forward: bool) -> int 
     return min(next_size, _piece(small, total, options))
 
 
-def refined(plan: Plan, seen: Measured, failed: Plan, room: int, total: int, options: Options) -> Plan:
+def _refined(plan: Plan, seen: Measured, failed: Plan, room: int, total: int, options: Options) -> Plan:
     """`failed` ran out of `room`, and `plan` then fitted. Go back up as far as the measurements allow."""
     if plan.micro_batch != failed.micro_batch and seen.peak and plan.micro_batch is not None:
         size = _piece(seen.count * room / (seen.peak * _MARGIN), total, options)

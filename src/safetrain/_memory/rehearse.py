@@ -32,7 +32,9 @@ from safetrain._torch.optimizers import before_steps
 
 Values = dict[str, Tensor]
 
-_MOST_PRINTED = 6  # differences of one rung. The causes come first, and a class can have a hundred attributes.
+_MOST_PRINTED = (
+    6  # differences of one rung. The causes come first, and a class can have a hundred attributes.
+)
 _SPREADS = 3  # two runs are one sample of the spread, so a difference has to be well beyond it
 
 

@@ -1,4 +1,4 @@
-"""One run of the guarded function, on one piece of the batch. `work.py` says how runs follow each other."""
+"""One run of the guarded function, on one piece of the batch. `replay.py` says how runs follow each other."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from safetrain._errors import UsageError
 from safetrain._memory import python_state, scalers, trees
 from safetrain._memory.journal import Ahead
+from safetrain._memory.ladder import Span
 from safetrain._memory.merge import copied, detached
 from safetrain._memory.pieces import Pieces
 from safetrain._memory.reach import Reach
@@ -21,6 +22,7 @@ from safetrain._memory.snapshot import Copies, Snapshot
 from safetrain._memory.strangers import Strangers
 from safetrain._memory.torch_calls import is_dense
 from safetrain._memory.weights import OldWeights
+from safetrain._memory.work import Work
 from safetrain._shortage import is_out_of_memory
 from safetrain._step import piece
 from safetrain._step.gradients import GradientSum
@@ -32,11 +34,6 @@ from safetrain._threads import BEFORE_BACKWARD, calling_thread
 from safetrain._torch import optimizers
 from safetrain._torch.guard_hooks import backward_id
 from safetrain._torch.scalers import Stages
-
-if TYPE_CHECKING:
-    from safetrain._memory.work import Work
-
-Span = tuple[int, int]
 
 
 class StepsItself(BaseException):
@@ -375,6 +372,12 @@ class Run:
             self._depth -= 1
             work.committed = self._depth > 0
             self.stepping = self.stepping if self._depth else set()
+
+
+def current_run() -> Run | None:
+    """The run of a guarded function that this code is inside, if any."""
+    run = piece.current.get()
+    return run if isinstance(run, Run) else None
 
 
 def _may_hold(result: object, ahead: Ahead) -> bool:

@@ -6,16 +6,15 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
-from safetrain._guards.scope import eager
+from safetrain._memory.run import current_run
+from safetrain._memory.torch_calls import eager
 from safetrain._patch import Patch
-from safetrain._step import piece
 from safetrain._torch.scalers import GATE
 
 
 @eager
 def _gate(scaler: GradScaler, method: str) -> Any:
-    run: Any = piece.current.get()
-    if run is not None:
+    if (run := current_run()) is not None:
         run.scaling(scaler, steps=method == "step")
     return WATCHED.original(scaler, method)
 

@@ -59,9 +59,9 @@ def run(program: Program, memory_limit: int | None) -> int:
 def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
 
-    from safetrain._guards.scope import eager
     from safetrain._memory.block import Block
     from safetrain._memory.guard import oom_guard
+    from safetrain._memory.torch_calls import eager
     from safetrain._torch.optimizers import before_steps
 
     block = Block(oom_guard(memory_limit=memory_limit).options, "The script")

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from safetrain._errors import RecoveryWarning, UnsupportedError
-from safetrain._memory.work import Work
 from safetrain._step import ranks
 from safetrain._torch import parallel
 from safetrain._where import warn
@@ -94,23 +93,23 @@ class Together:
         if self._spoke:
             self._block("it communicates with the other ranks itself", _MOVE_IT)
 
-    def finish(self, work: Work) -> None:
+    def finish(self, team: ranks.RankGroup | None, *, own_backward: bool) -> None:
         """A call that trained ends on all ranks together. One that didn't may be one rank's alone, as sampling is."""
-        if work.own_steps or work.own_backward:
+        if own_backward:
             self.note_own_backward()
         self.note_own_collectives()
-        self._trains = bool(self._trains) or work.team is not None
-        if work.team is not None:
-            work.team.agree("the end of a guarded step")
-            for wrapper in work.team.wrappers:
+        self._trains = bool(self._trains) or team is not None
+        if team is not None:
+            team.agree("the end of a guarded step")
+            for wrapper in team.wrappers:
                 parallel.broadcast_buffers(wrapper)
 
-    def give_up(self, work: Work, error: BaseException) -> None:
+    def give_up(self, team: ranks.RankGroup | None, error: BaseException, *, stepping: bool) -> None:
         """Tell the other ranks, if they are waiting in gan_step or will be."""
         expected = torch.is_grad_enabled() if self._trains is None else self._trains
-        team = work.team or (self._team if expected else None)
+        team = team or (self._team if expected else None)
         if team is not None:
-            team.give_up(error, stepping=work.committed, silent=self.obstacle is None)
+            team.give_up(error, stepping=stepping, silent=self.obstacle is None)
 
 
 def _unsplittable(name: str) -> UnsupportedError:

@@ -1,14 +1,15 @@
-"""Reads the calls that a `TorchFunctionMode` sees."""
+"""Reads the calls that a `TorchFunctionMode` sees, and keeps torch.compile out of our own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Any]
 
 BACKWARD_PASSES: frozenset[Function] = frozenset(
@@ -71,3 +72,13 @@ def is_dense(tensor: Tensor) -> bool:
     except RuntimeError:  # as under vmap
         return False
     return not hasattr(tensor, "device_mesh")  # any operation on a DTensor may involve other ranks
+
+
+def eager(function: F) -> F:
+    """Keep torch.compile out of a function."""
+    return torch.compiler.disable(function)
+
+
+def constant(function: F) -> F:
+    """Have torch.compile run a function once, as it traces, and keep the result."""
+    return torch.compiler.assume_constant_result(function)

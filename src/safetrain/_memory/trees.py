@@ -1,4 +1,4 @@
-"""Nestings of tuples, lists, mappings and dataclasses."""
+"""Walks nestings of tuples, lists, mappings and dataclasses, as batches and results are."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Size, Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -69,6 +70,21 @@ def walk(value: Any, seen: set[int] | None = None) -> Iterator[tuple[Any, dict[A
         yield value, items
         for item in (items or {}).values():
             yield from walk(item, seen)
+
+
+def named_leaves(value: Any, name: str = "", _inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Whatever isn't a container, with the path to each, for messages. It also looks into sets."""
+    has_fields = isinstance(value, PackedSequence | SimpleNamespace) or dataclasses.is_dataclass(value)
+    if isinstance(value, PackedSequence):  # its batch sizes belong on the CPU, and are no operand
+        items: dict[Any, Any] | None = {"data": value.data}
+    else:
+        items = children(list(value) if isinstance(value, set | frozenset) else value)
+    if items is None:
+        yield name, value
+    elif id(value) not in _inside:
+        for key, item in items.items():
+            step = f".{key}" if has_fields else f"[{key!r}]"
+            yield from named_leaves(item, name + step, (*_inside, id(value)))
 
 
 def tensors(value: Any) -> list[Tensor]:

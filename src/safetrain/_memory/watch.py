@@ -25,13 +25,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import increment_version
 
-from safetrain._guards.scope import eager
 from safetrain._memory.activations.store import Store
 from safetrain._memory.journal import Journal
 from safetrain._memory.limits.cap import Limit, free_memory, refusals
 from safetrain._memory.limits.resident import Resident
 from safetrain._memory.operations import Operator, Undo, device_of
-from safetrain._memory.torch_calls import is_dense
+from safetrain._memory.torch_calls import eager, is_dense
 from safetrain._shortage import HOST_SHORTAGE, is_out_of_memory
 from safetrain._threads import calling_thread
 from safetrain._torch import modes

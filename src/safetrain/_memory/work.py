@@ -1,19 +1,4 @@
-"""Takes some samples through the guarded function's phases, applying each phase exactly once.
-
-A phase can only step once every piece of the batch has added its gradient. So a split batch goes in rounds:
-
-    until a round gets to the function's end:
-        put the Python state back as the call found it
-        for each piece:
-            swap in the weights that the call began with, and run the function
-            at a phase that is applied already, skip its backward pass and swap in its new weights
-            at the first that isn't, add the gradient; the last piece steps
-            at the one after that, stop
-
-A retry of a whole batch is a round of one piece, which doesn't stop. `entries[i]` holds the buffers and the random
-state from the start of phase i. A replay restores it, so dropout draws the same mask, and running statistics count
-each sample once. `run.py` has one piece's way through the function.
-"""
+"""How far one batch has got, and the copies that can take it back to where it began."""
 
 from __future__ import annotations
 
@@ -22,32 +7,27 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from safetrain._errors import RankError
 from safetrain._memory import python_state
 from safetrain._memory.arguments import Arguments
+from safetrain._memory.history import History
 from safetrain._memory.journal import Journal
-from safetrain._memory.pieces import Pieces
+from safetrain._memory.ladder import Span
 from safetrain._memory.python_state import Change
 from safetrain._memory.reach import Box, name_of
-from safetrain._memory.run import NeedsAnotherSize, NextRound, Round, Run, Span, different_calls
 from safetrain._memory.scope import Scope
 from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
 from safetrain._memory.streams import Streams
 from safetrain._memory.watch import Watch
 from safetrain._memory.weights import OldWeights
-from safetrain._step import gradients
 from safetrain._step.ranks import RankGroup
 from safetrain._step.report import StepReport
 from safetrain._torch import nodes
 from safetrain._torch.scalers import Stages
-
-if TYPE_CHECKING:
-    from safetrain._memory.history import History
 
 LARGEST_COPY = 2**26  # bytes of a plain tensor. A larger one that changes is data, such as a replay buffer.
 
@@ -64,6 +44,14 @@ def drain_autograd(accelerators: Sequence[torch.device]) -> None:
             nothing = leaf.view(0)
             nodes.serve_last(nothing.grad_fn)
             torch.autograd.grad(nothing, leaf, leaf.detach())
+
+
+class Position(Protocol):
+    """Where the function is right now. `Run` has these."""
+
+    phase: int
+    in_phase: bool
+    stepping: set[int]
 
 
 @dataclass
@@ -117,7 +105,7 @@ class Work:
 
     def __post_init__(self) -> None:
         self.switches = Switches(self.scope)
-        self.run: Run | None = None
+        self.run: Position | None = None
         self.journal: Journal | None = None
         self._is_rewound = True
         self._was_blind = False  # an attempt has run that no watch saw
@@ -131,8 +119,9 @@ class Work:
         """Some of these samples, which from here on step on their own."""
         return Work(self.scope, span, list(self.applied), list(self.names))
 
-    def attempt(self, job: Job, spans: Sequence[Span] | None) -> list[Any]:
-        """Each piece's result. Whatever stops it, `undo` must follow."""
+    @contextlib.contextmanager
+    def attempting(self, job: Job) -> Iterator[None]:
+        """Around one attempt. The first takes the copies that `undo` and `rewind` go back to."""
         scope, self.job = self.scope, job
         if not self.entries:
             self.start = scope.reach if self.span is None else scope.walk()
@@ -143,21 +132,6 @@ class Work:
             )
             self.versions = {id(tensor): _version(tensor) for _, tensor in self.start.tensors}
             self.entries = [Snapshot(scope, len(self.applied))] * (len(self.applied) + 1)
-        with self._following(job):
-            if spans is None:
-                self.rewind()
-                results = [Run(self, Round(self.entries[:]), 1.0, first=True, last=True).call(self.span)]
-                self.own_backward = self.held.changed()
-            else:
-                while (found := self._round(spans)) is None:
-                    pass
-                results = found
-            self.announce()
-            self._learn()
-        return results
-
-    @contextlib.contextmanager
-    def _following(self, job: Job) -> Iterator[None]:
         self.journal, self._aliases = None, []
         if job.watch is None:
             try:
@@ -230,75 +204,12 @@ class Work:
             history.lacks_room = True
         return freed
 
-    def _round(self, spans: Sequence[Span], *, may_ask: bool = True) -> list[Any] | None:
-        """The results, or None if another round is needed."""
-        self.rewind()
-        history, total, results = self.job.history, spans[-1][1] - spans[0][0], []
-        is_mean = history.options.reduction == "mean"
-        pieces = Pieces(self.scope, self.start, self.loose, history.findings, total)
-        this = Round(self.entries[:], pieces, may_ask)
-        own: gradients.Gradients = {}
-        for span in spans:
-            fraction, first = (span[1] - span[0]) / total, span is spans[0]
-            run = Run(self, this, fraction, first=first, last=span is spans[-1])
-            self.switches.restore()
-            # Each piece starts from the gradients that the caller left, since only the function knows whether it
-            # clears them. Under a mean the shares add up to one such start.
-            self.held.restore(empty=() if is_mean or first else self.scope.parameters)
-            try:
-                results.append(run.call(span))
-            except NextRound:
-                pass
-            except NeedsAnotherSize as question:
-                asked = question.name
-                break
-            if not run.last:
-                history.together.check_silent()
-                self._note_lost()
-            if self.held.changed():
-                self.own_backward = True
-                self._take_gradients(own, run.share)
-        else:
-            if this.stops_at_phase or not results:
-                return None
-            if len(results) < len(spans):
-                raise different_calls()
-            for key, gradient in own.items():
-                self.scope.parameters[key].grad = gradient
-            return results
-        del this, run
-        self._probe(asked, spans[0], total)
-        return self._round(spans, may_ask=False)
-
-    def _take_gradients(self, total: gradients.Gradients, share: float) -> None:
-        for key, parameter in self.scope.parameters.items():
-            if (gradient := parameter.grad) is not None:
-                parameter.grad = None
-                gradients.add(total, {key: gradient * share})
-
-    def _probe(self, name: str, span: Span, total: int) -> None:
-        """Run a piece of another size as far as that loss, to see which of its factors is the number of samples."""
-        options, size = self.job.history.options, span[1] - span[0]
-        for other in (size - options.batch_multiple, size + options.batch_multiple):
-            if options.min_batch <= other <= total:
-                self.rewind()
-                self.held.restore()
-                run = Run(self, Round(self.entries[:], probes=name), size / total, first=True, last=False)
-                try:
-                    run.call((span[0], span[0] + other))
-                except NextRound:
-                    return
-                except RankError:
-                    raise
-                except Exception:  # it doesn't fit, or a layer needs more samples
-                    self.rewind_scalers()
-
     def rewind(self) -> None:
         """Put the arguments and the Python state back as the call found them, which also frees a graph kept there."""
         if self._is_rewound:
             return
         self.notice_rebinding()
-        self._note_lost()
+        self.note_lost()
         self.job.arguments.restore(self.scope.stepped)
         if self.is_shared:
             changed = (f"`{name_of(change.path)}`" for change in python_state.changes(self.start.boxes))
@@ -308,7 +219,7 @@ class Work:
         self.loose.restore(self.scope.loose, self.scope.first_value)
         self._is_rewound = True
 
-    def begin_run(self, run: Run) -> None:
+    def begin_run(self, run: Position) -> None:
         self.run, self._is_rewound = run, False
         self.runs += 1
 
@@ -317,7 +228,7 @@ class Work:
         self.stepping = None
         return self.applied[-1]
 
-    def _note_lost(self) -> None:
+    def note_lost(self) -> None:
         self._lost |= {f"`{name_of(path)}`": "an iterator, a file or a queue" for path in self.streams.used()}
         self._lost |= dict.fromkeys(self._too_large, "a tensor of more than 64 MiB")
         if self.start.is_cut_short:
@@ -338,7 +249,7 @@ class Work:
                 findings.lost(name, why)
         findings.announce()
 
-    def _learn(self) -> None:
+    def learn(self) -> None:
         """What a watched call shows, for the later ones."""
         history = self.job.history
         history.phases = len(self.applied)

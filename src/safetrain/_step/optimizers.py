@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from safetrain._errors import SafeTrainWarning, UnsupportedError
 from safetrain._torch import frameworks, nodes
-from safetrain._where import warn
+from safetrain._where import warn_once
 
 # These reduce or shard gradients inside their own backward or step.
 _UNSUPPORTED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")
@@ -212,7 +212,7 @@ class OptimizerRecord:
     passed_through: bool = False
     """Whether another optimizer's loss reaches its parameters through this one's, as through a discriminator."""
     shapes: set[int] = field(default_factory=set)
-    warned: set[tuple[type, Hashable]] = field(default_factory=set)
+    warned: set[Hashable] = field(default_factory=set)
 
     def mark_stepped(self, parameters: Sequence[Tensor]) -> None:
         """The optimizer now steps these parameters, on all that it had accumulated."""
@@ -223,11 +223,7 @@ class OptimizerRecord:
         self.window, self.count = {}, 0
 
     def warn_once(self, category: type[SafeTrainWarning], cause: Hashable, message: str) -> None:
-        if (category, cause) not in self.warned:
-            warn(category, message)
-            self.warned.add(
-                (category, cause)
-            )  # not reached under a strict filter, which must raise every time
+        warn_once(self.warned, (category, cause), category, message)
 
 
 RECORDS: WeakKeyDictionary[Optimizer, OptimizerRecord] = WeakKeyDictionary()

@@ -27,9 +27,9 @@ from torch.autograd import graph
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from safetrain._memory.torch_calls import eager
 from safetrain._patch import Patch
 from safetrain._threads import Inherited
-from safetrain._torch.foreach import uncompiled
 from safetrain._torch.guard_hooks import never_compile_alone
 
 _native: Any = torch._C
@@ -182,7 +182,7 @@ def _exit_hooks(self: object, *error: object) -> None:
     _EXIT_HOOKS.original(self, *error)
 
 
-@uncompiled
+@eager
 def _note_users_hooks(*, entered: bool) -> None:
     if (stack := _HOOKS.get()) is not None:
         if entered:

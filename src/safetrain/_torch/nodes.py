@@ -240,6 +240,8 @@ def saved_option(node: Node, name: str) -> Any:
     if isinstance(node, Custom):
         return None
     saved: Any = getattr(node, f"_raw_saved_{name}", None)
-    if getattr(saved, "unpack_hook", None):  # Unpacking could rerun a checkpoint. Plain numbers aren't packed.
+    if getattr(
+        saved, "unpack_hook", None
+    ):  # Unpacking could rerun a checkpoint. Plain numbers aren't packed.
         return saved.data.peek() if isinstance(saved.data, Packed) else None
     return getattr(node, f"_saved_{name}", None)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safetrain._guards.scope import eager
 from safetrain._memory.run import Span
+from safetrain._memory.torch_calls import eager
 from safetrain._step.report import StepReport
 from safetrain._torch.trainer import replaced
 from safetrain.lightning._once import Progress, Saved, keeps

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from safetrain._guards.scope import eager
 from safetrain._memory.call import Call
-from safetrain._memory.run import Span, StepsItself
-from safetrain._step import piece
+from safetrain._memory.run import Span, StepsItself, current_run
+from safetrain._memory.torch_calls import eager
 from safetrain._step.report import StepReport
 from safetrain._torch.trainer import metric_attributes, replaced
 
@@ -30,12 +29,12 @@ class Progress:
     @property
     def span(self) -> Span | None:
         """The samples that are running, or None for all."""
-        return getattr(piece.current.get(), "span", None)
+        return None if (run := current_run()) is None else run.span
 
     @property
     def report(self) -> StepReport | None:
         """What the phase that the pieces share had done when this piece left it."""
-        return getattr(piece.current.get(), "report", None)
+        return None if (run := current_run()) is None else run.report
 
     @property
     def ends_batch(self) -> bool:
@@ -54,8 +53,7 @@ class Progress:
 
 def keeps() -> None:
     """Tell the guard that a value outlives the run, so that it isn't computed from weights that have yet to step."""
-    run: Any = piece.current.get()
-    if run is not None:
+    if (run := current_run()) is not None:
         run.keeps()
 
 
