@@ -4,7 +4,7 @@ from __future__ import annotations
 
 # CUDNN_STATUS_NOT_SUPPORTED and CUBLAS_STATUS_NOT_INITIALIZED sometimes mean a full device and as often don't.
 # They are left out: a retry would hide the real fault behind a smaller batch.
-DEVICE_SHORTAGE = (
+DEVICE_OUT_OF_MEMORY = (
     *(f"{backend} out of memory" for backend in ("CUDA", "HIP", "XPU", "MTIA", "MPS backend")),
     *(
         f"{api}: out of memory"
@@ -25,7 +25,7 @@ DEVICE_SHORTAGE = (
     "OUT_OF_DEVICE_MEMORY",  # SYCL and Level Zero, under XPU
     "Invalid buffer size: ",  # MPS: one tensor over the largest buffer
 )
-HOST_SHORTAGE = (
+HOST_OUT_OF_MEMORY = (
     "DefaultCPUAllocator: can't allocate memory",
     "DefaultCPUAllocator: not enough memory",
     "std::bad_alloc",
@@ -64,5 +64,5 @@ def is_out_of_memory(error: BaseException, *, refused: bool = False) -> bool:
         return False
     named = any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
     return named or any(
-        phrase in message for phrase in DEVICE_SHORTAGE + HOST_SHORTAGE + NO_ALGORITHM * refused
+        phrase in message for phrase in DEVICE_OUT_OF_MEMORY + HOST_OUT_OF_MEMORY + NO_ALGORITHM * refused
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from safetrain._shortage import BAD_ACCESS, DEVICE_ASSERT, DEVICE_SHORTAGE, HOST_SHORTAGE
+from safetrain._shortage import BAD_ACCESS, DEVICE_ASSERT, DEVICE_OUT_OF_MEMORY, HOST_OUT_OF_MEMORY
 
 
 class Depth(IntEnum):
@@ -398,7 +398,7 @@ _PROCESSES = (
     Known(
         "device-memory",
         "CUDA out of memory",
-        (*DEVICE_SHORTAGE, "torch.OutOfMemoryError", "torch.cuda.OutOfMemoryError"),
+        (*DEVICE_OUT_OF_MEMORY, "torch.OutOfMemoryError", "torch.cuda.OutOfMemoryError"),
         cause="The device has no room for the next tensor. The line that failed is only the last straw.",
         fix=f"{_LESS_MEMORY} `nvidia-smi` shows whether another process holds the memory.",
         prevent=_OOM_GUARD,
@@ -406,7 +406,7 @@ _PROCESSES = (
     Known(
         "host-memory",
         "DefaultCPUAllocator: can't allocate memory",
-        (*HOST_SHORTAGE, "[Errno 12] Cannot allocate memory", "The paging file is too small"),
+        (*HOST_OUT_OF_MEMORY, "[Errno 12] Cannot allocate memory", "The paging file is too small"),
         cause="The host has no room for the next allocation. If the size asked for is absurd, a shape is "
         "wrong, often by broadcasting.",
         fix=_LESS_MEMORY,

@@ -109,7 +109,7 @@ class _Mark:
         return lambda: report(mode_fault(*words))
 
 
-class _Call(NamedTuple):
+class _RunningModule(NamedTuple):
     module: nn.Module
     began: int  # The age of the first node that it makes.
     passes_through: bool
@@ -117,7 +117,7 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Thread(threading.local):
-    running: list[_Call] = field(default_factory=list)
+    running: list[_RunningModule] = field(default_factory=list)
     passes_through: bool = False  # Whether an eval-mode network that is fed by a graph is running.
     unplaced: list[_Mark] = field(default_factory=list)  # Marks that wait for an output to go on.
 
@@ -143,7 +143,7 @@ class ModeWatch:
             and (outer is None or _is_set_apart(module, outer.module))
             and _is_fed_by_graph(inputs)
         )
-        thread.running.append(_Call(module, now(), thread.passes_through))
+        thread.running.append(_RunningModule(module, now(), thread.passes_through))
 
     def after(
         self, module: nn.Module, output: object, place: Place | None = None, *, excused: bool = False

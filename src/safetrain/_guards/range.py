@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safetrain._guards.calls import CallGuard, CallWatch, innermost_report
-from safetrain._guards.range_rules import RULES, Call, Limit, limit_fault, range_faults
+from safetrain._guards.range_rules import RULES, Bounds, CallArguments, limit_fault, range_faults
 from safetrain._memory.torch_calls import eager
 from safetrain._torch.guard_hooks import never_compile_alone
 
@@ -19,7 +19,7 @@ def _in_range(
     values: Tensor, name: str, role: str, low: int, high: int, ignore: int | None, dim: int | None
 ) -> Tensor:
     """The check as an operator in a compiled graph. The guarded call takes its result, and so runs after it."""
-    if (finding := limit_fault(name, Limit(values, role, low, high, ignore, dim))) is not None:
+    if (finding := limit_fault(name, Bounds(values, role, low, high, ignore, dim))) is not None:
         innermost_report(RangeWatch)(finding)
     return values.clone()
 
@@ -50,7 +50,7 @@ class RangeWatch(CallWatch):
             return func(*args, **kwargs)
         if torch.compiler.is_compiling():
             name, rule = RULES[func]
-            for values, role, low, high, ignore, dim in rule(Call(args, kwargs)):
+            for values, role, low, high, ignore, dim in rule(CallArguments(args, kwargs)):
                 checked = _in_range(values, name, role, low, high, ignore, dim)
                 args = _replace(args, values, checked)
                 kwargs = {key: _replace(value, values, checked) for key, value in kwargs.items()}

@@ -23,7 +23,7 @@ _UNBOUNDED = 2**63 - 1
 _INTEGERS = (torch.int64, torch.int32)
 
 
-class Limit(NamedTuple):
+class Bounds(NamedTuple):
     """The values of one argument must lie from `low` to `high` inclusive, or equal `ignore`."""
 
     values: Any
@@ -34,7 +34,7 @@ class Limit(NamedTuple):
     dim: int | None = None
 
 
-class Call(NamedTuple):
+class CallArguments(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
@@ -50,7 +50,7 @@ class Call(NamedTuple):
         return self.get(0, "input", "self", "x", "a")
 
 
-Rule = Callable[[Call], list[Limit]]
+Rule = Callable[[CallArguments], list[Bounds]]
 
 
 def _is_index(value: object) -> bool:
@@ -61,34 +61,34 @@ def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided
 
 
-def _along(source: Any, dim: Any, index: Any, role: str, wraps: bool) -> list[Limit]:
+def _along(source: Any, dim: Any, index: Any, role: str, wraps: bool) -> list[Bounds]:
     if not _is_dense(source) or not _is_index(index) or not isinstance(dim, int):
         return []
     rank = max(source.dim(), 1)
     if not -rank <= dim < rank:
         return []
     size = source.shape[dim] if source.dim() else 1
-    return [Limit(index, role, -size if wraps else 0, size - 1, None, dim % rank)]
+    return [Bounds(index, role, -size if wraps else 0, size - 1, None, dim % rank)]
 
 
-def _select(call: Call) -> list[Limit]:
+def _select(call: CallArguments) -> list[Bounds]:
     return _along(call.source(), call.get(1, "dim", "axis"), call.get(2, "index"), "index", wraps=False)
 
 
-def _scatter(call: Call) -> list[Limit]:
+def _scatter(call: CallArguments) -> list[Bounds]:
     # Scattering is how most code builds one-hot label maps.
     return _along(call.source(), call.get(1, "dim", "axis"), call.get(2, "index"), "slot", wraps=False)
 
 
-def _fill(call: Call) -> list[Limit]:
+def _fill(call: CallArguments) -> list[Bounds]:
     return _along(call.source(), call.get(1, "dim", "axis"), call.get(2, "index"), "index", wraps=True)
 
 
-def _flat(call: Call) -> list[Limit]:
+def _flat(call: CallArguments) -> list[Bounds]:
     source, index = call.source(), call.get(1, "index")
     if not _is_dense(source) or not _is_index(index):
         return []
-    return [Limit(index, "index", -source.numel(), source.numel() - 1)]
+    return [Bounds(index, "index", -source.numel(), source.numel() - 1)]
 
 
 @constant
@@ -101,14 +101,14 @@ def _take_along_dim_wraps(index: int) -> bool:
     return True
 
 
-def _take_along_dim(call: Call) -> list[Limit]:
+def _take_along_dim(call: CallArguments) -> list[Bounds]:
     source, index, dim = call.source(), call.get(1, "indices"), call.get(2, "dim", "axis")
     if dim is None:
-        return [limit._replace(low=0) for limit in _flat(Call((source, index), {}))]
+        return [limit._replace(low=0) for limit in _flat(CallArguments((source, index), {}))]
     return [] if _take_along_dim_wraps(1) else _along(source, dim, index, "index", _take_along_dim_wraps(-1))
 
 
-def _subscript(call: Call) -> list[Limit]:
+def _subscript(call: CallArguments) -> list[Bounds]:
     """`x[key]`, `x[key] = value` and `index_put`. torch checks plain integers itself, on the host."""
     source, key = call.source(), call.get(1, "indices")
     if isinstance(key, (int, slice)) or not _is_dense(source):
@@ -147,42 +147,42 @@ def _dims_taken(item: Any) -> int:
     return item.dim() if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8) else 1
 
 
-def _rows(weight: Any, index: Any) -> list[Limit]:
+def _rows(weight: Any, index: Any) -> list[Bounds]:
     if not _is_dense(weight) or weight.dim() != 2 or not _is_index(index):
         return []
-    return [Limit(index, "row", 0, weight.shape[0] - 1)]
+    return [Bounds(index, "row", 0, weight.shape[0] - 1)]
 
 
-def _embedding(call: Call) -> list[Limit]:
+def _embedding(call: CallArguments) -> list[Bounds]:
     return _rows(call.get(1, "weight"), call.get(0, "input"))
 
 
-def _embedding_weight_first(call: Call) -> list[Limit]:
+def _embedding_weight_first(call: CallArguments) -> list[Bounds]:
     return _rows(call.get(0, "weight"), call.get(1, "indices"))
 
 
-def _one_hot(call: Call) -> list[Limit]:
+def _one_hot(call: CallArguments) -> list[Bounds]:
     labels, count = call.get(0, "input", "tensor"), call.get(1, "num_classes", default=-1)
     if not _is_index(labels) or not isinstance(count, int):
         return []
-    return [Limit(labels, "label", 0, _UNBOUNDED if count == -1 else count - 1)]
+    return [Bounds(labels, "label", 0, _UNBOUNDED if count == -1 else count - 1)]
 
 
-def _classes(call: Call, low: int, ignore: Any) -> list[Limit]:
+def _classes(call: CallArguments, low: int, ignore: Any) -> list[Bounds]:
     scores, target = call.source(), call.get(1, "target")
     if not _is_dense(scores) or scores.dim() == 0 or not isinstance(target, Tensor):
         return []
     # Float targets are probabilities, which torch takes as given.
     if target.dtype not in (torch.int64, torch.uint8):
         return []
-    return [Limit(target, "target", low, scores.shape[min(scores.dim() - 1, 1)] - 1, ignore)]
+    return [Bounds(target, "target", low, scores.shape[min(scores.dim() - 1, 1)] - 1, ignore)]
 
 
-def _class_loss(call: Call) -> list[Limit]:
+def _class_loss(call: CallArguments) -> list[Bounds]:
     return _classes(call, 0, call.get(4, "ignore_index", default=-100))
 
 
-def _linear_class_loss(call: Call) -> list[Limit]:
+def _linear_class_loss(call: CallArguments) -> list[Bounds]:
     weight, target, ignore = (
         call.get(1, "linear_weight"),
         call.get(2, "target"),
@@ -190,21 +190,21 @@ def _linear_class_loss(call: Call) -> list[Limit]:
     )
     if not _is_dense(weight) or weight.dim() < 2 or not _is_index(target):
         return []
-    return [Limit(target, "target", 0, weight.shape[0] - 1, -100 if ignore is None else ignore)]
+    return [Bounds(target, "target", 0, weight.shape[0] - 1, -100 if ignore is None else ignore)]
 
 
-def _margin_loss(call: Call) -> list[Limit]:
+def _margin_loss(call: CallArguments) -> list[Bounds]:
     return _classes(call, 0, None)
 
 
-def _multilabel_margin_loss(call: Call) -> list[Limit]:
+def _multilabel_margin_loss(call: CallArguments) -> list[Bounds]:
     return _classes(call, -1, None)
 
 
-def _bce(call: Call) -> list[Limit]:
+def _bce(call: CallArguments) -> list[Bounds]:
     pairs = (call.source(), "probability"), (call.get(1, "target"), "soft target")
     return [
-        Limit(values, role, 0, 1)
+        Bounds(values, role, 0, 1)
         for values, role in pairs
         if _is_dense(values) and values.is_floating_point()
     ]
@@ -265,7 +265,7 @@ _WORDS = {
 }
 
 
-def limit_fault(name: str, limit: Limit) -> RangeError | None:
+def limit_fault(name: str, limit: Bounds) -> RangeError | None:
     """The finding for values that break their limit in the call `name`. This waits for the device."""
     with outside_transforms():
         values = readable(limit.values)
@@ -275,7 +275,7 @@ def limit_fault(name: str, limit: Limit) -> RangeError | None:
         return RangeError._with_fix(*_message(name, limit, values, bad))
 
 
-def _message(name: str, limit: Limit, values: Tensor, bad: Tensor) -> tuple[str, str]:
+def _message(name: str, limit: Bounds, values: Tensor, bad: Tensor) -> tuple[str, str]:
     noun, reason, advice = _WORDS[limit.role]
     found = account(values, bad)
     if values.isnan().any():
@@ -300,4 +300,8 @@ def range_faults(func: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if func not in RULES:
         return []
     name, rule = RULES[func]
-    return [fault for limit in rule(Call(args, kwargs)) if (fault := limit_fault(name, limit)) is not None]
+    return [
+        fault
+        for limit in rule(CallArguments(args, kwargs))
+        if (fault := limit_fault(name, limit)) is not None
+    ]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._memory import python_state, trees
-from safetrain._memory.call import Call
+from safetrain._memory.call import RetryLoop
 from safetrain._memory.reach import name_of
 from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
 from safetrain._memory.torch_calls import is_dense
@@ -25,8 +25,8 @@ from safetrain._step.optimizers import RECORDS, parameters_of
 
 
 class Backup:
-    def __init__(self, call: Call) -> None:
-        self._call, self._scope = call, call.scope
+    def __init__(self, call: RetryLoop) -> None:
+        self._call, self._tracked = call, call.tracked
         self._undo = ExitStack()
         self._optimizers: dict[Optimizer, str] = {}
         self._scalers: set[object] = set()
@@ -34,23 +34,23 @@ class Backup:
     @contextmanager
     def restoring(self) -> Iterator[Backup]:
         """The callbacks run last to first, and each runs even if another fails."""
-        call, scope = self._call, self._scope
+        call, tracked = self._call, self._tracked
         with self._undo as undo:
-            self._snapshot, loose = Snapshot(scope, 0), Copies(scope.loose)
+            self._snapshot, loose = Snapshot(tracked, 0), Copies(tracked.loose)
             call.arguments.back_up()
             undo.callback(torch.clear_autocast_cache)
-            undo.callback(Switches(scope).restore)
-            undo.callback(HeldGradients(scope).restore)
+            undo.callback(Switches(tracked).restore)
+            undo.callback(HeldGradients(tracked).restore)
             undo.callback(call.arguments.restore, ())
-            undo.callback(loose.restore, scope.loose, scope.first_value)
+            undo.callback(loose.restore, tracked.loose, tracked.first_value)
             undo.callback(self._snapshot.restore)
-            undo.callback(python_state.restore, scope.reach, queues_too=True)
+            undo.callback(python_state.restore, tracked.reach, queues_too=True)
             undo.callback(_put_back, scaling.POSTPONED, dict(scaling.POSTPONED))
             undo.callback(_put_back, RECORDS, dict(RECORDS))
             for record in RECORDS.values():
                 for name in (field.name for field in fields(record)):
                     undo.callback(setattr, record, name, copy.copy(getattr(record, name)))
-            call.history.on_scaler = self._before_scaling
+            call.guard.on_scaler = self._before_scaling
             yield self
 
     def _before_scaling(self, scaler: Any) -> None:
@@ -61,7 +61,7 @@ class Backup:
     def before_step(self, optimizer: Optimizer) -> str:
         """Copy what this step is about to change to the host, and return the optimizer's name."""
         if optimizer not in self._optimizers:
-            named = self._scope.reach.places.get(id(optimizer))
+            named = self._tracked.reach.places.get(id(optimizer))
             self._optimizers[optimizer] = (
                 name_of(named) if named else f"optimizer {len(self._optimizers) + 1}"
             )
@@ -79,7 +79,7 @@ class Backup:
 
     def reseed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        for device in self._scope.accelerators:
+        for device in self._tracked.accelerators:
             getattr(torch, device.type).manual_seed(seed)
         random.seed(seed)
         if numpy := sys.modules.get("numpy.random"):
@@ -90,21 +90,23 @@ class Backup:
 
     def changed(self) -> dict[str, Tensor]:
         """What the call has left, apart from weights, by name."""
-        scope, found = self._scope, {}
-        for path, network in scope.reach.networks:
+        tracked, found = self._tracked, {}
+        for path, network in tracked.reach.networks:
             found[f"the buffers of {name_of(path)}"] = _joined(network.buffers())
             found[f"the gradient left on {name_of(path)}"] = _joined(p.grad for p in network.parameters())
-        for change in python_state.changes(scope.reach.boxes):
+        for change in python_state.changes(tracked.reach.boxes):
             numbers = [
                 value for value, _ in trees.walk(change.new) if isinstance(value, Tensor | int | float)
             ]
             found[f"`{name_of(change.path)}`"] = _joined(map(torch.as_tensor, numbers))
-        found |= {f"`{name_of(scope.path_of(tensor))}`": _joined([tensor]) for tensor in scope.loose}
+        found |= {f"`{name_of(tracked.path_of(tensor))}`": _joined([tensor]) for tensor in tracked.loose}
         return {name: values for name, values in found.items() if len(values)}
 
     def averages(self) -> set[str]:
         """The names of the state that follows the weights, and would only repeat their rounding."""
-        return {f"`{name_of(key)}`" for key in self._scope.known.averages if isinstance(key[0], tuple | str)}
+        return {
+            f"`{name_of(key)}`" for key in self._tracked.known.averages if isinstance(key[0], tuple | str)
+        }
 
 
 def _put_back(table: Any, items: dict[Any, Any]) -> None:

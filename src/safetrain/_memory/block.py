@@ -13,7 +13,7 @@ import torch
 from safetrain._errors import SafeTrainError
 from safetrain._memory.activations.recompute import recomputing
 from safetrain._memory.activations.store import Store
-from safetrain._memory.failure import OutOfMemoryError, Shortage, nothing_left, went_on
+from safetrain._memory.failure import OutOfMemory, OutOfMemoryError, nothing_left, went_on
 from safetrain._memory.holders import Census, take_census
 from safetrain._memory.ladder import FIRST_PAUSE
 from safetrain._memory.limits.cap import Limit, in_use
@@ -27,12 +27,12 @@ log = logging.getLogger("safetrain")
 _SETTLED = 10  # steps, by which every optimizer should have its state. Memory that grows later may be a leak.
 
 
-class Block:
+class GuardedBlock:
     def __init__(self, options: Options, name: str = "The guarded block") -> None:
         self._options, self._name = options, name
         self._store = Store(may_move="offload" in options.rungs)
         self.watch = Watch(self._store, Limit(options.memory_limit))
-        self.watch.on_step, self.watch.on_shortage = self._after_step, self._on_shortage
+        self.watch.on_step, self.watch.on_oom = self._after_step, self._on_oom
         self._census: Census | None = None
         self._baselines: dict[torch.device, int] = {}
         self._steps = 0
@@ -59,7 +59,7 @@ class Block:
             raise self._error(error) from error
         self._log()
 
-    def _on_shortage(self) -> None:
+    def _on_oom(self) -> None:
         self._clean = 0
         if self._census is None:
             self._census = take_census(self._store.device or CPU, self._options.modules)
@@ -72,7 +72,7 @@ class Block:
         if self._steps == _SETTLED:
             device = self._store.device or CPU
             self._baselines[device] = in_use(device)
-        if self._clean == self._pause and self.watch.shortages:  # whatever took the memory may have gone
+        if self._clean == self._pause and self.watch.oom_count:  # whatever took the memory may have gone
             self._store.relax()
             self._pause *= 2
 
@@ -86,7 +86,7 @@ class Block:
 
     def _error(self, error: BaseException) -> OutOfMemoryError:
         failure = self.watch.failure
-        shortage = Shortage.of(error, failure)
+        oom = OutOfMemory.of(error, failure)
         census = take_census(failure.device if failure else self._store.device or CPU, self._options.modules)
         growth = in_use(census.device) - self._baselines.get(census.device, math.inf)
         leak, holders = census.describe(failure.activations if failure else {}, self._census, growth)
@@ -98,6 +98,6 @@ class Block:
         ways = ["raise the memory limit"] * (self._options.memory_limit is not None)
         ways += ["use a smaller batch", "decorate the step with @oom_guard(G, D), which can split the batch"]
         return OutOfMemoryError(
-            f"{leak}{self._name} ran out of memory{shortage.line}. {why} To go on, {', or '.join(ways)}.\n"
-            f"{holders}\nIt ended with: {shortage.message}"
+            f"{leak}{self._name} ran out of memory{oom.line}. {why} To go on, {', or '.join(ways)}.\n"
+            f"{holders}\nIt ended with: {oom.message}"
         )

@@ -33,20 +33,20 @@ from safetrain._memory.activations.recompute import recomputing
 from safetrain._memory.activations.store import Store
 from safetrain._memory.arguments import Arguments
 from safetrain._memory.batch import Batch
-from safetrain._memory.failure import OutOfMemoryError, Shortage
-from safetrain._memory.history import History
+from safetrain._memory.failure import OutOfMemory, OutOfMemoryError
+from safetrain._memory.history import GuardState
 from safetrain._memory.holders import take_census
 from safetrain._memory.journal import Journal
 from safetrain._memory.ladder import Plan, piece_sizes, spans
 from safetrain._memory.limits.cap import Limit, free_memory, in_use, refusals
-from safetrain._memory.lone import lone_sample_mended
+from safetrain._memory.lone import instance_norm_fixed
 from safetrain._memory.merge import Merger
 from safetrain._memory.options import Size
 from safetrain._memory.replay import run_attempt
 from safetrain._memory.run import Span, StepsItself
-from safetrain._memory.scope import Scope
+from safetrain._memory.scope import TrackedState
 from safetrain._memory.watch import Failure, Meter, Watch
-from safetrain._memory.work import Job, Work, drain_autograd
+from safetrain._memory.work import Attempt, BatchProgress, drain_autograd
 from safetrain._shortage import is_out_of_memory
 from safetrain._step.report import StepReport, extend
 from safetrain._torch import modes
@@ -63,10 +63,10 @@ _MORE = {
 }
 
 
-class Call:
+class RetryLoop:
     def __init__(
         self,
-        history: History,
+        guard: GuardState,
         function: Callable[..., Any],
         modules: tuple[nn.Module, ...],
         batch: Batch,
@@ -75,13 +75,15 @@ class Call:
         skip: Sequence[object] = (),
     ) -> None:
         """The walk starts at `code`, if `function` only wraps the user's, and leaves out what is in `skip`."""
-        self.history, self.options, self.name = history, history.options, history.name
+        self.guard, self.options, self.name = guard, guard.options, guard.name
         self.function, self.given = function, batch
-        self.arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
+        self.arguments = Arguments((batch.args, batch.kwargs), backed_up=guard.writes_to_arguments)
         roots = [("self", function if code is None else code), *batch.by_name()]
-        self.scope = Scope(roots, modules, self.options.state, self.arguments.tensors, history.known, skip)
-        self.modules = (*modules, *self.arguments.modules) if modules else self.scope.networks
-        self.work = Work(self.scope)
+        self.tracked = TrackedState(
+            roots, modules, self.options.state, self.arguments.tensors, guard.known, skip
+        )
+        self.modules = (*modules, *self.arguments.modules) if modules else self.tracked.networks
+        self.progress = BatchProgress(self.tracked)
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
         self._runs = self._dropped = 0
@@ -98,48 +100,48 @@ class Call:
         return self._watch.failure if self._watch is not None else None
 
     def run(self) -> Any:
-        history = self.history
-        history.begin(self._size)
+        guard = self.guard
+        guard.begin(self._size)
         try:
-            with history.together.enter(self.modules):
+            with guard.rank_sync.enter(self.modules):
                 results = self._attempts()
         except BaseException as error:
             self._abandon(error)
             raise
         finally:
-            history.writes_to_arguments |= self.arguments.written(self.scope.stepped)
+            guard.writes_to_arguments |= self.arguments.written(self.tracked.stepped)
             self._let_go()
         try:
-            history.together.finish(
-                self.work.team, own_backward=bool(self.work.own_steps or self.work.own_backward)
+            guard.rank_sync.finish(
+                self.progress.team, own_backward=bool(self.progress.own_steps or self.progress.own_backward)
             )
-            history.succeed(self.scope.device, self._size)
+            guard.succeed(self.tracked.device, self._size)
             if len(results) != 1:
                 return self._merge(results)
         except BaseException as error:
             self._attach_report(error)
             raise
-        if not history.shapes.by_count:
+        if not guard.shapes.by_count:
             self._note_shapes(results[0][0])
         return results[0][0]
 
     def _let_go(self) -> None:
         """The copies of the weights mustn't wait for the garbage collector."""
-        self.work.close()
+        self.progress.close()
         if self._watch is not None:
             self._watch.journal, self._watch.last_resort = None, bool
 
     def _note_shapes(self, result: Any) -> None:
         count = 0
         with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
-            count = self.given.size if self.work.span is None else 0
-        self.history.shapes.note(result if count > 1 else None, count if count > 1 else 0)
+            count = self.given.size if self.progress.span is None else 0
+        self.guard.shapes.note(result if count > 1 else None, count if count > 1 else 0)
 
     def _merge(self, results: list[tuple[Any, int]]) -> Any:
         merger = Merger(
-            self.options, self.given.dims(), self.history.shapes, partial(announce.unsure, self.history)
+            self.options, self.given.dims(), self.guard.shapes, partial(announce.unsure, self.guard)
         )
-        return self._insist(
+        return self._try_twice(
             partial(merger.merge, results),
             "finished every piece, and its updates are applied, but there is no room to join its results. Return "
             "less, or move the results to the CPU inside the function.",
@@ -147,19 +149,19 @@ class Call:
 
     def _undo(self) -> None:
         def undo() -> None:
-            drain_autograd(self.scope.accelerators)
+            drain_autograd(self.tracked.accelerators)
             torch.clear_autocast_cache()
-            free_memory(self.scope.device)
-            self.work.undo()
+            free_memory(self.tracked.device)
+            self.progress.undo()
 
-        self._insist(
+        self._try_twice(
             undo,
             "ran out of memory, and again while undoing that attempt. The weights are sound, and this error's .report "
             "has the updates that were applied. Gradients, buffers and state= objects may be as the attempt left "
             "them: free some memory and zero the gradients to go on, or resume from a checkpoint.",
         )
 
-    def _insist(self, task: Callable[[], Any], failure: str) -> Any:
+    def _try_twice(self, task: Callable[[], Any], failure: str) -> Any:
         """Do one of the guard's own tasks, which no rung makes smaller."""
         for _ in range(2):
             try:
@@ -167,51 +169,51 @@ class Call:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                shortage = Shortage.of(error)
-            free_memory(self.scope.device)
-        raise self._error(f"{self.name} {failure}", shortage)
+                oom = OutOfMemory.of(error)
+            free_memory(self.tracked.device)
+        raise self._error(f"{self.name} {failure}", oom)
 
     def _attempts(self) -> list[tuple[Any, int]]:
-        history = self.history
-        todo = deque([self.work])
+        guard = self.guard
+        todo = deque([self.progress])
         results: list[tuple[Any, int]] = []
         handled = sys.exception()
         while todo:
-            self.work = work = todo[0]
-            plan, pieces, shortage = history.plan, None, None
-            before, start = refusals(self.scope.accelerators), time.perf_counter()
+            self.progress = progress = todo[0]
+            plan, pieces, oom = guard.plan, None, None
+            before, start = refusals(self.tracked.accelerators), time.perf_counter()
             try:
                 pieces = self._pieces(plan)
-                if pieces and history.steps_itself:
+                if pieces and guard.steps_itself:
                     todo.popleft()
-                    todo.extendleft(work.part(span) for span in reversed(pieces))
+                    todo.extendleft(progress.part(span) for span in reversed(pieces))
                     continue
                 outputs = self._attempt(plan, pieces)
             except StepsItself:
-                history.steps_itself = True
+                guard.steps_itself = True
             except Exception as error:
-                shortage = Shortage.behind(
-                    error, handled, self._failure, refused=refusals(self.scope.accelerators) > before
+                oom = OutOfMemory.behind(
+                    error, handled, self._failure, refused=refusals(self.tracked.accelerators) > before
                 )
-                if shortage is None:
+                if oom is None:
                     self._blame_outer_graph(error)
                     raise
             else:
-                history.steps_itself |= bool(work.own_steps)
+                guard.steps_itself |= bool(progress.own_steps)
                 self._plan_ahead(plan, pieces, time.perf_counter() - start)
-                sizes = [stop - start for start, stop in pieces or [work.span or (0, 1)]]
+                sizes = [stop - start for start, stop in pieces or [progress.span or (0, 1)]]
                 results += zip(outputs, sizes, strict=True)
                 todo.popleft()
                 if todo:
-                    work.rewind_scalers()  # the caller may be the one who updates the scale
-                    work.close()
+                    progress.rewind_scalers()  # the caller may be the one who updates the scale
+                    progress.close()
                 continue
             # Out here, the exception no longer keeps the attempt's tensors alive.
-            if shortage is None:
+            if oom is None:
                 self._undo()
                 continue
-            self._recover(plan, pieces, shortage)
-            if work.own_steps:
+            self._recover(plan, pieces, oom)
+            if progress.own_steps:
                 self._drop()
                 todo.popleft()
         return results
@@ -226,7 +228,7 @@ class Call:
                 f"{self.name} ran several times, so it can't use a graph from before the call. {cure}"
             )
             return
-        self.history.ladder.forget()
+        self.guard.ladder.forget()
         refusal = OutOfMemoryError(
             f"To fit in memory {self.name} must run several times, but an argument has a graph from before the "
             f"call, which one backward pass frees. {cure}"
@@ -236,31 +238,35 @@ class Call:
 
     def _pieces(self, plan: Plan) -> list[Span] | None:
         """How the current work is split under this plan. None if it isn't."""
-        if plan.micro_batch is None or self.history.together.obstacle is not None:
+        if plan.micro_batch is None or self.guard.rank_sync.obstacle is not None:
             return None
         start, stop = self._span()
         sizes = piece_sizes(stop - start, plan.micro_batch, self.options)
         if len(sizes) == 1:
             return None
-        if self.history.steps_itself:
-            self.history.together.note_own_backward()
-            if self.history.together.obstacle is not None:
-                raise OutOfMemoryError(f"{self.name} can't be split: {self.history.together.obstacle}.")
-        announce.split(self.history, self.given, stop - start, sizes)
+        if self.guard.steps_itself:
+            self.guard.rank_sync.note_own_backward()
+            if self.guard.rank_sync.obstacle is not None:
+                raise OutOfMemoryError(f"{self.name} can't be split: {self.guard.rank_sync.obstacle}.")
+        announce.split(self.guard, self.given, stop - start, sizes)
         return spans(start, sizes)
 
     def _span(self) -> Span:
-        if self.work.span is None and self._runs:  # a failed attempt may have taken things out of the batch
-            self.arguments.restore(self.scope.stepped)
-        return self.work.span or (0, self.given.size)
+        if (
+            self.progress.span is None and self._runs
+        ):  # a failed attempt may have taken things out of the batch
+            self.arguments.restore(self.tracked.stepped)
+        return self.progress.span or (0, self.given.size)
 
     def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
         batch, arguments = self._at(plan.resolution)
-        history, device = self.history, self.scope.device
-        if self.work.span is not None and not self.work.entries:  # what earlier pieces wrote to them stands
-            arguments = Arguments((batch.args, batch.kwargs), backed_up=history.writes_to_arguments)
-        elif self.work.entries and self.work.span is not None:
-            arguments = self.work.job.arguments
+        guard, device = self.guard, self.tracked.device
+        if (
+            self.progress.span is not None and not self.progress.snapshots
+        ):  # what earlier pieces wrote to them stands
+            arguments = Arguments((batch.args, batch.kwargs), backed_up=guard.writes_to_arguments)
+        elif self.progress.snapshots and self.progress.span is not None:
+            arguments = self.progress.attempt.arguments
 
         def run(span: Span | None) -> Any:
             if self._runs:
@@ -269,54 +275,54 @@ class Call:
             part = batch if span is None else batch.take(*span)
             with contextlib.ExitStack() as stack:
                 if span is not None:
-                    stack.enter_context(batch.writing_back(part, span, history.findings.state))
-                if plan.offload and plan.offload_bytes is None and history.saw_compiled:
+                    stack.enter_context(batch.writing_back(part, span, guard.findings.state))
+                if plan.offload and plan.offload_bytes is None and guard.saw_compiled:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))  # or the hooks see nothing
-                if span is not None and span[1] - span[0] == 1 and not self.scope.accelerators:
-                    stack.enter_context(lone_sample_mended(self.scope.layers))
+                if span is not None and span[1] - span[0] == 1 and not self.tracked.accelerators:
+                    stack.enter_context(instance_norm_fixed(self.tracked.layers))
                 if plan.recompute:
-                    recorder = stack.enter_context(recomputing(self.scope.networks, plan.recompute_bytes))
+                    recorder = stack.enter_context(recomputing(self.tracked.networks, plan.recompute_bytes))
                     stack.callback(
                         lambda: setattr(self, "_dropped", max(self._dropped, recorder.most_dropped))
                     )
                 return self.function(*part.args, **part.kwargs)
 
-        job = Job(run, history, arguments, batch.dims, None, _watching_briefly)
+        attempt = Attempt(run, guard, arguments, batch.dims, None, _watching_briefly)
         self._watch, self._dropped = None, 0
-        if not (self._runs or self.tried or history.should_watch(device, self._size)):
-            with history.limit.enforced(device) if self.scope.accelerators else contextlib.nullcontext():
-                return run_attempt(self.work, job, pieces)
+        if not (self._runs or self.tried or guard.should_watch(device, self._size)):
+            with guard.limit.enforced(device) if self.tracked.accelerators else contextlib.nullcontext():
+                return run_attempt(self.progress, attempt, pieces)
         wanted = (plan.offload_bytes or math.inf) if plan.offload else 0
         store = Store(may_move="offload" in self.options.rungs, wanted=wanted)
-        self._watch = job.watch = watch = Watch(
-            store, history.limit, meter=Meter(self._size) if history.is_unsettled(self._size) else None
+        self._watch = attempt.watch = watch = Watch(
+            store, guard.limit, meter=Meter(self._size) if guard.is_unsettled(self._size) else None
         )
         try:
             with watch.watching(device):
-                return run_attempt(self.work, job, pieces)
+                return run_attempt(self.progress, attempt, pieces)
         finally:
-            history.saw_compiled |= watch.saw_compiled
+            guard.saw_compiled |= watch.saw_compiled
 
-    def _note_shortage(self) -> None:
-        history = self.history
-        history.note_shortage()
-        if history.census is None:
-            history.census = take_census(self.scope.device, self.modules, self.arguments.tensors)
+    def _note_oom(self) -> None:
+        guard = self.guard
+        guard.note_oom()
+        if guard.census is None:
+            guard.census = take_census(self.tracked.device, self.modules, self.arguments.tensors)
 
     def _plan_ahead(self, plan: Plan, pieces: list[Span] | None, seconds: float) -> None:
         """The attempt has succeeded. Use what it measured, so that later calls neither fail nor do too much."""
-        history, watch = self.history, self._watch
-        if watch is None or not (watch.shortages or history.ladder.failed):
+        guard, watch = self.guard, self._watch
+        if watch is None or not (watch.oom_count or guard.ladder.failed):
             return
-        if watch.shortages:
-            self._note_shortage()
+        if watch.oom_count:
+            self._note_oom()
         total = 1
         with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
             total = self.given.size
-        count = max(stop - start for start, stop in pieces or [self.work.span or (0, total)])
+        count = max(stop - start for start, stop in pieces or [self.progress.span or (0, total)])
         peak = watch.meter.peak if watch.meter else 0
         seen = planning.Measured(peak, watch.store.most_away, self._dropped, count)
-        planning.after_success(history, plan, watch, seen, self.scope.networks, total, seconds)
+        planning.after_success(guard, plan, watch, seen, self.tracked.networks, total, seconds)
 
     def _at(self, size: Size | None) -> tuple[Batch, Arguments]:
         """The batch at this resolution. Every attempt at one size sees the same window."""
@@ -324,24 +330,24 @@ class Call:
             return self.given, self.arguments
         if self._shrunk is None or self._shrunk[0] != size:
             self._shrunk = None
-            self.arguments.restore(self.scope.stepped)
-            batch = self.given.shrunk(size, self.history.window(), held=self.history.holding)
+            self.arguments.restore(self.tracked.stepped)
+            batch = self.given.shrunk(size, self.guard.window(), held=self.guard.holding)
             self._shrunk = (
                 size,
                 batch,
-                Arguments((batch.args, batch.kwargs), backed_up=self.history.writes_to_arguments),
+                Arguments((batch.args, batch.kwargs), backed_up=self.guard.writes_to_arguments),
             )
         return self._shrunk[1:]
 
-    def _recover(self, plan: Plan, pieces: list[Span] | None, shortage: Shortage) -> None:
+    def _recover(self, plan: Plan, pieces: list[Span] | None, oom: OutOfMemory) -> None:
         """Undo the attempt and choose the next, or raise."""
-        history, work = self.history, self.work
-        head = f"{self.name} ran out of memory{shortage.line}"
-        history.note_shortage()
+        guard, progress = self.guard, self.progress
+        head = f"{self.name} ran out of memory{oom.line}"
+        guard.note_oom()
         # The watch has made room and tried again already, if it saw the operation that failed.
         failure = self._failure
         retried = failure is not None
-        if work.committed:
+        if progress.committed:
             cure = (
                 "Adam allocates twice the parameters' size in its first step; fused=True or foreach=False needs the "
                 "least on top of that."
@@ -351,49 +357,49 @@ class Call:
             raise self._error(
                 f"{head} inside optimizer.step, or on the way to it with the other ranks. That may have changed some "
                 f"weights, so it isn't retried: resume from a checkpoint. {cure}",
-                shortage,
+                oom,
             )
-        if work.own_steps or work.own_backward:
-            history.steps_itself |= bool(work.own_steps)
-            history.together.note_own_backward()
-        history.together.note_own_collectives()
-        if history.together.obstacle is not None:
-            raise self._error(f"{head}, and can't be retried: {history.together.obstacle}.", shortage)
+        if progress.own_steps or progress.own_backward:
+            guard.steps_itself |= bool(progress.own_steps)
+            guard.rank_sync.note_own_backward()
+        guard.rank_sync.note_own_collectives()
+        if guard.rank_sync.obstacle is not None:
+            raise self._error(f"{head}, and can't be retried: {guard.rank_sync.obstacle}.", oom)
         self._undo()
-        self._note_shortage()
+        self._note_oom()
 
-        if history.ladder.on_trial:
+        if guard.ladder.on_trial:
             largest = max(stop - start for start, stop in pieces) if pieces else None
-            history.ladder.retreat(largest or (self._count() if history.ladder.splits_more(plan) else None))
+            guard.ladder.retreat(largest or (self._count() if guard.ladder.splits_more(plan) else None))
             log.info(
-                "%s still doesn't fit %s; staying %s.", self.name, plan.describe(), history.plan.describe()
+                "%s still doesn't fit %s; staying %s.", self.name, plan.describe(), guard.plan.describe()
             )
             return
         first = not self.tried
         self.tried.append(plan)
-        if first and not retried and not work.own_steps:
-            log.warning("%s (%s); trying once more.", head, shortage.reason())
+        if first and not retried and not progress.own_steps:
+            log.warning("%s (%s); trying once more.", head, oom.reason())
             return
-        if not history.deferred and (lower := self._below(plan)) is not None:
-            log.warning("%s (%s); now %s.", head, shortage.reason(), lower.describe())
-            history.descend(lower)
-            history.ladder.failed = (plan, failure.room) if failure is not None and failure.room else None
-            if not history.deferred:
+        if not guard.deferred and (lower := self._below(plan)) is not None:
+            log.warning("%s (%s); now %s.", head, oom.reason(), lower.describe())
+            guard.descend(lower)
+            guard.ladder.failed = (plan, failure.room) if failure is not None and failure.room else None
+            if not guard.deferred:
                 return
-        if history.deferred:
+        if guard.deferred:
             raise self._error(
                 f"{head} and needs a lower resolution, which can't change inside hold(). It takes effect at the next "
                 "hold(): catch this error outside the `with`, and go on to the next sequence.",
-                shortage,
+                oom,
             )
-        history.ladder.forget()  # none of them helped, and the next batch may fit as before
+        guard.ladder.forget()  # none of them helped, and the next batch may fit as before
         tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
         ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
         ways += ["pass the batch in as tensors, so that it can be split"] * (not self.arguments.tensors)
         ways += ["raise memory_limit"] * (self.options.memory_limit is not None)
         ways += ["use autocast or a smaller network"]
         raise self._error(
-            f"{head}, and no rung is left. Tried: {tried}. To go on, {', or '.join(ways)}.", shortage
+            f"{head}, and no rung is left. Tried: {tried}. To go on, {', or '.join(ways)}.", oom
         )
 
     def _count(self) -> int:
@@ -402,44 +408,46 @@ class Call:
 
     def _below(self, plan: Plan) -> Plan | None:
         lower = planning.after_failure(
-            self.history, plan, self._watch, self.scope.networks, self._count, self.given.spatial_size
+            self.guard, plan, self._watch, self.tracked.networks, self._count, self.given.spatial_size
         )
         # A batch that can't be shrunk must not leave that in the plan. In a hold, the arguments include history at the
         # old size.
-        if lower is not None and lower.resolution != plan.resolution and not self.history.holding:
-            self._insist(partial(self._at, lower.resolution), "has no room for a smaller copy of its batch.")
+        if lower is not None and lower.resolution != plan.resolution and not self.guard.holding:
+            self._try_twice(
+                partial(self._at, lower.resolution), "has no room for a smaller copy of its batch."
+            )
         return lower
 
     def _drop(self) -> None:
         count = self._count()
-        self.history.dropped += count
+        self.guard.dropped += count
         what = f"{count} sample{'s' * (count != 1)}" if self.arguments.tensors else "this batch"
         message = (
             f"{self.name} ran out of memory after it had called optimizer.step(). Running it again would repeat that "
             f"step, so the rest of its work on {what} is dropped, and counted in the guard's .dropped."
         )
         log.warning("%s", message)
-        self.history.warn_once(
+        self.guard.warn_once(
             SplitWarning, "dropped", f"{message} With safetrain.gan_step, nothing is dropped."
         )
 
-    def _error(self, message: str, shortage: Shortage) -> OutOfMemoryError:
-        history, watch, device = self.history, self._watch, self.scope.device
+    def _error(self, message: str, oom: OutOfMemory) -> OutOfMemoryError:
+        guard, watch, device = self.guard, self._watch, self.tracked.device
         failure = watch.failure if watch is not None else None
         activations = failure.activations if failure is not None else {}
-        growth = 0 if history.baseline is None else in_use(device) - history.baseline
+        growth = 0 if guard.baseline is None else in_use(device) - guard.baseline
         census = take_census(device, self.modules, self.arguments.tensors)
-        leak, holders = census.describe(activations, history.census, growth)
+        leak, holders = census.describe(activations, guard.census, growth)
         full = f" {watch.store.obstacle}" if watch is not None and watch.store.obstacle else ""
         error = OutOfMemoryError(
-            f"{leak}{message}{full}\n{holders}\nThe last attempt ended with: {shortage.message}"
+            f"{leak}{message}{full}\n{holders}\nThe last attempt ended with: {oom.message}"
         )
         error.report = self._applied()
         return error
 
     def _applied(self) -> StepReport:
         applied = StepReport()
-        for each in self.work.applied:
+        for each in self.progress.applied:
             extend(applied, each.report)
         return applied
 
@@ -448,25 +456,25 @@ class Call:
         applied, own = self._applied(), getattr(error, "report", None)
         if own is not None and not isinstance(own, StepReport):
             return
-        if own is not None and self.work.committed:
+        if own is not None and self.progress.committed:
             applied.stepped += tuple(name for name in own.stepped if name not in applied.stepped)
         with contextlib.suppress(AttributeError):
             error.report = applied  # type: ignore[attr-defined]
 
     def _abandon(self, error: BaseException) -> None:
-        work = self.work
+        progress = self.progress
         try:
             # The device may be beyond use, and `error` says why.
             with contextlib.suppress(RuntimeError, MemoryError):
-                work.abandon(was_repeated=self._runs > 1 or isinstance(error, OutOfMemoryError))
+                progress.abandon(was_repeated=self._runs > 1 or isinstance(error, OutOfMemoryError))
             self._attach_report(error)
             if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):
                 annotate(error)
-                if (plan := self.history.plan) != Plan():
+                if (plan := self.guard.plan) != Plan():
                     hint = _SMALL_PIECES if plan.micro_batch else ""
                     error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
         finally:
-            self.history.together.give_up(work.team, error, stepping=work.committed)
+            self.guard.rank_sync.give_up(progress.team, error, stepping=progress.committed)
 
 
 def _watching_briefly(journal: Journal) -> AbstractContextManager[None]:

@@ -22,14 +22,14 @@ class OutOfMemoryError(SafeTrainError, torch.OutOfMemoryError):
 
 
 @dataclass(frozen=True)
-class Shortage:
+class OutOfMemory:
     """What an out-of-memory error said. The error itself would keep the failed attempt's tensors alive."""
 
     message: str
     line: str
 
     @classmethod
-    def of(cls, error: BaseException, failure: Failure | None = None) -> Shortage:
+    def of(cls, error: BaseException, failure: Failure | None = None) -> OutOfMemory:
         frames = [(f, line) for f, line in traceback.walk_tb(error.__traceback__) if not is_library(f)]
         place = f" at {frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else ""
         if (
@@ -41,7 +41,7 @@ class Shortage:
     @classmethod
     def behind(
         cls, error: BaseException, handled: object, failure: Failure | None, *, refused: bool
-    ) -> Shortage | None:
+    ) -> OutOfMemory | None:
         """Look through the chain of exceptions, since the function's own `except` may have raised another error.
 
         `handled` is the exception that the caller was in the middle of, which has nothing to do with this call.

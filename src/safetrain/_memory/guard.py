@@ -15,9 +15,9 @@ from torch import nn
 
 from safetrain._errors import UsageError
 from safetrain._memory.batch import Batch
-from safetrain._memory.block import Block
-from safetrain._memory.call import Call
-from safetrain._memory.history import History
+from safetrain._memory.block import GuardedBlock
+from safetrain._memory.call import RetryLoop
+from safetrain._memory.history import GuardState
 from safetrain._memory.ladder import Plan
 from safetrain._memory.options import (
     Options,
@@ -106,7 +106,7 @@ class Guard:
                 f"`with oom_guard():` never runs your code twice, so it can't use {' or '.join(refused)}. Leave that "
                 "out, or put one batch's work in a function, and decorate that with @oom_guard(...)."
             )
-        block = Block(self.options).guarding()
+        block = GuardedBlock(self.options).guarding()
         block.__enter__()
         self._blocks.setdefault(threading.get_ident(), []).append(block)
 
@@ -126,23 +126,23 @@ class Guarded(Generic[P, R]):
         self._function, self._options = function, options
         self._is_method = next(iter(signature.parameters), None) == "self"
         self._signature = signature.replace(parameters=list(signature.parameters.values())[of_instance:])
-        self._history = History(getattr(function, "__name__", type(function).__name__), options)
+        self._guard = GuardState(getattr(function, "__name__", type(function).__name__), options)
         # Kept here and not on the instances, which then pickle and copy as before.
         self._instances: dict[int, Guarded[..., R]] = {}
 
     @property
     def plan(self) -> Plan:
         """How batches like the latest are run: `micro_batch`, `recompute`, `offload` and `resolution`."""
-        return self._history.plan
+        return self._guard.plan
 
     @property
     def dropped(self) -> int:
         """The samples that weren't finished, because they failed after the function's own `optimizer.step()`."""
-        return self._history.dropped
+        return self._guard.dropped
 
     def hold(self) -> AbstractContextManager[None]:
         """Keep the resolution and the crop's window fixed, for history that is carried between calls."""
-        return self._history.hold()
+        return self._guard.hold()
 
     def rehearse(self, *args: Any, **kwargs: Any) -> Rehearsal:
         """Run this batch plainly and on each rung, compare the outcomes, and put everything back.
@@ -158,23 +158,23 @@ class Guarded(Generic[P, R]):
     def _rehearse(self, instance: object, /, *args: Any, **kwargs: Any) -> Rehearsal:
         self._signature.bind(*args, **kwargs)
         return rehearse(
-            self._history.name, self._options, lambda history: self._call(history, instance, args, kwargs)
+            self._guard.name, self._options, lambda guard: self._call(guard, instance, args, kwargs)
         )
 
     def _call(
-        self, history: History, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Call:
+        self, guard: GuardState, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> RetryLoop:
         function = self._function if instance is None else MethodType(self._function, instance)
-        return Call(
-            history, function, self._options.modules, Batch(self._signature, args, kwargs, history.options)
+        return RetryLoop(
+            guard, function, self._options.modules, Batch(self._signature, args, kwargs, guard.options)
         )
 
     def state_dict(self) -> dict[str, Any]:
         """The plan and its history, in plain values that load with `weights_only=True`."""
-        return self._history.state_dict()
+        return self._guard.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._history.load_state_dict(state)
+        self._guard.load_state_dict(state)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         # A bound method passes attribute lookups on to its function, so `model.step.plan` works.
@@ -201,13 +201,13 @@ class Guarded(Generic[P, R]):
         # Inside another guard's step, the outer guard owns the phases, and recovers for both.
         outer = current_run()
         if outer is not None and torch.is_grad_enabled():
-            check_nested(self._history.name, self._options, outer.options)
+            check_nested(self._guard.name, self._options, outer.options)
             return function(*args, **kwargs)
         if self._instance is not None:
-            return self._call(self._history, args[0], args[1:], kwargs).run()
+            return self._call(self._guard, args[0], args[1:], kwargs).run()
         if self._is_method and args:  # called through the class, or through another decorator
             return self._for(args[0])(*args, **kwargs)
-        return self._call(self._history, None, args, kwargs).run()
+        return self._call(self._guard, None, args, kwargs).run()
 
 
 class _GuardedMethod(Guarded[..., R]):

@@ -16,17 +16,17 @@ from safetrain._memory.findings import Findings
 from safetrain._memory.holders import Census
 from safetrain._memory.ladder import Ladder, Plan
 from safetrain._memory.limits.cap import Limit, in_use
-from safetrain._memory.losses import Losses
+from safetrain._memory.losses import SplitLosses
 from safetrain._memory.merge import Shapes
 from safetrain._memory.options import Options
-from safetrain._memory.scope import Known
-from safetrain._memory.together import Together
+from safetrain._memory.scope import Learned
+from safetrain._memory.together import RankSync
 from safetrain._where import warn_once
 
 FORMAT = 2  # Format 1 had one ladder for every size of batch, and no dials.
 
 _FIRST_CALLS = 3  # Adam builds its state in the first, which the second then has to live with.
-_CALLS_AFTER_SHORTAGE = (
+_CALLS_AFTER_OOM = (
     20  # Memory that ran out once tends to again, and both players have had many turns by then.
 )
 _LOOK_EVERY = 100  # calls, for state that the function only starts to change later, such as an EMA
@@ -35,7 +35,7 @@ _MOST_LADDERS = 32  # Every clip may have a length of its own, and the saved sta
 log = logging.getLogger("safetrain")
 
 
-class History:
+class GuardState:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
         self.ladder = Ladder(options)
@@ -49,10 +49,10 @@ class History:
         self.calls = 0
         self._watch_until = _FIRST_CALLS
         self.limit = Limit(options.memory_limit)
-        self.together = Together(name, in_place="offload" in options.rungs)
-        self.known = Known()
+        self.rank_sync = RankSync(name, in_place="offload" in options.rungs)
+        self.known = Learned()
         self.findings = Findings(name, accepts_mixing=options.split_was_listed)
-        self.losses = Losses(self.findings, options.reduction)
+        self.losses = SplitLosses(self.findings, options.reduction)
         self.shapes = Shapes()
         self.dropped = 0
         self.steps_itself = False
@@ -105,7 +105,7 @@ class History:
         self.ladder.begin(fixed_resolution=self.holding and self._calls_in_hold > 0)
         self._calls_in_hold += 1
 
-    def rehearse(self, plan: Plan, known: Known, heard: list[str], *, measured: bool) -> None:
+    def rehearse(self, plan: Plan, known: Learned, heard: list[str], *, measured: bool) -> None:
         """Make the one call of a rehearsal follow this plan, and be watched only if it is `measured`."""
         self.is_rehearsing, self.known, self.findings.heard = True, known, heard
         self.ladder.descend(plan)
@@ -122,7 +122,7 @@ class History:
             return True
         harms = {
             "it calls optimizer.step() itself": self.steps_itself,
-            self.together.obstacle: True,
+            self.rank_sync.obstacle: True,
             f"it uses up {' and '.join(sorted(self.used_up))}": self.used_up,
             "there is no room for a copy of the weights": self.lacks_room,
         }
@@ -137,8 +137,8 @@ class History:
         )
         return True
 
-    def note_shortage(self) -> None:
-        self._watch_until = self.calls + 1 + _CALLS_AFTER_SHORTAGE
+    def note_oom(self) -> None:
+        self._watch_until = self.calls + 1 + _CALLS_AFTER_OOM
 
     def succeed(self, device: torch.device, size: int) -> None:
         self.calls += 1

@@ -21,16 +21,16 @@ def _plainly_strided(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.clone(memory_format=torch.contiguous_format)
 
 
-def _mend(_layer: nn.Module, _args: object, output: Tensor) -> None:
+def _fix_gradient(_layer: nn.Module, _args: object, output: Tensor) -> None:
     if output.requires_grad and not torch.compiler.is_compiling():
         # An in-place ReLU on a view, which InstanceNorm returns, would bypass a hook on the view.
         viewed(output).register_hook(_plainly_strided)
 
 
 @contextlib.contextmanager
-def lone_sample_mended(layers: Iterable[nn.Module]) -> Iterator[None]:
+def instance_norm_fixed(layers: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for layer in layers:
             if isinstance(layer, _NORMS):
-                hooks.enter_context(layer.register_forward_hook(_mend))
+                hooks.enter_context(layer.register_forward_hook(_fix_gradient))
         yield

@@ -11,7 +11,7 @@ from safetrain._step.graph import Graph
 _MOST_SHAPES = 256  # A graph that is new in every call mustn't grow this set for ever.
 
 
-class Losses:
+class SplitLosses:
     """One guard's knowledge of them. Each shape of graph is judged once."""
 
     def __init__(self, findings: Findings, reduction: str) -> None:

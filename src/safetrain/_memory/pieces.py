@@ -22,7 +22,7 @@ from safetrain._memory.findings import Findings
 from safetrain._memory.journal import Ahead
 from safetrain._memory.python_state import WHOLE, Change
 from safetrain._memory.reach import ABSENT, ATOMS, Path, Reach, name_of, prefixes
-from safetrain._memory.scope import Scope
+from safetrain._memory.scope import TrackedState
 from safetrain._memory.snapshot import Copies, Snapshot
 
 # Power-iteration vectors, as both of torch's spectral norms and the common hand-written ones name them.
@@ -32,13 +32,15 @@ _LAST = "holds the last piece's value, or moves once a piece"
 Moved = tuple[Hashable, Path, nn.Module | None, Tensor]
 
 
-class Pieces:
+class SplitState:
     """One round: every piece runs the function once."""
 
-    def __init__(self, scope: Scope, start: Reach, loose: Copies, findings: Findings, total: int) -> None:
-        self._scope, self._start, self._loose = scope, start, loose
+    def __init__(
+        self, tracked: TrackedState, start: Reach, loose: Copies, findings: Findings, total: int
+    ) -> None:
+        self._tracked, self._start, self._loose = tracked, start, loose
         self._findings, self._total = findings, total
-        self._known = scope.known
+        self._known = tracked.known
         self._carried: tuple[Reach, Copies] | None = None
         self._earlier: dict[
             tuple[int | None, Path], list[Any]
@@ -50,12 +52,12 @@ class Pieces:
 
     def carry(self) -> None:
         """The next piece is to go on from here."""
-        self._carried = self._scope.walk(), Copies(self._scope.loose)
+        self._carried = self._tracked.walk(), Copies(self._tracked.loose)
 
     def begin_next(self) -> None:
         if self._carried is not None:
             python_state.restore(self._carried[0])
-            self._carried[1].restore(self._scope.loose, self._scope.first_value)
+            self._carried[1].restore(self._tracked.loose, self._tracked.first_value)
             self._carried = None
         self._left = {}
         for change in list(python_state.changes(self._start.boxes)):
@@ -63,23 +65,23 @@ class Pieces:
                 python_state.assign(change.box, change.key, change.old)
             elif _is_figure(change.new):
                 self._left[change.path] = change.new
-        once = [tensor for tensor in self._scope.loose if self._scope.key_of(tensor) in self._known.once]
-        self._loose.restore(once, self._scope.first_value)
+        once = [tensor for tensor in self._tracked.loose if self._tracked.key_of(tensor) in self._known.once]
+        self._loose.restore(once, self._tracked.first_value)
 
-    def observe(self, phase: int | None, count: int, entry: Snapshot | None) -> None:
+    def observe(self, phase: int | None, count: int, snapshot: Snapshot | None) -> None:
         """A piece of `count` samples has come to a phase's losses or, with None, to the end.
 
-        The first piece's tensors are compared with `entry`.
+        The first piece's tensors are compared with `snapshot`.
         """
         changes = [c for c in python_state.changes(self._start.boxes) if not c.box.is_schedule]
-        moved = list(self._moved_tensors(entry)) if entry is not None else []
-        if entry is not None and self._findings.asks_for_noise and entry.random.has_moved():
+        moved = list(self._moved_tensors(snapshot)) if snapshot is not None else []
+        if snapshot is not None and self._findings.asks_for_noise and snapshot.random.has_moved():
             self._findings.noise()
         self._find_averages(changes, moved)
         for change in changes:
             if not _is_derived(change):
                 self._judge(phase, change, count)
-        if entry is None:
+        if snapshot is None:
             self._check_once(phase)
         for key, path, layer, tensor in moved:
             if key in self._known.once or self._is_once(name_of(path).rpartition(".")[2], tensor):
@@ -91,7 +93,7 @@ class Pieces:
             if layer is None or not hasattr(layer, "num_batches_tracked"):
                 self._findings.state(name_of(path), "moves once a piece")
             else:
-                *_, network = (each for each in prefixes(path) if each in dict(self._scope.reach.networks))
+                *_, network = (each for each in prefixes(path) if each in dict(self._tracked.reach.networks))
                 kind = getattr(layer, "original_name", type(layer).__name__)  # a scripted one's
                 self._findings.mixing(f"{kind} in {name_of(network)}")
 
@@ -106,18 +108,19 @@ class Pieces:
     def has_moved_since_carry(self, ahead: Ahead) -> bool:
         """Whether state that goes on to the next piece may have come from the weights that `ahead` follows."""
         assert self._carried is not None
-        scope, once = self._scope, self._known.once
+        tracked, once = self._tracked, self._known.once
         tensors: list[tuple[Hashable, Tensor | None]] = [
-            ((id(layer), name), now) for (layer, _, name), now in zip(scope.slots, scope.held(), strict=True)
+            ((id(layer), name), now)
+            for (layer, _, name), now in zip(tracked.slots, tracked.held(), strict=True)
         ]
-        tensors += [(scope.key_of(tensor), tensor) for tensor in scope.loose]
+        tensors += [(tracked.key_of(tensor), tensor) for tensor in tracked.loose]
         return (
             any(key not in once and tensor is not None and ahead.is_marked(tensor) for key, tensor in tensors)
             or any(
                 not (c.box.is_schedule or c.path in once)
                 for c in python_state.changes(self._carried[0].boxes)
             )
-            or any(not type(thing).__module__.startswith("safetrain.") for thing in scope.state)
+            or any(not type(thing).__module__.startswith("safetrain.") for thing in tracked.state)
         )
 
     def _judge(self, phase: int | None, change: Change, count: int) -> None:
@@ -155,19 +158,19 @@ class Pieces:
         was_unset = change.old is None or change.old is ABSENT
         return was_unset and self._left.get(change.path, ABSENT) is change.new
 
-    def _moved_tensors(self, entry: Snapshot) -> Iterator[Moved]:
+    def _moved_tensors(self, snapshot: Snapshot) -> Iterator[Moved]:
         """Those that this piece has changed, and that haven't been judged yet."""
-        scope, judged = self._scope, self._known.once | self._known.by_piece
-        for index, ((layer, _, name), now) in enumerate(zip(scope.slots, scope.held(), strict=True)):
+        tracked, judged = self._tracked, self._known.once | self._known.by_piece
+        for index, ((layer, _, name), now) in enumerate(zip(tracked.slots, tracked.held(), strict=True)):
             if (
                 (key := (id(layer), name)) not in judged
                 and now is not None
-                and not _equal(entry.value_of(index), now)
+                and not _equal(snapshot.value_of(index), now)
             ):
-                yield key, scope.path_in(layer, name), layer, now
-        for tensor in scope.loose:
-            path = scope.path_of(tensor)
-            if path not in judged and not _equal(self._loose.value_of(tensor, scope.first_value), tensor):
+                yield key, tracked.path_in(layer, name), layer, now
+        for tensor in tracked.loose:
+            path = tracked.path_of(tensor)
+            if path not in judged and not _equal(self._loose.value_of(tensor, tracked.first_value), tensor):
                 yield path, path, None, tensor
 
     def _is_once(self, name: str, tensor: Tensor) -> bool:
@@ -178,11 +181,11 @@ class Pieces:
         return (
             is_spectral
             or any(tensor is v for values in schedules for v in values)
-            or id(tensor) in self._scope.trained()
+            or id(tensor) in self._tracked.trained()
         )
 
     def _find_averages(self, changes: Sequence[Change], moved: Sequence[Moved]) -> None:
-        scope, known = self._scope, self._known
+        tracked, known = self._tracked, self._known
         changed: list[Changed] = [(c.path, c.path, trees.tensors(c.new)) for c in changes]
         changed += [(key, path, [tensor]) for key, path, _, tensor in moved]
         judged = known.once | known.by_piece
@@ -191,11 +194,13 @@ class Pieces:
         # A weight that didn't move leaves its average still.
         listed = {key for key, _, _ in changed}
         changed += [
-            (key, scope.path_of(t), [t]) for t in scope.written() if (key := scope.key_of(t)) not in listed
+            (key, tracked.path_of(t), [t])
+            for t in tracked.written()
+            if (key := tracked.key_of(t)) not in listed
         ]
-        trained = scope.trained()
+        trained = tracked.trained()
         known.averages.update(
-            averages_among((each for each in changed if trained.isdisjoint(map(id, each[2]))), scope)
+            averages_among((each for each in changed if trained.isdisjoint(map(id, each[2]))), tracked)
         )
         known.once |= known.averages
 

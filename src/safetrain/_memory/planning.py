@@ -13,7 +13,7 @@ from torch import nn
 from safetrain._memory import resolution
 from safetrain._memory.activations.recompute import can_recompute
 from safetrain._memory.failure import went_on
-from safetrain._memory.history import History
+from safetrain._memory.history import GuardState
 from safetrain._memory.ladder import Plan, finer, piece_sizes
 from safetrain._memory.options import Options, Size
 from safetrain._memory.watch import Watch
@@ -38,7 +38,7 @@ class Measured:
 
 
 def after_success(
-    history: History,
+    guard: GuardState,
     plan: Plan,
     watch: Watch,
     seen: Measured,
@@ -46,8 +46,8 @@ def after_success(
     total: int,
     seconds: float,
 ) -> None:
-    """An attempt on a batch of `total` samples has ended. Set the plan so that later calls neither fail nor do too much."""
-    ladder, options = history.ladder, history.options
+    """A batch of `total` samples is done. Set the plan so that later calls neither fail nor do too much."""
+    ladder, options = guard.ladder, guard.options
     if not watch.store.was_pressed or (plan.offload and plan.offload_bytes is None):
         if (
             ladder.failed is not None
@@ -63,22 +63,22 @@ def after_success(
         ladder.retreat(seen.count)
     else:
         usable = {
-            "recompute": not history.saw_compiled and can_recompute(networks),
+            "recompute": not guard.saw_compiled and can_recompute(networks),
             "offload": True,
-            "split": not history.steps_itself and history.together.obstacle is None,
+            "split": not guard.steps_itself and guard.rank_sync.obstacle is None,
         }
         better = _ahead(plan, seen, [rung for rung in options.rungs if usable.get(rung)], total, options)
-        history.descend(better)
+        guard.descend(better)
         slow = " Offloading can be slower than a split: step.rehearse(batch) compares them." * better.offload
-        history.log_once(
+        guard.log_once(
             f"in place {better.recompute} {better.offload} {better.micro_batch is None}",
             logging.WARNING,
-            f"{went_on(history.name, watch, seconds)} From now on it runs {better.describe()}.{slow}",
+            f"{went_on(guard.name, watch, seconds)} From now on it runs {better.describe()}.{slow}",
         )
 
 
 def after_failure(
-    history: History,
+    guard: GuardState,
     plan: Plan,
     watch: Watch | None,
     networks: Sequence[nn.Module],
@@ -86,10 +86,10 @@ def after_failure(
     image_size: Callable[[], Size | None],
 ) -> Plan | None:
     """The next plan to try, or None. The batch is only measured if that is needed, since not every batch can be."""
-    options, failure = history.options, watch.failure if watch is not None else None
+    options, failure = guard.options, watch.failure if watch is not None else None
     # If the watch has moved every activation away in vain, no plan for the activations will do better.
     in_vain = watch and failure and watch.store.may_move and not watch.store.obstacle
-    helps = torch.is_grad_enabled() and (history.saw_compiled or not in_vain)
+    helps = torch.is_grad_enabled() and (guard.saw_compiled or not in_vain)
     has_activations = (
         watch is None or watch.saw_compiled or bool(watch.store.device and not watch.store.obstacle)
     )
@@ -102,7 +102,7 @@ def after_failure(
                 return lower
         elif rung == "split":
             in_forward = (
-                failure is not None and failure.room > 0 and failure.in_forward and not history.steps_itself
+                failure is not None and failure.room > 0 and failure.in_forward and not guard.steps_itself
             )
             if (fewer := _guess(plan, count(), options, in_forward=in_forward)) is not None:
                 return replace(plan, micro_batch=fewer)

@@ -17,13 +17,13 @@ from torch import Tensor
 from safetrain._errors import RankError, SafeTrainError, SafeTrainWarning
 from safetrain._memory import resolution, trees
 from safetrain._memory.backup import Backup
-from safetrain._memory.call import Call
+from safetrain._memory.call import RetryLoop
 from safetrain._memory.failure import OutOfMemoryError
 from safetrain._memory.findings import NOISE
-from safetrain._memory.history import History
+from safetrain._memory.history import GuardState
 from safetrain._memory.ladder import Plan, piece_sizes
 from safetrain._memory.options import Options
-from safetrain._memory.scope import Known
+from safetrain._memory.scope import Learned
 from safetrain._sizes import format_size
 from safetrain._step.gradients import local
 from safetrain._step.report import StepReport
@@ -87,21 +87,21 @@ class _Outcome:
     is_split: bool = False
 
 
-def rehearse(name: str, options: Options, make_call: Callable[[History], Call]) -> Rehearsal:
+def rehearse(name: str, options: Options, make_call: Callable[[GuardState], RetryLoop]) -> Rehearsal:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SafeTrainWarning)
         return _Stage(name, options, make_call).rehearse()
 
 
 class _Stage:
-    def __init__(self, name: str, options: Options, make_call: Callable[[History], Call]) -> None:
+    def __init__(self, name: str, options: Options, make_call: Callable[[GuardState], RetryLoop]) -> None:
         self._name, self._options, self._make_call = name, options, make_call
-        self._known = Known()
+        self._known = Learned()
         self._ignored: set[str] = set()
 
     def _plans(self) -> Iterator[tuple[str, Plan | str]]:
         """Each rung's plan, or why it has none."""
-        options, batch = self._options, self._make_call(History(self._name, self._options)).given
+        options, batch = self._options, self._make_call(GuardState(self._name, self._options)).given
         yield "plain", Plan()
         for rung in options.rungs:
             if rung == "recompute":
@@ -201,21 +201,21 @@ class _Stage:
         """Measuring slows a call down, so each plan runs a second time for its seconds."""
         # Only the plan's own rung is allowed, so that nothing else comes to the rescue.
         options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
-        history, outcome = History(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
-        history.rehearse(plan, self._known, outcome.causes, measured=measured)
+        guard, outcome = GuardState(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
+        guard.rehearse(plan, self._known, outcome.causes, measured=measured)
         gc.collect()
-        call = self._make_call(history)
+        call = self._make_call(guard)
         with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
             if seed is not None:
                 backup.reseed(seed)
-            start = _now(call.scope.accelerators)
+            start = _now(call.tracked.accelerators)
             result = call.run()
-            outcome.seconds = _now(call.scope.accelerators) - start
+            outcome.seconds = _now(call.tracked.accelerators) - start
             outcome.peak, outcome.drew = call.peak, backup.has_drawn()
             outcome.values |= dict(_named(result, "the result")) | backup.changed()
             self._ignored |= backup.averages()
-            outcome.causes += [f"{name} was used up, and can't be put back" for name in history.used_up]
-        if history.dropped:
+            outcome.causes += [f"{name} was used up, and can't be put back" for name in guard.used_up]
+        if guard.dropped:
             raise OutOfMemoryError
         return outcome
 

@@ -10,7 +10,7 @@ A phase can only step once every piece of the batch has added its gradient. So a
             at the first that isn't, add the gradient; the last piece steps
             at the one after that, stop
 
-A retry of a whole batch is a round of one piece, which doesn't stop. `entries[i]` holds the buffers and the random
+A retry of a whole batch is a round of one piece, which doesn't stop. `snapshots[i]` holds the buffers and the random
 state from the start of phase i. A replay restores it, so dropout draws the same mask, and running statistics count
 each sample once. `run.py` has one piece's way through the function.
 """
@@ -21,43 +21,45 @@ from collections.abc import Sequence
 from typing import Any
 
 from safetrain._errors import RankError
-from safetrain._memory.pieces import Pieces
+from safetrain._memory.pieces import SplitState
 from safetrain._memory.run import NeedsAnotherSize, NextRound, Round, Run, Span, different_calls
-from safetrain._memory.work import Job, Work
+from safetrain._memory.work import Attempt, BatchProgress
 from safetrain._step import gradients
 
 
-def run_attempt(work: Work, job: Job, spans: Sequence[Span] | None) -> list[Any]:
+def run_attempt(progress: BatchProgress, attempt: Attempt, spans: Sequence[Span] | None) -> list[Any]:
     """Each piece's result. Whatever stops it, `undo` must follow."""
-    with work.attempting(job):
+    with progress.attempting(attempt):
         if spans is None:
-            work.rewind()
-            results = [Run(work, Round(work.entries[:]), 1.0, first=True, last=True).call(work.span)]
-            work.own_backward = work.held.changed()
+            progress.rewind()
+            results = [
+                Run(progress, Round(progress.snapshots[:]), 1.0, first=True, last=True).call(progress.span)
+            ]
+            progress.own_backward = progress.held.changed()
         else:
-            while (found := _round(work, spans)) is None:
+            while (found := _round(progress, spans)) is None:
                 pass
             results = found
-        work.announce()
-        work.learn()
+        progress.announce()
+        progress.learn()
     return results
 
 
-def _round(work: Work, spans: Sequence[Span], *, may_ask: bool = True) -> list[Any] | None:
+def _round(progress: BatchProgress, spans: Sequence[Span], *, may_ask: bool = True) -> list[Any] | None:
     """The results, or None if another round is needed."""
-    work.rewind()
-    history, total, results = work.job.history, spans[-1][1] - spans[0][0], []
-    is_mean = history.options.reduction == "mean"
-    pieces = Pieces(work.scope, work.start, work.loose, history.findings, total)
-    this = Round(work.entries[:], pieces, may_ask)
+    progress.rewind()
+    guard, total, results = progress.attempt.guard, spans[-1][1] - spans[0][0], []
+    is_mean = guard.options.reduction == "mean"
+    pieces = SplitState(progress.tracked, progress.start, progress.loose, guard.findings, total)
+    this = Round(progress.snapshots[:], pieces, may_ask)
     own: gradients.Gradients = {}
     for span in spans:
         fraction, first = (span[1] - span[0]) / total, span is spans[0]
-        run = Run(work, this, fraction, first=first, last=span is spans[-1])
-        work.switches.restore()
+        run = Run(progress, this, fraction, first=first, last=span is spans[-1])
+        progress.switches.restore()
         # Each piece starts from the gradients that the caller left, since only the function knows whether it
         # clears them. Under a mean the shares add up to one such start.
-        work.held.restore(empty=() if is_mean or first else work.scope.parameters)
+        progress.held.restore(empty=() if is_mean or first else progress.tracked.parameters)
         try:
             results.append(run.call(span))
         except NextRound:
@@ -66,39 +68,41 @@ def _round(work: Work, spans: Sequence[Span], *, may_ask: bool = True) -> list[A
             asked = question.name
             break
         if not run.last:
-            history.together.check_silent()
-            work.note_lost()
-        if work.held.changed():
-            work.own_backward = True
-            _take_gradients(work, own, run.share)
+            guard.rank_sync.check_silent()
+            progress.note_lost()
+        if progress.held.changed():
+            progress.own_backward = True
+            _take_gradients(progress, own, run.share)
     else:
         if this.stops_at_phase or not results:
             return None
         if len(results) < len(spans):
             raise different_calls()
         for key, gradient in own.items():
-            work.scope.parameters[key].grad = gradient
+            progress.tracked.parameters[key].grad = gradient
         return results
     del this, run
-    _probe(work, asked, spans[0], total)
-    return _round(work, spans, may_ask=False)
+    _probe(progress, asked, spans[0], total)
+    return _round(progress, spans, may_ask=False)
 
 
-def _take_gradients(work: Work, total: gradients.Gradients, share: float) -> None:
-    for key, parameter in work.scope.parameters.items():
+def _take_gradients(progress: BatchProgress, total: gradients.Gradients, share: float) -> None:
+    for key, parameter in progress.tracked.parameters.items():
         if (gradient := parameter.grad) is not None:
             parameter.grad = None
             gradients.add(total, {key: gradient * share})
 
 
-def _probe(work: Work, name: str, span: Span, total: int) -> None:
+def _probe(progress: BatchProgress, name: str, span: Span, total: int) -> None:
     """Run a piece of another size as far as that loss, to see which of its factors is the number of samples."""
-    options, size = work.job.history.options, span[1] - span[0]
+    options, size = progress.attempt.guard.options, span[1] - span[0]
     for other in (size - options.batch_multiple, size + options.batch_multiple):
         if options.min_batch <= other <= total:
-            work.rewind()
-            work.held.restore()
-            run = Run(work, Round(work.entries[:], probes=name), size / total, first=True, last=False)
+            progress.rewind()
+            progress.held.restore()
+            run = Run(
+                progress, Round(progress.snapshots[:], probes=name), size / total, first=True, last=False
+            )
             try:
                 run.call((span[0], span[0] + other))
             except NextRound:
@@ -106,4 +110,4 @@ def _probe(work: Work, name: str, span: Span, total: int) -> None:
             except RankError:
                 raise
             except Exception:  # it doesn't fit, or a layer needs more samples
-                work.rewind_scalers()
+                progress.rewind_scalers()

@@ -16,13 +16,13 @@ from safetrain._memory import python_state, scalers, trees
 from safetrain._memory.journal import Ahead
 from safetrain._memory.ladder import Span
 from safetrain._memory.merge import copied, detached
-from safetrain._memory.pieces import Pieces
+from safetrain._memory.pieces import SplitState
 from safetrain._memory.reach import Reach
 from safetrain._memory.snapshot import Copies, Snapshot
-from safetrain._memory.strangers import Strangers
+from safetrain._memory.strangers import UnlistedModules
 from safetrain._memory.torch_calls import is_dense
 from safetrain._memory.weights import OldWeights
-from safetrain._memory.work import Work
+from safetrain._memory.work import BatchProgress
 from safetrain._shortage import is_out_of_memory
 from safetrain._step import piece
 from safetrain._step.gradients import GradientSum
@@ -63,9 +63,9 @@ def different_calls() -> UsageError:
 class Round:
     """What the pieces of one round share."""
 
-    cursors: list[Snapshot]
+    next_snapshots: list[Snapshot]
     """The buffers and random state with which the next piece is to start each phase."""
-    pieces: Pieces | None = None
+    pieces: SplitState | None = None
     may_ask: bool = False
     probes: str | None = None
     """The loss that this round only goes to look at."""
@@ -77,14 +77,16 @@ class Round:
 class Run:
     """gan_step sees it as a `Piece`."""
 
-    def __init__(self, work: Work, round: Round, fraction: float, *, first: bool, last: bool) -> None:
-        self._history = work.job.history
-        self.options = self._history.options
+    def __init__(
+        self, progress: BatchProgress, round: Round, fraction: float, *, first: bool, last: bool
+    ) -> None:
+        self._guard = progress.attempt.guard
+        self.options = self._guard.options
         self.share = fraction if self.options.reduction == "mean" else 1.0
         self.last, self.tally = last, round.tally
-        self._work, self._round, self._fraction = work, round, fraction
+        self._progress, self._round, self._fraction = progress, round, fraction
         self._first, self._alone = first, first and last
-        self._live = len(round.cursors) - 1  # the first phase that isn't applied
+        self._live = len(round.next_snapshots) - 1  # the first phase that isn't applied
         self.span: Span | None = None
         self.report: StepReport | None = None
         """That of the live phase, once this piece is through it. Only the last piece's is complete."""
@@ -97,24 +99,24 @@ class Run:
         self._depth = 0  # of the function's own optimizer steps, which can nest
         self._backward_passes = 0
         self._ahead: Ahead | None = None
-        self._strangers: Strangers | None = None
+        self._unlisted: UnlistedModules | None = None
         self._has_kept = False
         self._thread = threading.get_ident()
 
     def call(self, span: Span | None) -> Any:
-        work, pieces = self._work, self._round.pieces
+        progress, pieces = self._progress, self._round.pieces
         self.span = span
         with contextlib.ExitStack() as self._stack:
             self._stack.enter_context(self._rewound())
-            if work.runs or not self._alone:
+            if progress.runs or not self._alone:
                 with self._unseen():
                     if pieces is not None and not self._first:
                         pieces.begin_next()
                     self._enter(0)
-            work.begin_run(self)
+            progress.begin_run(self)
             self._stack.enter_context(self._current())
-            result = detached(work.job.run(span))
-        if self.phase < len(work.names):
+            result = detached(progress.attempt.run(span))
+        if self.phase < len(progress.names):
             raise different_calls()
         if pieces is not None:
             self._observe(None)
@@ -123,12 +125,12 @@ class Run:
                     self._round.stops_at_phase = True
                     raise NextRound
                 self._carry(self._live)
-        is_followed = span is not None and not (self.last and work.span is None)
-        return copied(result, work.job.arguments.tensors) if is_followed else result
+        is_followed = span is not None and not (self.last and progress.span is None)
+        return copied(result, progress.attempt.arguments.tensors) if is_followed else result
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        work = self._work
+        progress = self._progress
         with contextlib.ExitStack() as stack:
             stack.enter_context(piece.current.holding(self))
             stack.enter_context(optimizers.before_steps(self._stepping))
@@ -138,21 +140,23 @@ class Run:
                 stack.enter_context(BEFORE_BACKWARD.holding(self._before_own_backward))
             if (
                 self._first
-                and (work.runs > 1 or self.span)
-                and work.job.watch
-                and not self._history.saw_compiled
+                and (progress.runs > 1 or self.span)
+                and progress.attempt.watch
+                and not self._guard.saw_compiled
             ):
-                self._strangers = stack.enter_context(Strangers(work.scope, self._history.findings).meeting())
+                self._unlisted = stack.enter_context(
+                    UnlistedModules(progress.tracked, self._guard.findings).meeting()
+                )
             yield
 
     @contextlib.contextmanager
     def _rewound(self) -> Iterator[None]:
         """Start from the weights that the call began with. `end` moves them on, one phase at a time."""
-        old = [each.weights for each in self._work.applied]
+        old = [each.weights for each in self._progress.applied]
         for weights in old:
             weights.prepare()
             if weights.is_missing:
-                self._history.findings.lost(f"the weights of {weights.name}", "there was no room for a copy")
+                self._guard.findings.lost(f"the weights of {weights.name}", "there was no room for a copy")
         try:
             with self._unseen():
                 for weights in reversed(old):
@@ -166,7 +170,7 @@ class Run:
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
         """The guard's own writes aren't the function's."""
-        journal = self._work.journal
+        journal = self._progress.journal
         if journal is None:
             yield
             return
@@ -177,27 +181,27 @@ class Run:
             journal.paused = False
 
     def _announce(self) -> None:
-        if self._strangers is not None:
-            self._strangers.check()
-        self._work.announce()
+        if self._unlisted is not None:
+            self._unlisted.check()
+        self._progress.announce()
 
     def _enter(self, phase: int) -> None:
-        self._work.notice_rebinding()
-        self._round.cursors[phase].restore(once_from=self._work.entries[phase])
+        self._progress.notice_rebinding()
+        self._round.next_snapshots[phase].restore(once_from=self._progress.snapshots[phase])
 
     def _carry(self, phase: int) -> None:
-        self._work.notice_rebinding()
-        self._round.cursors[phase] = Snapshot(self._work.scope, phase)
+        self._progress.notice_rebinding()
+        self._round.next_snapshots[phase] = Snapshot(self._progress.tracked, phase)
         if self._round.pieces is not None and phase == self._live:
             self._round.pieces.carry()
 
     def _observe(self, phase: int | None) -> None:
         if (pieces := self._round.pieces) is not None and self.span is not None:
-            self._work.notice_rebinding()
-            entry = self._work.entries[min(self.phase, self._live)] if self._first else None
-            pieces.observe(phase, self.span[1] - self.span[0], entry)
+            self._progress.notice_rebinding()
+            snapshot = self._progress.snapshots[min(self.phase, self._live)] if self._first else None
+            pieces.observe(phase, self.span[1] - self.span[0], snapshot)
 
-    def _used_old_weights(self, ahead: Ahead, pieces: Pieces, result: object) -> bool:
+    def _used_old_weights(self, ahead: Ahead, pieces: SplitState, result: object) -> bool:
         """Whether what this piece computed from weights that had yet to step can outlive it."""
         if not ahead.has_read:
             return False
@@ -210,19 +214,19 @@ class Run:
     # ---- What gan_step calls
 
     def begin(self, team: RankGroup | None, names: Sequence[str] = ()) -> StepReport | None:
-        work, phase = self._work, self.phase
-        work.team = team or work.team
+        progress, phase = self._progress, self.phase
+        progress.team = team or progress.team
         if phase > self._live:
             if not self._alone:
                 raise NextRound
             self.tally = GradientSum()
         if self._first and phase >= self._live:
-            work.names[phase:] = [names]
-        elif work.names[phase : phase + 1] != [names]:
+            progress.names[phase:] = [names]
+        elif progress.names[phase : phase + 1] != [names]:
             raise different_calls()
         if phase >= self._live:
             return None
-        report = work.applied[phase].report
+        report = progress.applied[phase].report
         if self.options.reduction == "mean":
             return report
         # The pieces' reports will be added up.
@@ -234,7 +238,7 @@ class Run:
             self._judge([(f"the loss of {name!r}", graph) for name, graph in losses])
         self._observe(self.phase)
         if self.last and self.phase >= self._live:
-            self._before_phase = self._work.scope.walk()
+            self._before_phase = self._progress.tracked.walk()
 
     def _before_own_backward(self, outputs: Sequence[Any]) -> None:
         if not self.in_phase and backward_id() is None:
@@ -250,8 +254,8 @@ class Run:
 
     def _judge(self, losses: list[tuple[str, Graph]]) -> None:
         assert self.span is not None
-        judge, this = self._history.losses, self._round
-        count, dims = self.span[1] - self.span[0], self._work.job.dims()
+        judge, this = self._guard.losses, self._round
+        count, dims = self.span[1] - self.span[0], self._progress.attempt.dims()
         for name, graph in losses:
             if this.probes is not None:
                 judge.note(name, graph, count, dims)
@@ -261,16 +265,16 @@ class Run:
             raise NextRound
 
     def before_step(self, names: Sequence[str], parameters: Sequence[Tensor]) -> None:
-        work, history = self._work, self._history
+        progress, guard = self._progress, self._guard
         self._announce()
-        work.notice_rebinding()
+        progress.notice_rebinding()
         self.stepping = set(map(id, parameters))
-        work.stepping = weights = OldWeights(" and ".join(map(repr, names)), parameters)
-        is_final = self.phase + 1 == history.phases and not self._round.stops_at_phase
-        if history.together.obstacle is not None or (history.lacks_room and is_final):
+        progress.stepping = weights = OldWeights(" and ".join(map(repr, names)), parameters)
+        is_final = self.phase + 1 == guard.phases and not self._round.stops_at_phase
+        if guard.rank_sync.obstacle is not None or (guard.lacks_room and is_final):
             return
         if all(map(is_dense, parameters)):
-            may_move = bool(work.scope.accelerators) and "offload" in self.options.rungs
+            may_move = bool(progress.tracked.accelerators) and "offload" in self.options.rungs
             for to_host in (False, True)[: 1 + may_move]:
                 try:
                     weights.copy(to_host=to_host)
@@ -278,25 +282,25 @@ class Run:
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
-                    history.lacks_room = True
-                    if work.job.watch is not None:
-                        work.job.watch.failure = None  # it is survived
+                    guard.lacks_room = True
+                    if progress.attempt.watch is not None:
+                        progress.attempt.watch.failure = None  # it is survived
 
     def commit(self) -> None:
-        self._history.together.listen(ours=self._work.committed)
-        self._work.committed = True
+        self._guard.rank_sync.check_collectives(ours=self._progress.committed)
+        self._progress.committed = True
 
     def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
-        work, phase = self._work, self.phase
-        self._history.together.listen(ours=work.committed)
+        progress, phase = self._progress, self.phase
+        self._guard.rank_sync.check_collectives(ours=progress.committed)
         if phase == self._live:
             self.report = report
         if not self.last:
             self._carry(phase)
         if phase < self._live:
             with self._unseen():
-                work.applied[phase].weights.show(False)
-                work.repeat_hooks(work.applied[phase])
+                progress.applied[phase].weights.show(False)
+                progress.repeat_hooks(progress.applied[phase])
                 self._enter(phase + 1)
         elif self.last:
             self._record(report, moved, nonfinite=nonfinite)
@@ -308,69 +312,73 @@ class Run:
                 self._run_ahead()
 
     def _record(self, report: StepReport, moved: Sequence[Tensor], *, nonfinite: bool) -> None:
-        work, scope = self._work, self._work.scope
-        work.notice_rebinding()
+        progress, tracked = self._progress, self._progress.tracked
+        progress.notice_rebinding()
         if nonfinite:
-            work.skip()
+            progress.skip()
         changes = [] if self._before_phase is None else list(python_state.changes(self._before_phase.boxes))
-        applied = work.add_applied(report, changes)
-        scope.known.once.update(change.path for change in changes if not self._alone or change.is_count)
-        scope.stepped.update(map(id, moved))
-        work.held.forget(moved)
-        self._before_phase, stepped, self.stepping, work.committed = None, self.stepping, set(), False
-        hooked = [t for t in scope.loose if id(t) in stepped or scope.key_of(t) in scope.known.in_phase]
+        applied = progress.add_applied(report, changes)
+        tracked.known.once.update(change.path for change in changes if not self._alone or change.is_count)
+        tracked.stepped.update(map(id, moved))
+        progress.held.forget(moved)
+        self._before_phase, stepped, self.stepping, progress.committed = None, self.stepping, set(), False
+        hooked = [t for t in tracked.loose if id(t) in stepped or tracked.key_of(t) in tracked.known.in_phase]
         applied.tensors = Copies(hooked)
-        work.entries.append(
-            Snapshot(scope, len(work.applied))
+        progress.snapshots.append(
+            Snapshot(tracked, len(progress.applied))
         )  # with what the step and its hooks have changed
 
     def _run_ahead(self) -> None:
         """This piece goes on before its phase has stepped. If that turns out to matter, the stretch is run again."""
-        work = self._work
+        progress = self._progress
         keys = {key for found in self.tally.gradients.values() for key in found}
         pending = [
             tensor
-            for tensor in (*work.scope.parameters.values(), *(t for _, t in work.start.tensors))
+            for tensor in (*progress.tracked.parameters.values(), *(t for _, t in progress.start.tensors))
             if id(tensor) in keys
         ]
-        journal = work.open_journal()
-        journal.ahead = self._ahead = Ahead(pending, self._history.together.refuse_collective)
-        if work.job.watch is None:
-            self._stack.enter_context(work.job.watch_briefly(journal))
-        for optimizer in work.scope.reach.optimizers:
+        journal = progress.open_journal()
+        journal.ahead = self._ahead = Ahead(pending, self._guard.rank_sync.refuse_collective)
+        if progress.attempt.watch is None:
+            self._stack.enter_context(progress.attempt.watch_briefly(journal))
+        for optimizer in progress.tracked.reach.optimizers:
             optimizers.count_as_called(optimizer)
 
     # ---- What the function does without gan_step
 
     def scaling(self, scaler: object, *, steps: bool) -> None:
         """A GradScaler is about to be used. After an overflow its step never gets to the optimizer's."""
-        if steps and not self._alone and not self._work.committed:
+        if steps and not self._alone and not self._progress.committed:
             raise StepsItself
-        self._history.on_scaler(scaler)
-        if scaler not in self._work.scalers:
-            self._work.scalers[scaler] = Stages(scaler)
+        self._guard.on_scaler(scaler)
+        if scaler not in self._progress.scalers:
+            self._progress.scalers[scaler] = Stages(scaler)
 
     def _stepping(self, optimizer: Optimizer, *_: object) -> None:
-        work = self._work
+        progress = self._progress
         if piece.current.get() is not self:
-            work.is_shared |= calling_thread() != self._thread and optimizer in work.scope.reach.optimizers
-        elif self._depth or not work.committed:
+            progress.is_shared |= (
+                calling_thread() != self._thread and optimizer in progress.tracked.reach.optimizers
+            )
+        elif self._depth or not progress.committed:
             if not self._alone:
                 raise StepsItself
             self._announce()
-            work.notice_rebinding()
+            progress.notice_rebinding()
             self.stepping.update(parameters_of(optimizer))
             self._depth += 1
             self.commit()
-            work.own_steps += 1
+            progress.own_steps += 1
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
         if piece.current.get() is self and self._depth:
-            work = self._work
-            work.scope.stepped.update(k for k, p in parameters_of(optimizer).items() if p.grad is not None)
-            work.notice_rebinding()
+            progress = self._progress
+            progress.tracked.stepped.update(
+                k for k, p in parameters_of(optimizer).items() if p.grad is not None
+            )
+            progress.notice_rebinding()
             self._depth -= 1
-            work.committed = self._depth > 0
+            progress.committed = self._depth > 0
             self.stepping = self.stepping if self._depth else set()
 
 

@@ -20,7 +20,7 @@ from safetrain._step.optimizers import RECORDS, parameters_of
 
 
 @dataclass
-class Known:
+class Learned:
     """What a guard has learned of its function's state. A key is a variable's path, or a layer's id and a name."""
 
     written: set[Hashable] = field(default_factory=set)
@@ -35,14 +35,14 @@ class Known:
     """What goes on from piece to piece, and has been named."""
 
 
-class Scope:
+class TrackedState:
     def __init__(
         self,
         roots: Sequence[tuple[str, object]],
         modules: Sequence[nn.Module],
         state: Sequence[Any],
         batch: Sequence[Tensor],
-        known: Known,
+        known: Learned,
         skip: Sequence[object] = (),
     ) -> None:
         self.known = known

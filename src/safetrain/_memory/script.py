@@ -59,12 +59,12 @@ def run(program: Program, memory_limit: int | None) -> int:
 def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
 
-    from safetrain._memory.block import Block
+    from safetrain._memory.block import GuardedBlock
     from safetrain._memory.guard import oom_guard
     from safetrain._memory.torch_calls import eager
     from safetrain._torch.optimizers import before_steps
 
-    block = Block(oom_guard(memory_limit=memory_limit).options, "The script")
+    block = GuardedBlock(oom_guard(memory_limit=memory_limit).options, "The script")
     home, launched, said = (threading.get_ident(), os.getpid()), "RANK" in os.environ, set()
 
     def say(notice: str) -> None:

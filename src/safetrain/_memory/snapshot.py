@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from safetrain._memory import trees
-from safetrain._memory.scope import Scope
+from safetrain._memory.scope import TrackedState
 from safetrain._memory.torch_calls import is_dense
 from safetrain._step.gradients import gather
 from safetrain._torch import foreach
@@ -81,43 +81,45 @@ class Snapshot:
 
     __slots__ = ("_phase", "_scope", "_slots", "_state", "random")
 
-    def __init__(self, scope: Scope, phase: int) -> None:
-        self._scope, self._phase = scope, phase
-        self._slots = Copies(scope.held())
-        self._state = [_copy(thing.state_dict()) for thing in scope.state]
-        self.random = _Random(scope)
+    def __init__(self, tracked: TrackedState, phase: int) -> None:
+        self._tracked, self._phase = tracked, phase
+        self._slots = Copies(tracked.held())
+        self._state = [_copy(thing.state_dict()) for thing in tracked.state]
+        self.random = _Random(tracked)
 
     def _tensor(self, index: int) -> Tensor | None:
-        _, holder, name = self._scope.slots[index]
+        _, holder, name = self._tracked.slots[index]
         return self._slots.tensors[index] if index < len(self._slots.tensors) else holder[name]
 
     def value_of(self, index: int) -> Tensor | None:
-        return self._slots.value_of(self._tensor(index), partial(self._scope.first_value, phase=self._phase))
+        return self._slots.value_of(
+            self._tensor(index), partial(self._tracked.first_value, phase=self._phase)
+        )
 
     def restore(
         self, *, once_from: Snapshot | None = None, random: bool = True, weights: bool = True
     ) -> None:
         """What moves once a batch comes from `once_from`. Without `weights`, trained parameters stay as they are."""
-        once = self._scope.known.once if once_from is not None else ()
-        stay = () if weights else self._scope.trained()
-        for index, (layer, holder, name) in enumerate(self._scope.slots):
+        once = self._tracked.known.once if once_from is not None else ()
+        stay = () if weights else self._tracked.trained()
+        for index, (layer, holder, name) in enumerate(self._tracked.slots):
             if holder is layer._buffers or id(holder[name]) not in stay:
                 (once_from if once_from is not None and (id(layer), name) in once else self)._put_back(index)
-        for thing, state in zip(self._scope.state, self._state, strict=True):
+        for thing, state in zip(self._tracked.state, self._state, strict=True):
             thing.load_state_dict(_copy(state))
         if random:
             self.random.restore()
 
     def _put_back(self, index: int) -> None:
-        (_, holder, name), tensor = self._scope.slots[index], self._tensor(index)
+        (_, holder, name), tensor = self._tracked.slots[index], self._tensor(index)
         holder[name] = tensor
         if tensor is not None:
             _assign(tensor, self.value_of(index))
 
     def restore_nonfinite(self) -> None:
         """Restore only what has become NaN or infinite since. A norm layer's statistics go back together."""
-        slots, things = self._scope.slots, list(zip(self._scope.state, self._state, strict=True))
-        pairs = [(self.value_of(index), now) for index, now in enumerate(self._scope.held())]
+        slots, things = self._tracked.slots, list(zip(self._tracked.state, self._state, strict=True))
+        pairs = [(self.value_of(index), now) for index, now in enumerate(self._tracked.held())]
         verdicts = _turned_nonfinite(pairs + [(state, thing.state_dict()) for thing, state in things])
         spoilt = {index for index, (then, _) in enumerate(pairs) if verdicts[index] and then is not None}
         norms = {id(slots[index][1]) for index in spoilt if "num_batches_tracked" in slots[index][1]}
@@ -155,13 +157,13 @@ def _copy(state: Any) -> Any:
 class _Random:
     __slots__ = ("_states",)
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, tracked: TrackedState) -> None:
         generators: list[tuple[Any, Any]] = [
-            _access(each) for each in (torch.default_generator, random, *scope.generators)
+            _access(each) for each in (torch.default_generator, random, *tracked.generators)
         ]
         if numpy := sys.modules.get("numpy.random"):
             generators.append(_access(numpy))
-        for device in scope.accelerators:
+        for device in tracked.accelerators:
             backend = getattr(torch, device.type, None)
             if backend is not None and hasattr(backend, "get_rng_state"):
                 generators.append(
@@ -203,16 +205,16 @@ class Switches:
 
     __slots__ = ("_scope", "_trainable", "_training")
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._training = [getattr(layer, "training", None) for layer in scope.layers]
-        self._trainable = [parameter.requires_grad for parameter in scope.parameters.values()]
+    def __init__(self, tracked: TrackedState) -> None:
+        self._tracked = tracked
+        self._training = [getattr(layer, "training", None) for layer in tracked.layers]
+        self._trainable = [parameter.requires_grad for parameter in tracked.parameters.values()]
 
     def restore(self) -> None:
-        for layer, training in zip(self._scope.layers, self._training, strict=True):
+        for layer, training in zip(self._tracked.layers, self._training, strict=True):
             if training is not None:  # a frozen script module has no flag
                 layer.training = training
-        for parameter, trainable in zip(self._scope.parameters.values(), self._trainable, strict=True):
+        for parameter, trainable in zip(self._tracked.parameters.values(), self._trainable, strict=True):
             if parameter.requires_grad != trainable:
                 parameter.requires_grad = trainable
 
@@ -222,9 +224,9 @@ class HeldGradients:
 
     __slots__ = ("_parameters", "_values", "_versions")
 
-    def __init__(self, scope: Scope) -> None:
-        self._parameters = scope.parameters
-        held = {key: p.grad for key, p in scope.parameters.items() if p.is_leaf and p.grad is not None}
+    def __init__(self, tracked: TrackedState) -> None:
+        self._parameters = tracked.parameters
+        held = {key: p.grad for key, p in tracked.parameters.items() if p.is_leaf and p.grad is not None}
         # Sampling between two training steps mustn't pay for a copy.
         self._values = {key: grad.clone() for key, grad in held.items()} if torch.is_grad_enabled() else held
         self._versions = {key: (id(grad), grad._version) for key, grad in held.items()}

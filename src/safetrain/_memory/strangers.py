@@ -11,26 +11,26 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from safetrain._memory.findings import Findings
-from safetrain._memory.scope import Scope
+from safetrain._memory.scope import TrackedState
 from safetrain._memory.torch_calls import is_dense
 from safetrain._torch.activations import version
 
 
-class Strangers:
-    def __init__(self, scope: Scope, findings: Findings) -> None:
+class UnlistedModules:
+    def __init__(self, tracked: TrackedState, findings: Findings) -> None:
         held = [
             layer
-            for thing in (*scope.state, *scope.skipped)
+            for thing in (*tracked.state, *tracked.skipped)
             if isinstance(thing, nn.Module)
             for layer in thing.modules()
         ]
-        self._known = set(map(id, (*scope.layers, *held)))
-        self._parameters, self._findings = scope.parameters, findings
+        self._known = set(map(id, (*tracked.layers, *held)))
+        self._parameters, self._findings = tracked.parameters, findings
         self._seen: list[tuple[weakref.ref[nn.Module], object]] = []
         self._thread = threading.get_ident()
 
     @contextlib.contextmanager
-    def meeting(self) -> Iterator[Strangers]:
+    def meeting(self) -> Iterator[UnlistedModules]:
         with register_module_forward_pre_hook(self._meet):
             try:
                 yield self

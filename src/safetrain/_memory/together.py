@@ -21,7 +21,7 @@ from safetrain._where import warn
 _MOVE_IT = "Move all_reduce and its like out of the guarded function, and leave backward() to gan_step."
 
 
-class Together:
+class RankSync:
     """One guard's dealings with the other ranks. Without a process group, it does nothing."""
 
     def __init__(self, name: str, *, in_place: bool) -> None:
@@ -67,7 +67,7 @@ class Together:
             )
         self.obstacle = self.obstacle or obstacle
 
-    def listen(self, *, ours: bool = False) -> None:
+    def check_collectives(self, *, ours: bool = False) -> None:
         """Note whether the function has communicated since the last time. If `ours`, only gan_step has run."""
         if self._count is not None:
             before, self._count = self._count, parallel.collectives()
@@ -75,7 +75,7 @@ class Together:
 
     def check_silent(self) -> None:
         """The function is about to run for another piece, which the other ranks know nothing of."""
-        self.listen()
+        self.check_collectives()
         if self._spoke:
             raise _unsplittable(self._name)
 
@@ -89,7 +89,7 @@ class Together:
             self._block("it calls backward() itself, and DDP communicates inside that")
 
     def note_own_collectives(self) -> None:
-        self.listen()
+        self.check_collectives()
         if self._spoke:
             self._block("it communicates with the other ranks itself", _MOVE_IT)
 

@@ -31,7 +31,7 @@ from safetrain._memory.limits.cap import Limit, free_memory, refusals
 from safetrain._memory.limits.resident import Resident
 from safetrain._memory.operations import Operator, Undo, device_of
 from safetrain._memory.torch_calls import eager, is_dense
-from safetrain._shortage import HOST_SHORTAGE, is_out_of_memory
+from safetrain._shortage import HOST_OUT_OF_MEMORY, is_out_of_memory
 from safetrain._threads import calling_thread
 from safetrain._torch import modes
 from safetrain._torch.guard_hooks import backward_id, saved_tensors_are_hooked
@@ -64,7 +64,7 @@ class Watch(modes.Mode):
     def __init__(self, store: Store, limit: Limit, *, meter: Meter | None = None) -> None:
         super().__init__()
         self.store, self._limit = store, limit
-        self.shortages = 0
+        self.oom_count = 0
         """How many operations found no room at their first try."""
         self.where = ""
         """The user's line at the first of them."""
@@ -74,7 +74,7 @@ class Watch(modes.Mode):
         self.journal: Journal | None = None
         self.last_resort: Callable[[], bool] = lambda: False
         """Frees what the guard itself holds, and says whether there was any."""
-        self.on_shortage: Callable[[], None] = lambda: None
+        self.on_oom: Callable[[], None] = lambda: None
         self.on_compiled: Callable[[], None] = lambda: None
         self.on_step: Callable[[], None] = lambda: None
         self._resident: Resident | None = None
@@ -137,11 +137,11 @@ class Watch(modes.Mode):
         if journal is not None:
             if operator.targets:
                 note = partial(journal.before_write, operator.written(args, kwargs))
-                self.insist(note, partial(device_of, args, kwargs))
+                self.with_room(note, partial(device_of, args, kwargs))
             elif operator.name == "stack":
                 journal.before_stack(args[0])
         if operator.has_effects and not modes.is_faking():
-            undo = self.insist(partial(operator.prepare, args, kwargs), partial(device_of, args, kwargs))
+            undo = self.with_room(partial(operator.prepare, args, kwargs), partial(device_of, args, kwargs))
 
         failed = None
         try:
@@ -205,9 +205,9 @@ class Watch(modes.Mode):
         self._stack.enter_context(self._limit.enforced(device))
 
     def resize(self, resize: Callable[[], UntypedStorage], device: torch.device) -> UntypedStorage:
-        return self.insist(resize, lambda: device)
+        return self.with_room(resize, lambda: device)
 
-    def insist(self, task: Callable[[], R], device: Callable[[], torch.device]) -> R:
+    def with_room(self, task: Callable[[], R], device: Callable[[], torch.device]) -> R:
         """Do something that changes nothing if it runs out of memory."""
         try:
             return task()
@@ -227,7 +227,7 @@ class Watch(modes.Mode):
                 undo()
             if not doubtful:
                 if not counted:
-                    self._note_shortage()
+                    self._note_oom()
                 # Half as much again each time, since there is no telling how much is missing.
                 more = self._free(freed // 2 + 1, device)
                 freed, is_last, counted = freed + (more or 0), more == 0, True
@@ -253,10 +253,10 @@ class Watch(modes.Mode):
             free_memory(device)
         return None if was_first else 0
 
-    def _note_shortage(self) -> None:
+    def _note_oom(self) -> None:
         self.where = self.where or "{}:{}".format(*user_line())
-        self.shortages += 1
-        self.on_shortage()
+        self.oom_count += 1
+        self.on_oom()
 
     def _fail(self, device: torch.device) -> None:
         in_forward = backward_id() is None and self.store.saving
@@ -293,7 +293,7 @@ class Watch(modes.Mode):
         )
         if not may_stop and not self.store.by_layer():
             return
-        self._note_shortage()
+        self._note_oom()
         while lacking and self._free(lacking, CPU) != 0:
             lacking = resident.lacks(needed)
         if lacking and may_stop and resident.lacks(needed):
@@ -304,7 +304,7 @@ class Watch(modes.Mode):
 def _device_that_failed(error: BaseException, device: torch.device) -> torch.device:
     return (
         CPU
-        if isinstance(error, MemoryError) or any(words in str(error) for words in HOST_SHORTAGE)
+        if isinstance(error, MemoryError) or any(words in str(error) for words in HOST_OUT_OF_MEMORY)
         else device
     )
 

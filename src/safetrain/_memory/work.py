@@ -14,12 +14,12 @@ from torch import Tensor
 
 from safetrain._memory import python_state
 from safetrain._memory.arguments import Arguments
-from safetrain._memory.history import History
+from safetrain._memory.history import GuardState
 from safetrain._memory.journal import Journal
 from safetrain._memory.ladder import Span
 from safetrain._memory.python_state import Change
 from safetrain._memory.reach import Box, name_of
-from safetrain._memory.scope import Scope
+from safetrain._memory.scope import TrackedState
 from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
 from safetrain._memory.streams import Streams
 from safetrain._memory.watch import Watch
@@ -55,12 +55,12 @@ class Position(Protocol):
 
 
 @dataclass
-class Job:
+class Attempt:
     """How to run the function, for one attempt."""
 
     run: Callable[[Span | None], Any]
     """Calls it on these samples, or on all of them."""
-    history: History
+    guard: GuardState
     arguments: Arguments
     dims: Callable[[], Sequence[int]]
     """Where the arguments have their samples."""
@@ -82,15 +82,15 @@ class Applied:
 
 
 @dataclass
-class Work:
+class BatchProgress:
     """Samples that share their updates."""
 
-    scope: Scope
+    tracked: TrackedState
     span: Span | None = None
     applied: list[Applied] = field(default_factory=list)
     names: list[Sequence[str]] = field(default_factory=list)
     """The updates of each phase that has begun. Every run must have the same."""
-    entries: list[Snapshot] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
     team: RankGroup | None = None
     committed: bool = False
     """gan_step, or an optimizer that the function steps itself, is changing weights right now."""
@@ -104,7 +104,7 @@ class Work:
     """Whether another thread has stepped an optimizer that the function can reach."""
 
     def __post_init__(self) -> None:
-        self.switches = Switches(self.scope)
+        self.switches = Switches(self.tracked)
         self.run: Position | None = None
         self.journal: Journal | None = None
         self._is_rewound = True
@@ -115,51 +115,51 @@ class Work:
         self._too_large: list[str] = []
         self._aliases: list[tuple[Tensor, Tensor]] = []
 
-    def part(self, span: Span) -> Work:
+    def part(self, span: Span) -> BatchProgress:
         """Some of these samples, which from here on step on their own."""
-        return Work(self.scope, span, list(self.applied), list(self.names))
+        return BatchProgress(self.tracked, span, list(self.applied), list(self.names))
 
     @contextlib.contextmanager
-    def attempting(self, job: Job) -> Iterator[None]:
+    def attempting(self, attempt: Attempt) -> Iterator[None]:
         """Around one attempt. The first takes the copies that `undo` and `rewind` go back to."""
-        scope, self.job = self.scope, job
-        if not self.entries:
-            self.start = scope.reach if self.span is None else scope.walk()
+        tracked, self.attempt = self.tracked, attempt
+        if not self.snapshots:
+            self.start = tracked.reach if self.span is None else tracked.walk()
             self.held, self.loose, self.streams = (
-                HeldGradients(scope),
-                Copies(scope.loose),
+                HeldGradients(tracked),
+                Copies(tracked.loose),
                 Streams(self.start),
             )
             self.versions = {id(tensor): _version(tensor) for _, tensor in self.start.tensors}
-            self.entries = [Snapshot(scope, len(self.applied))] * (len(self.applied) + 1)
+            self.snapshots = [Snapshot(tracked, len(self.applied))] * (len(self.applied) + 1)
         self.journal, self._aliases = None, []
-        if job.watch is None:
+        if attempt.watch is None:
             try:
                 yield
             finally:
                 self._was_blind = True
             return
-        job.watch.last_resort = self.shed
-        if job.history.together.obstacle is None:
-            job.watch.journal = self.open_journal()
+        attempt.watch.last_resort = self.shed
+        if attempt.guard.rank_sync.obstacle is None:
+            attempt.watch.journal = self.open_journal()
         with self.streams.following():
             yield
 
     def open_journal(self) -> Journal:
         if self.journal is None:
-            tensors = self.scope.uncopied()
+            tensors = self.tracked.uncopied()
             self._aliases = [(tensor, tensor.data) for tensor in tensors]
-            self.journal = Journal([*tensors, *self.job.arguments.unsaved()], self._before_write)
-            self.journal.stacked = self.job.history.shapes.stacked
+            self.journal = Journal([*tensors, *self.attempt.arguments.unsaved()], self._before_write)
+            self.journal.stacked = self.attempt.guard.shapes.stacked
         return self.journal
 
     def _before_write(self, tensor: Tensor, target: Tensor) -> bool:
         if self.run is None or id(tensor) in self.run.stepping:
             return False
-        if self.job.arguments.holds(tensor):
-            self.job.arguments.back_up(self.scope.stepped)
-            self.job.history.writes_to_arguments = True
-        elif not self.own_steps or self.job.history.is_rehearsing:  # after those, nothing is put back
+        if self.attempt.arguments.holds(tensor):
+            self.attempt.arguments.back_up(self.tracked.stepped)
+            self.attempt.guard.writes_to_arguments = True
+        elif not self.own_steps or self.attempt.guard.is_rehearsing:  # after those, nothing is put back
             # A write through `.data` doesn't show in the version, so an unwatched attempt may have made it already.
             is_untouched = target is tensor and self.versions.get(id(tensor)) == _version(tensor)
             self._found_written(tensor, None, is_sure=is_untouched or not self._was_blind)
@@ -171,14 +171,17 @@ class Work:
         for index, (tensor, alias) in enumerate(self._aliases):
             if tensor.data_ptr() != alias.data_ptr():
                 self._aliases[index] = tensor, tensor.data
-                if id(tensor) not in stepping and self.scope.key_of(tensor) not in self.scope.known.written:
+                if (
+                    id(tensor) not in stepping
+                    and self.tracked.key_of(tensor) not in self.tracked.known.written
+                ):
                     self._found_written(tensor, alias, is_sure=not self._was_blind)
 
     def _found_written(self, tensor: Tensor, value: Tensor | None, *, is_sure: bool) -> None:
-        scope, run = self.scope, self.run
-        name, phase = f"`{name_of(scope.path_of(tensor))}`", len(self.applied) if run is None else run.phase
+        tracked, run = self.tracked, self.run
+        name, phase = f"`{name_of(tracked.path_of(tensor))}`", len(self.applied) if run is None else run.phase
         is_data = not isinstance(tensor, torch.nn.Parameter) and tensor.nbytes > LARGEST_COPY
-        if is_data and not self.job.history.is_rehearsing:
+        if is_data and not self.attempt.guard.is_rehearsing:
             self._too_large.append(name)
             return
         if not is_sure and phase <= self._blind_until:
@@ -190,18 +193,18 @@ class Work:
             max((i + 1 for i in steps if i < phase), default=0),
             min((i for i in steps if i >= phase), default=math.inf),
         )
-        scope.start_copying(tensor, tensor.detach().clone() if value is None else value, phases)
+        tracked.start_copying(tensor, tensor.detach().clone() if value is None else value, phases)
         if run is not None and run.in_phase:
-            scope.known.in_phase.add(scope.key_of(tensor))
-            scope.known.once.add(scope.key_of(tensor))
+            tracked.known.in_phase.add(tracked.key_of(tensor))
+            tracked.known.once.add(tracked.key_of(tensor))
 
     def shed(self) -> bool:
         """The watch has nothing else to free, so the copies of the weights must go."""
-        history = self.job.history
-        to_host = bool(self.scope.accelerators) and "offload" in history.options.rungs
+        guard = self.attempt.guard
+        to_host = bool(self.tracked.accelerators) and "offload" in guard.options.rungs
         copies = [*(each.weights for each in self.applied), *filter(None, [self.stepping])]
         if freed := any(weights.shed(to_host=to_host) for weights in reversed(copies)):
-            history.lacks_room = True
+            guard.lacks_room = True
         return freed
 
     def rewind(self) -> None:
@@ -210,13 +213,13 @@ class Work:
             return
         self.notice_rebinding()
         self.note_lost()
-        self.job.arguments.restore(self.scope.stepped)
+        self.attempt.arguments.restore(self.tracked.stepped)
         if self.is_shared:
             changed = (f"`{name_of(change.path)}`" for change in python_state.changes(self.start.boxes))
             self._lost |= dict.fromkeys(changed, "another thread trains with it meanwhile")
         else:
             self._drained += python_state.restore(self.start)
-        self.loose.restore(self.scope.loose, self.scope.first_value)
+        self.loose.restore(self.tracked.loose, self.tracked.first_value)
         self._is_rewound = True
 
     def begin_run(self, run: Position) -> None:
@@ -236,7 +239,7 @@ class Work:
 
     def announce(self) -> None:
         """Weights are about to change, or the function has ended."""
-        findings = self.job.history.findings
+        findings = self.attempt.guard.findings
         if self.runs > 1:
             if self._was_blind:  # a generator doesn't show whether that attempt used it
                 self._lost |= {f"`{name_of(path)}`": "an iterator" for path in self.streams.used(unseen=True)}
@@ -251,23 +254,23 @@ class Work:
 
     def learn(self) -> None:
         """What a watched call shows, for the later ones."""
-        history = self.job.history
-        history.phases = len(self.applied)
-        if self.job.watch is None:
+        guard = self.attempt.guard
+        guard.phases = len(self.applied)
+        if self.attempt.watch is None:
             return
         self.notice_rebinding()
         changes = list(python_state.changes(self.start.boxes))
         queues = [
             c.box.path
             for c in changes
-            if python_state.only_lost(c.box) and not self.job.arguments.holds(c.box.owner)
+            if python_state.only_lost(c.box) and not self.attempt.arguments.holds(c.box.owner)
         ]
-        history.used_up.update(f"`{name_of(path)}`" for path in (*self.streams.used(), *queues) if path)
-        history.used_up.update(self._too_large)
+        guard.used_up.update(f"`{name_of(path)}`" for path in (*self.streams.used(), *queues) if path)
+        guard.used_up.update(self._too_large)
         if (
             self.runs == 1 and self.applied
         ):  # a count of batches, which pieces of one sample can't tell from samples
-            self.scope.known.once.update(change.path for change in changes if change.is_count)
+            self.tracked.known.once.update(change.path for change in changes if change.is_count)
 
     def rewind_scalers(self) -> None:
         """Or the next run's gradients would count as unscaled already."""
@@ -279,9 +282,9 @@ class Work:
         start = len(self.applied)
         while start and not self.applied[start - 1].report.losses:
             start -= 1
-        self.entries[start].restore(random=False, weights=False)
-        for entry in reversed(self.entries[:start]):
-            entry.restore_nonfinite()
+        self.snapshots[start].restore(random=False, weights=False)
+        for snapshot in reversed(self.snapshots[:start]):
+            snapshot.restore_nonfinite()
 
     def undo(self, *, python_state_too: bool = True) -> None:
         """Back to the end of the last phase that was applied, with the Python state of the call's start."""
@@ -289,26 +292,26 @@ class Work:
         self.rewind_scalers()
         del self.names[len(self.applied) :]
         self.stepping = None
-        if not self.entries:
+        if not self.snapshots:
             return
-        if self.job.watch is None:
+        if self.attempt.watch is None:
             self._blind_until = len(self.applied)
         # The function's own step has used up the gradients that it started with. What led up to it stands.
-        self.held.restore(empty=self.scope.parameters if self.own_steps else ())
+        self.held.restore(empty=self.tracked.parameters if self.own_steps else ())
         if self.own_steps:
             return
         if python_state_too:
             self.rewind()
         self.run = None
-        if len(self.entries) > len(self.applied):
-            self.entries[-1].restore(weights=not self.committed)
+        if len(self.snapshots) > len(self.applied):
+            self.snapshots[-1].restore(weights=not self.committed)
         else:  # there was no room for it after the step, and nothing has run since
-            self.entries.append(Snapshot(self.scope, len(self.applied)))
+            self.snapshots.append(Snapshot(self.tracked, len(self.applied)))
 
     def abandon(self, *, was_repeated: bool) -> None:
         """The call ends in an error. A plain one leaves the Python state as it would without the guard."""
         self.undo(python_state_too=was_repeated)
-        for each in self.applied if was_repeated and self.entries and not self.own_steps else ():
+        for each in self.applied if was_repeated and self.snapshots and not self.own_steps else ():
             self.repeat_hooks(each)
 
     def close(self) -> None:
@@ -318,7 +321,7 @@ class Work:
 
     def repeat_hooks(self, applied: Applied) -> None:
         if applied.changes:
-            python_state.repeat(applied.changes, self.scope.walk())
+            python_state.repeat(applied.changes, self.tracked.walk())
         applied.tensors.restore(applied.tensors.tensors)
 
 

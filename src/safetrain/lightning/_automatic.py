@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import UnsupportedError
-from safetrain._memory.history import History
+from safetrain._memory.history import GuardState
 from safetrain._memory.ladder import Plan
 from safetrain._step import gradients, piece, ranks
 from safetrain._step.gradients import Gradients
 from safetrain._step.optimizers import OptimizerRecord, parameters_of
 from safetrain._torch.trainer import without_gradient_hooks
 from safetrain.lightning._base import Step
-from safetrain.lightning._once import Progress
+from safetrain.lightning._once import StepStatus
 from safetrain.lightning._windows import scaler_of
 
 _SUM = OptimizerRecord("loss")  # the key of the pieces' sum in the guard's tally
@@ -31,8 +31,8 @@ _SUM = OptimizerRecord("loss")  # the key of the pieces' sum in the guard's tall
 class Backward:
     """The backward passes of one batch."""
 
-    def __init__(self, trainer: Any, history: History, progress: Progress) -> None:
-        self._trainer, self._history, self._progress = trainer, history, progress
+    def __init__(self, trainer: Any, guard: GuardState, status: StepStatus) -> None:
+        self._trainer, self._guard, self._status = trainer, guard, status
         module = trainer.lightning_module
         self._optimized = parameters_of(trainer.optimizers[0])
         self._parameters: dict[int, Tensor] = {id(p): p for p in module.parameters()} | self._optimized
@@ -68,17 +68,17 @@ class Backward:
 
     def piece(self, step: Step, *args: Any) -> Any:
         # Nothing will be retried, so Lightning may as well do it.
-        if self._history.together.obstacle is not None:
+        if self._guard.rank_sync.obstacle is not None:
             self._untouched.append(step(*args))
             return None
         part = piece.current.get()
         assert part is not None
         if ranks.in_a_group():
             # So the ranks meet as the guarded call ends, before any of them enters DDP's all-reduce.
-            work = self._progress.call.work
-            work.team = work.team or ranks.group_for(self._parameters)
+            progress = self._status.call.progress
+            progress.team = progress.team or ranks.group_for(self._parameters)
         self._sum = part.tally.gradients.setdefault(_SUM, {})
-        if self._history.plan != Plan():
+        if self._guard.plan != Plan():
             self._free_spent()
         try:
             result = step(*args)

@@ -14,7 +14,7 @@ from safetrain._memory.run import Span
 from safetrain._memory.torch_calls import eager
 from safetrain._step.report import StepReport
 from safetrain._torch.trainer import replaced
-from safetrain.lightning._once import Progress, Saved, keeps
+from safetrain.lightning._once import Saved, StepStatus, keeps
 
 
 @dataclass(slots=True)
@@ -34,8 +34,8 @@ class _Entry:
 
 
 class Logs:
-    def __init__(self, sink: Any, progress: Progress) -> None:
-        self._sink, self._progress = sink, progress
+    def __init__(self, sink: Any, status: StepStatus) -> None:
+        self._sink, self._status = sink, status
         self._entries: list[_Entry] = []
         self._final: list[_Entry] = []
 
@@ -45,8 +45,8 @@ class Logs:
     @eager
     def _record(self, hook: str, name: str, value: Any, **options: Any) -> None:
         keeps()
-        entries = self._final if self._progress.stepping else self._entries
-        entries.append(_Entry(hook, name, value, options, self._progress.span, self._progress.report))
+        entries = self._final if self._status.stepping else self._entries
+        entries.append(_Entry(hook, name, value, options, self._status.span, self._status.report))
 
     def state_dict(self) -> Saved:
         return Saved(tuple(self._entries))

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from safetrain._memory.call import Call
+from safetrain._memory.call import RetryLoop
 from safetrain._memory.run import Span, StepsItself, current_run
 from safetrain._memory.torch_calls import eager
 from safetrain._step.report import StepReport
 from safetrain._torch.trainer import metric_attributes, replaced
 
 
-class Progress:
+class StepStatus:
     """Where a guarded call is."""
 
-    call: Call
+    call: RetryLoop
 
     @property
     def span(self) -> Span | None:
@@ -43,11 +43,11 @@ class Progress:
     @property
     def stepping(self) -> bool:
         """Whether weights are changing. This stretch runs once, and is never rolled back."""
-        return self.call.work.committed
+        return self.call.progress.committed
 
     def before_step(self) -> None:
         """The guard itself would stop a piece only after Lightning had counted the step and unscaled."""
-        if not self.stepping and self.span != self.call.work.span:
+        if not self.stepping and self.span != self.call.progress.span:
             raise StepsItself
 
 
@@ -126,10 +126,10 @@ class Metrics:
 class Schedulers:
     """Manual optimization steps its schedulers inside `training_step`."""
 
-    def __init__(self, trainer: Any, progress: Progress) -> None:
+    def __init__(self, trainer: Any, status: StepStatus) -> None:
         self._schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        self._progress = progress
+        self._status = status
 
     @contextlib.contextmanager
     def once(self) -> Iterator[None]:
@@ -139,7 +139,7 @@ class Schedulers:
             yield
 
     def _at_end_of_batch(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: step(*args, **kwargs) if self._progress.ends_batch else None
+        return lambda *args, **kwargs: step(*args, **kwargs) if self._status.ends_batch else None
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from safetrain._errors import RecoveryWarning
 from safetrain._memory.activations.store import Store
 from safetrain._memory.batch import Batch
-from safetrain._memory.block import Block
-from safetrain._memory.call import Call
-from safetrain._memory.history import History
+from safetrain._memory.block import GuardedBlock
+from safetrain._memory.call import RetryLoop
+from safetrain._memory.history import GuardState
 from safetrain._memory.ladder import Plan
 from safetrain._memory.options import Rung, Shrink, check_function, read_options
 from safetrain._memory.watch import Watch
@@ -22,7 +22,7 @@ from safetrain._torch import trainer as internals
 from safetrain.lightning._automatic import Backward
 from safetrain.lightning._base import FORMAT, STEPS, TRAINING, Layer, Step, current, listed, resolve
 from safetrain.lightning._logs import Logs
-from safetrain.lightning._once import Metrics, Progress, Schedulers, metrics_in
+from safetrain.lightning._once import Metrics, Schedulers, StepStatus, metrics_in
 
 
 class OOMGuard(Layer):
@@ -65,24 +65,24 @@ class OOMGuard(Layer):
             shrink=shrink,
         )
         self._options = self._read(state=[thing for thing in self._state if not isinstance(thing, str)])
-        self._histories = {name: History(name, self._options) for name in STEPS}
+        self._guards = {name: GuardState(name, self._options) for name in STEPS}
         self._guarded: dict[str, _GuardedStep] = {}
-        self._block: Block | None = None
+        self._block: GuardedBlock | None = None
 
     @property
     def plans(self) -> dict[str, Plan]:
         """How each kind of step is being run, by its method's name."""
-        return {name: history.plan for name, history in self._histories.items()}
+        return {name: guard.plan for name, guard in self._guards.items()}
 
     @property
     def plan(self) -> Plan:
         """How `training_step` is being run."""
-        return self._histories[TRAINING].plan
+        return self._guards[TRAINING].plan
 
     @property
     def dropped(self) -> int:
         """The samples that weren't finished, because they failed after the module's own `optimizer.step()`."""
-        return self._histories[TRAINING].dropped
+        return self._guards[TRAINING].dropped
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
@@ -92,43 +92,43 @@ class OOMGuard(Layer):
 
     def _watched(self, trainer: Any) -> AbstractContextManager[None]:
         """Around what follows `training_step`'s own guard: logging, and automatic optimization's clipping and step."""
-        history, device = self._histories[TRAINING], trainer.strategy.root_device
-        if not history.should_watch(device, 0):
+        guard, device = self._guards[TRAINING], trainer.strategy.root_device
+        if not guard.should_watch(device, 0):
             return nullcontext()
-        if history.together.obstacle is not None:  # nothing else guards the step
-            self._block = self._block or Block(self._options, TRAINING)
+        if guard.rank_sync.obstacle is not None:  # nothing else guards the step
+            self._block = self._block or GuardedBlock(self._options, TRAINING)
             return self._block.guarding()
-        return Watch(Store(may_move="offload" in self._options.rungs), history.limit).watching(device)
+        return Watch(Store(may_move="offload" in self._options.rungs), guard.limit).watching(device)
 
     def _close(self) -> None:
         super()._close()
         # Only the plans outlive a run. The rest refers to its module and its ranks.
         state = self.state_dict()
-        self._histories = {name: History(name, self._options) for name in STEPS}
+        self._guards = {name: GuardState(name, self._options) for name in STEPS}
         self._guarded, self._block = {}, None
         self.load_state_dict(state)
 
     def _around(self, trainer: Any, name: str, step: Step) -> Step:
         if name not in self._guarded:
             state = resolve(trainer.lightning_module, self._state, "OOMGuard's state=")
-            self._guarded[name] = _GuardedStep(trainer, self._histories[name], self._read(state=state).state)
+            self._guarded[name] = _GuardedStep(trainer, self._guards[name], self._read(state=state).state)
         return functools.partial(self._guarded[name].run, step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **{name: history.state_dict() for name, history in self._histories.items()}}
+        return {"format": FORMAT, **{name: guard.state_dict() for name, guard in self._guards.items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, history in self._histories.items():
-            history.load_state_dict(current(state_dict)[name])
+        for name, guard in self._guards.items():
+            guard.load_state_dict(current(state_dict)[name])
 
 
 class _GuardedStep:
     """One kind of step, for one run of a Trainer."""
 
-    def __init__(self, trainer: Any, history: History, state: tuple[Any, ...]) -> None:
-        self._trainer, self._module, self._history = trainer, trainer.lightning_module, history
-        self._trains = history.name == TRAINING
-        self._signature = check_function(getattr(self._module, history.name), history.options)
+    def __init__(self, trainer: Any, guard: GuardState, state: tuple[Any, ...]) -> None:
+        self._trainer, self._module, self._guard = trainer, trainer.lightning_module, guard
+        self._trains = guard.name == TRAINING
+        self._signature = check_function(getattr(self._module, guard.name), guard.options)
         self._state = state
         self._skip = metrics_in(self._module)  # `Metrics` looks after them
         self._shown: Plan | None = None if self._trains else Plan()
@@ -141,64 +141,64 @@ class _GuardedStep:
             )
 
     def run(self, step: Step, *args: Any) -> Any:
-        trainer, module, history = self._trainer, self._module, self._history
+        trainer, module, guard = self._trainer, self._module, self._guard
         if self._obstacle is not None:
-            history.warn_once(
-                RecoveryWarning, "unguarded", f"OOMGuard won't guard {history.name}: {self._obstacle}."
+            guard.warn_once(
+                RecoveryWarning, "unguarded", f"OOMGuard won't guard {guard.name}: {self._obstacle}."
             )
             return step(*args)
 
         automatic = self._trains and module.automatic_optimization
-        if automatic and history.together.obstacle is not None:  # the first call has warned of it
+        if automatic and guard.rank_sync.obstacle is not None:  # the first call has warned of it
             return step(*args)
 
-        progress = Progress()
-        logs, metrics = Logs(internals.log_sink(trainer), progress), Metrics(self._skip)
+        status = StepStatus()
+        logs, metrics = Logs(internals.log_sink(trainer), status), Metrics(self._skip)
         state = [*self._state, logs, metrics]
         backward = None
         with ExitStack() as stack:
             stack.enter_context(logs.deferred())
             stack.enter_context(metrics.watched())
             if automatic:
-                backward = Backward(trainer, history, progress)
+                backward = Backward(trainer, guard, status)
                 stack.enter_context(backward.gradients_aside())
                 step = functools.partial(backward.piece, step)
             elif self._trains:
                 for wrapper in internals.wrapped_optimizers(trainer):
-                    stack.enter_context(internals.around_steps(wrapper, progress.before_step))
+                    stack.enter_context(internals.around_steps(wrapper, status.before_step))
                 if trainer.lr_scheduler_configs:
-                    state.append(schedulers := Schedulers(trainer, progress))
+                    state.append(schedulers := Schedulers(trainer, status))
                     stack.enter_context(schedulers.once())
 
             def attempt(*args: Any) -> Any:
                 with internals.running_hook(module):
                     return step(*args)
 
-            history.options = options = replace(history.options, state=tuple(state))
-            stack.callback(self._forget, progress)
+            guard.options = options = replace(guard.options, state=tuple(state))
+            stack.callback(self._forget, status)
             batch = Batch(self._signature, args, {}, options)
-            progress.call = Call(
-                history, attempt, (module,), batch, code=getattr(module, history.name), skip=self._skip
+            status.call = RetryLoop(
+                guard, attempt, (module,), batch, code=getattr(module, guard.name), skip=self._skip
             )
-            result = progress.call.run()
+            result = status.call.run()
         logs.write()
         self._show()
         return result if backward is None else backward.deliver(result)
 
-    def _forget(self, progress: Progress) -> None:
+    def _forget(self, status: StepStatus) -> None:
         """Break the cycles through the call, which would keep its batch until the garbage collector ran."""
-        vars(progress).pop("call", None)
-        self._history.options = replace(self._history.options, state=())
+        vars(status).pop("call", None)
+        self._guard.options = replace(self._guard.options, state=())
 
     def _show(self) -> None:
         """Write the plan to the loggers when it changes. `self.log` would lose it between logging steps."""
-        plan, name = self._history.plan, self._history.name
+        plan, name = self._guard.plan, self._guard.name
         if plan == self._shown:
             return
         self._shown = plan
         height, width = plan.resolution or (0, 0)
         values = {"micro_batch": plan.micro_batch or 0, "recompute": plan.recompute, "offload": plan.offload}
-        values |= {"height": height, "width": width} if self._history.options.min_resolution else {}
+        values |= {"height": height, "width": width} if self._guard.options.min_resolution else {}
         prefix = f"oom_guard/{name.removesuffix('_step')}"
         for logger in self._trainer.loggers:
             metrics = {f"{prefix}/{key}": float(value) for key, value in values.items()}

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from safetrain._memory.activations.kept import KEEP, Kept
 from safetrain._memory.activations.settings import Settings
-from safetrain._memory.activations.tape import Call, Input, Saved, Tape, Value, may_be_statistics
+from safetrain._memory.activations.tape import Input, RecordedCall, Saved, Tape, Value, may_be_statistics
 from safetrain._memory.torch_calls import (
     BACKWARD_PASSES,
     Function,
@@ -87,7 +87,7 @@ class Recorder(TorchFunctionMode):
         self._keep = KEEP.get()
         self._tape = Tape()
         self._calls = 0
-        self._block = _Block(0)
+        self._block = _Stretch(0)
         self._saving: list[tuple[Saved, Tensor]] | None = None  # by the call that is running
         self._sharing: weakref.WeakKeyDictionary[UntypedStorage, weakref.WeakSet[Value]]
         self._sharing = weakref.WeakKeyDictionary()
@@ -155,7 +155,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         self._calls += 1
         if self._block.is_full(self._tape):
-            self._block = _Block(self._calls)
+            self._block = _Stretch(self._calls)
         changing = {id(tensor) for tensor in written}
         inputs = {id(t): Input(self._input(t), t.requires_grad, id(t) in changing) for t in tensors}
         self._protect(written)
@@ -177,7 +177,7 @@ class Recorder(TorchFunctionMode):
 
         settings.forget_unused()
         args, kwargs = substitute((args, kwargs), inputs)
-        call = Call(self._calls, func, args, kwargs, [*inputs.values()], settings, len(saving), [])
+        call = RecordedCall(self._calls, func, args, kwargs, [*inputs.values()], settings, len(saving), [])
         values = {key: inputs[key].value for key in unchanged}
         for position, tensor in enumerate(outputs):
             if any(tensor is other for other in new):
@@ -213,7 +213,7 @@ class Recorder(TorchFunctionMode):
         value.first_use = min(value.first_use, self._calls)
         return value
 
-    def _product(self, call: Call, position: int, tensor: Tensor) -> Value:
+    def _product(self, call: RecordedCall, position: int, tensor: Tensor) -> Value:
         value = Value(tensor, call)
         call.products.append((position, tensor.shape, weakref.ref(value)))
         self._watch(value, tensor)
@@ -247,7 +247,7 @@ def _is_replayable(value: object) -> bool:
     return isinstance(value, _CONSTANTS)
 
 
-class _Block:
+class _Stretch:
     """The calls since the last checkpoints."""
 
     def __init__(self, start: int) -> None:

@@ -1,7 +1,7 @@
 """The activations that autograd has saved, and the moving of them out of the way and back.
 
 Memory belongs to a storage, which several nodes and views may have saved. So a whole storage moves at once, as a
-`Block`, and only when nothing else holds it: moving one that the user's variable still holds would free nothing.
+`SavedStorage`, and only when nothing else holds it: moving one that the user's variable still holds would free nothing.
 That also means that nobody can change it while it is away.
 
 Backward needs the oldest activations last, so they move first.
@@ -43,7 +43,7 @@ class _Movable(Kept):
             tensor._version,
         )  # its own, so that holders can be counted
         self.layer, self._store = layer, store
-        self.block: Block | None = None
+        self.block: SavedStorage | None = None
         self._outline: tuple[Any, ...] | None = None
 
     def unpack(self) -> Tensor:
@@ -81,7 +81,7 @@ class _Movable(Kept):
         self._tensor = self.block = self._outline = None
 
 
-class Block:
+class SavedStorage:
     """One storage, and the saved tensors that share it. It lives as long as any of them."""
 
     __slots__ = (
@@ -160,8 +160,8 @@ class Store:
         """Why the last thing that could have been moved wasn't."""
         self.device: torch.device | None = None
         """Where the activations are, once there have been any."""
-        self.loaded: list[weakref.ref[Block]] = []
-        self._blocks: dict[int, weakref.ref[Block]] = {}  # those that are here, oldest first
+        self.loaded: list[weakref.ref[SavedStorage]] = []
+        self._blocks: dict[int, weakref.ref[SavedStorage]] = {}  # those that are here, oldest first
         self._waiting: list[weakref.ref[_Movable]] | None = None if wanted else []
         self._most_waiting, self._has_seen_forward = 64, False
         self._layers: Counter[int] = Counter()
@@ -209,7 +209,7 @@ class Store:
             if (kept := reference()) is not None:
                 self._file(kept)
 
-    def _file(self, kept: _Movable) -> Block | None:
+    def _file(self, kept: _Movable) -> SavedStorage | None:
         """Put it with the others of its storage, unless it is of a kind that can't be rebuilt from one."""
         tensor = kept.tensor
         if tensor is None or not is_dense(tensor) or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
@@ -218,7 +218,7 @@ class Store:
             return None
         reference = self._blocks.get(modes.address_of(storage))
         if (block := None if reference is None else reference()) is None:
-            block = Block(self, storage, kept.layer, is_large=0 < self._large <= storage.nbytes())
+            block = SavedStorage(self, storage, kept.layer, is_large=0 < self._large <= storage.nbytes())
             self._blocks[block.key] = weakref.ref(block)
             self.here += block.size
             self._layers[block.layer] += block.size
@@ -229,7 +229,7 @@ class Store:
         kept.block = block
         return block
 
-    def forget(self, block: Block) -> None:
+    def forget(self, block: SavedStorage) -> None:
         if block.copy is None:
             self.here -= block.size
             reference = self._blocks.get(block.key)
@@ -250,7 +250,7 @@ class Store:
             self.was_pressed |= freed > 0
         return freed or (self.outer.make_room(size, device) if self.outer is not None else 0)
 
-    def _learn(self, blocks: list[Block], freed: int) -> None:
+    def _learn(self, blocks: list[SavedStorage], freed: int) -> None:
         """From here on, move activations as new ones come, since a failing allocation is slow on CUDA.
 
         That holds only while activations as large as today's are about, so one large image doesn't slow the rest.
@@ -269,7 +269,7 @@ class Store:
         """Find out again how much fits."""
         self._fits, self._large, self._most_here = None, 0, self.here
 
-    def _here(self) -> list[Block]:
+    def _here(self) -> list[SavedStorage]:
         return [block for reference in list(self._blocks.values()) if (block := reference()) is not None]
 
     def _move(self, size: float, device: torch.device) -> int:

@@ -3,7 +3,7 @@
 Only torch's own functions are ever run again, on detached inputs. No module, hook or other code of the user's
 runs twice, so the only state that a replay borrows is the random generator and torch's kernel switches.
 
-References point one way, from a graph node to its `Dropped`, its `Value`, the `Call` that made that, and the
+References point one way, from a graph node to its `Dropped`, its `Value`, the `RecordedCall` that made that, and the
 call's inputs. So a stretch of tape is freed, without the garbage collector, as backward passes over it.
 """
 
@@ -45,7 +45,7 @@ class Value:
         "version",
     )
 
-    def __init__(self, tensor: Tensor, call: Call | None) -> None:
+    def __init__(self, tensor: Tensor, call: RecordedCall | None) -> None:
         self.call = call
         self.kept: Kept | None = None
         self.rebuilt: Kept | None = None
@@ -86,7 +86,7 @@ class Input:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RecordedCall:
     number: int
     func: Function
     args: Sequence[Any]
@@ -178,7 +178,7 @@ class Tape:
             for value in [value for value in tensors if last_use.get(value, call) is call]:
                 del tensors[value]
 
-    def _worth_holding(self, wanted: Value, calls: Sequence[Call]) -> set[Value]:
+    def _worth_holding(self, wanted: Value, calls: Sequence[RecordedCall]) -> set[Value]:
         """The saved tensors that backward will ask for next, as many as will hardly raise the peak.
 
         The rest are rebuilt once more when their turn comes. At least a third is held, which bounds that work.
@@ -196,9 +196,9 @@ class Tape:
         return held
 
 
-def _calls_behind(wanted: Value) -> tuple[list[Call], dict[Value, Tensor]]:
+def _calls_behind(wanted: Value) -> tuple[list[RecordedCall], dict[Value, Tensor]]:
     """The calls that lead to a value from what is at hand, and the user's tensors that they start from."""
-    calls: set[Call] = set()
+    calls: set[RecordedCall] = set()
     borrowed: dict[Value, Tensor] = {}
     pending = [wanted]
     while pending:
