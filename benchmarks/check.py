@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.timing import race, table, verdict
-from safetrain._check.program import Program
 from safetrain._check.run import check
+from safetrain._program import Program
 
 STEPS = 20
 

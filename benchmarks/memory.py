@@ -28,8 +28,8 @@ from benchmarks.step import Loops, conv_pair, narrow_pair
 from benchmarks.timing import DEVICE, race, table, verdict
 from examples.edgeconnect import losses
 from examples.edgeconnect.networks import InpaintGenerator, PatchDiscriminator
-from safetrain._memory.activations.recompute import recomputing
-from safetrain._memory.limits.host import resident
+from safetrain._memory.limit import resident
+from safetrain._memory.recompute import recomputing
 
 MIB = 2**20
 Row = tuple[str, str, str]

@@ -24,13 +24,13 @@ def _seeded():
 @pytest.fixture
 def quick_guard(monkeypatch):
     """For tests that simulate running out of memory: no CPU limit, garbage collection or walk of pytest's frames."""
-    monkeypatch.setattr("safetrain._memory.limits.cap.Limit.enforced", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr("safetrain._memory.limits.cap._collector.collect", lambda: None)
-    monkeypatch.setattr("safetrain._memory.limits.cap.trim", lambda: None)
-    monkeypatch.setattr("safetrain._memory.holders._variables", list)
+    monkeypatch.setattr("safetrain._memory.limit.Limit.enforced", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr("safetrain._memory.limit._collector.collect", lambda: None)
+    monkeypatch.setattr("safetrain._memory.limit.trim", lambda: None)
+    monkeypatch.setattr("safetrain._memory.failure._variables", list)
 
 
 @pytest.fixture
 def unwatched(monkeypatch):
     """Each call starts as one far into a run does, so a failure is answered by running the function again."""
-    monkeypatch.setattr("safetrain._memory.history.History.should_watch", lambda *_: False)
+    monkeypatch.setattr("safetrain._memory.guard_state.History.should_watch", lambda *_: False)

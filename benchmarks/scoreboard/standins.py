@@ -14,7 +14,7 @@ from benchmarks.allocations import Allocations
 
 
 class SmallMemory(Allocations):
-    """Lightning and accelerate know a shortage by its wording."""
+    """Lightning and accelerate know an out-of-memory error by its wording."""
 
     def _admit(self, result: object, given: object) -> str | None:
         return super()._admit(result, given) and "CUDA out of memory. Tried to allocate more than is free."

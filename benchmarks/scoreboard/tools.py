@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safetrain
 from benchmarks.scoreboard.game import Batch, Game
-from safetrain._check.program import Program
 from safetrain._check.report import Report
 from safetrain._check.run import check
+from safetrain._program import Program
 
 log = logging.getLogger("scoreboard")
 """For what a command would print."""

@@ -31,7 +31,7 @@ from safetrain._errors import (
 _LAZY = {
     "gan_step": "_step.gan_step",
     "StepReport": "_step.report",
-    "oom_guard": "_memory.guard",
+    "oom_guard": "_memory.oom_guard",
     "OutOfMemoryError": "_memory.failure",
     "Rehearsal": "_memory.rehearse",
     "mode_guard": "_guards.mode",
@@ -53,7 +53,7 @@ if _TYPE_CHECKING:
     from safetrain._guards.placement import check_devices
     from safetrain._guards.range import range_guard
     from safetrain._memory.failure import OutOfMemoryError
-    from safetrain._memory.guard import oom_guard
+    from safetrain._memory.oom_guard import oom_guard
     from safetrain._memory.rehearse import Rehearsal
     from safetrain._step.gan_step import gan_step
     from safetrain._step.report import StepReport

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
 from safetrain._errors import UsageError
-from safetrain._sizes import parse_size
-from safetrain._text import printable
+from safetrain._text import parse_size, printable
 
 if TYPE_CHECKING:
-    from safetrain._check.program import Program
+    from safetrain._program import Program
 
 COULD_NOT_RUN = 2
 _JSON_FORMAT = 1
@@ -103,7 +102,7 @@ def _add_program(command: argparse.ArgumentParser) -> None:
 
 
 def _program(options: argparse.Namespace) -> Program:
-    from safetrain._check.program import Program
+    from safetrain._program import Program
 
     if options.module is None:
         return Program.script(options.script, options.command)
@@ -172,9 +171,9 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from safetrain._check.program import report_stream
     from safetrain._check.report import Report
     from safetrain._check.run import check
+    from safetrain._program import report_stream
 
     program = _program(options)
     with report_stream(alone=options.json) as out:

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from safetrain._check.program import Program
 from safetrain._check.run import check
+from safetrain._program import Program
 
 SETUP = """\
 import copy

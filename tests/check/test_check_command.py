@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules import module as modules
 from torch.optim import optimizer as optimizers
 
-from safetrain import _where
+from safetrain import _warn
 from safetrain._cli import main
 from tests.check.loops import OPTIMIZERS, SETUP, checked, marked_lines, script
 
@@ -54,7 +54,7 @@ def test_it_leaves_nothing_behind(body, tmp_path):
         return [
             *map(dict, hooks),
             torch.overrides._get_current_function_mode_stack(),
-            (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, list(_where._LISTENERS)),
+            (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, list(_warn._LISTENERS)),
             (threading.Thread.start, threading.Thread.join),
             (list(sys.argv), list(sys.path), sys.modules["__main__"]),
         ]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from safetrain._shortage import is_out_of_memory
+from safetrain._out_of_memory import is_out_of_memory
 
 
 @pytest.mark.parametrize(

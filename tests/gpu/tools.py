@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import safetrain
-from safetrain._memory.limits.cap import free_memory
+from safetrain._memory.limit import free_memory
 
 CUDA = torch.device("cuda", 0)
 

@@ -5,9 +5,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
 from safetrain import DeviceError, device_guard
-from safetrain._guards.calls import watching
-from safetrain._guards.device import DeviceWatch
-from safetrain._guards.device_rules import device_fault
+from safetrain._guards.base import watching
+from safetrain._guards.device import DeviceWatch, device_fault
 
 JOINS = ["cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "row_stack", "column_stack"]
 CALLS = {

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from safetrain import RangeError, UsageError, check_labels, device_guard, range_guard
-from safetrain._guards.calls import watching
+from safetrain._guards.base import watching
 from safetrain._guards.range import RangeWatch
 from tests.guards.support import footprint
 

@@ -1,6 +1,6 @@
 import torch
 
-from safetrain._torch.activations import version, viewed
+from safetrain._torch.shortcuts import version, viewed
 
 
 def test_version_is_shared_by_views_and_survives_a_change_of_data():

@@ -1,7 +1,7 @@
 import torch
 
 from safetrain._doctor.binaries import Code
-from safetrain._torch.builds import architectures
+from safetrain._torch.shortcuts import architectures
 
 
 def test_architectures_are_listed_exactly_for_cuda_builds():

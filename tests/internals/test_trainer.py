@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchmetrics
 
-from safetrain._torch import trainer as internals
+from safetrain._torch import lightning as internals
 
 
 @pytest.fixture(params=["pytorch_lightning", "lightning.pytorch"])

@@ -155,10 +155,8 @@ def test_views_of_one_storage_move_together_and_come_back_as_they_were(device):
 
 @every_device
 def test_one_large_image_leaves_the_others_unmoved(device, monkeypatch):
-    moves, move = [], safetrain._memory.activations.store.Block.move
-    monkeypatch.setattr(
-        safetrain._memory.activations.store.Block, "move", lambda b: moves.append(1) or move(b)
-    )
+    moves, move = [], safetrain._memory.store.Block.move
+    monkeypatch.setattr(safetrain._memory.store.Block, "move", lambda b: moves.append(1) or move(b))
     model = Model(device)
     with memory_of(device, 0.2 * with_plenty(device)[0]), oom_guard():
         model.train(1)
@@ -172,7 +170,7 @@ def test_one_large_image_leaves_the_others_unmoved(device, monkeypatch):
 @every_device
 def test_the_error_says_what_holds_the_memory(device, monkeypatch):
     model = Model(device)
-    monkeypatch.setattr("safetrain._memory.holders._variables", lambda: [("model", model)])
+    monkeypatch.setattr("safetrain._memory.failure._variables", lambda: [("model", model)])
     with (
         pytest.raises(safetrain.OutOfMemoryError) as caught,
         memory_of(device, 0.05 * with_plenty(device)[0]),

@@ -8,10 +8,10 @@ from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory.activations.recompute import recomputing
-from safetrain._memory.limits import cap, host
-from safetrain._memory.limits.cap import Limit, describe_memory, free_memory
-from safetrain._sizes import parse_size
+from safetrain._memory import limit
+from safetrain._memory.limit import Limit, describe_memory, free_memory
+from safetrain._memory.recompute import recomputing
+from safetrain._text import parse_size
 from safetrain._torch.modes import current_mode
 
 CPU = torch.device("cpu")
@@ -66,10 +66,9 @@ def memory(monkeypatch):
     """Stands tensor memory in for resident memory, on a host of `memory.total` bytes."""
     with Allocations() as memory:
         memory.total = 64 * GIB
-        monkeypatch.setattr(host, "resident", lambda: memory.live)
-        monkeypatch.setattr(cap, "resident", lambda: memory.live)
-        monkeypatch.setattr(cap, "host_room", lambda: memory.total - memory.live)
-        monkeypatch.setattr("safetrain._memory.holders._variables", list)
+        monkeypatch.setattr(limit, "resident", lambda: memory.live)
+        monkeypatch.setattr(limit, "host_room", lambda: memory.total - memory.live)
+        monkeypatch.setattr("safetrain._memory.failure._variables", list)
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
         yield memory
 
@@ -142,8 +141,8 @@ def test_steps_and_what_lies_between_them_are_never_stopped(memory, monkeypatch)
     x = torch.ones(512, 1024)
     with limited(None), monkeypatch.context() as patch:
         sum(layer(x).sum() for layer in layers).backward()
-        patch.setattr(host, "resident", lambda: memory.total)
-        patch.setattr(cap, "host_room", lambda: 0)
+        patch.setattr(limit, "resident", lambda: memory.total)
+        patch.setattr(limit, "host_room", lambda: 0)
         for layer in layers:
             nn.utils.clip_grad_norm_(layer.parameters(), 1)
             torch.optim.Adam(layer.parameters()).step()
@@ -198,8 +197,8 @@ def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):
     step, watched = watching(4)
     assert not watched[-1]
     memory.total = 100 * MIB
-    later = cap.time.monotonic() + 2
-    monkeypatch.setattr(cap, "time", SimpleNamespace(monotonic=lambda: later))
+    later = limit.time.monotonic() + 2
+    monkeypatch.setattr(limit, "time", SimpleNamespace(monotonic=lambda: later))
     assert step()
 
 
@@ -254,8 +253,8 @@ def test_the_cuda_cap_is_set_and_restored(monkeypatch):
         raise KeyError
     assert cuda.fractions == {0: 1.0, 1: 1.0}
     cuda.fractions[0] = 0.5
-    for limit in (Limit(None), Limit(12 * GIB), Limit(99 * GIB)):
-        with limit.enforced(torch.device("cuda")):
+    for most in (Limit(None), Limit(12 * GIB), Limit(99 * GIB)):
+        with most.enforced(torch.device("cuda")):
             assert cuda.fractions[0] == 0.5
 
 

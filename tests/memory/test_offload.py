@@ -13,9 +13,9 @@ from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory.activations import places
-from safetrain._memory.activations.recompute import recomputing
-from safetrain._memory.activations.store import Store
+from safetrain._memory import offload
+from safetrain._memory.recompute import recomputing
+from safetrain._memory.store import Store
 from tests.gpu.tools import limit_for
 from tests.memory import test_recompute as scenarios
 from tests.memory.recompute_models import AWKWARD, ORDINARY, stateful
@@ -69,7 +69,7 @@ def test_gan_step_frees_the_copies():
 
 
 def test_the_file_reuses_its_gaps():
-    file, dice, held = places.File(), random.Random(0), []
+    file, dice, held = offload.File(), random.Random(0), []
     for _ in range(500):
         data = torch.randint(256, (dice.randint(1, 1000),), dtype=torch.uint8)
         held.append((file.take(data), data))
@@ -105,11 +105,11 @@ def test_a_disk_without_room_gives_a_clear_error_and_leaves_no_file(fault, tmp_p
         return call
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(places, "_is_in_memory", lambda _: fault == "tmpfs")
+    monkeypatch.setattr(offload, "_is_in_memory", lambda _: fault == "tmpfs")
     if fault == "nearly full":
         monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2**20))
     elif fault == "fills up":
-        monkeypatch.setattr(places.File, "_transfer", refuse(errno.ENOSPC))
+        monkeypatch.setattr(offload.File, "_transfer", refuse(errno.ENOSPC))
     elif fault == "read-only":
         monkeypatch.setattr("tempfile.TemporaryFile", refuse(errno.EROFS))
     with pytest.raises(safetrain.OutOfMemoryError, match=rf"{tmp_path}.*TMPDIR"):
@@ -123,7 +123,7 @@ def test_a_host_without_room_gives_a_clear_error(monkeypatch):
         return safetrain.oom_guard(memory_limit=limit_for(size))
 
     starve("cuda", capped)
-    monkeypatch.setattr(places, "host_room", lambda: 2**30)
+    monkeypatch.setattr(offload, "host_room", lambda: 2**30)
     with pytest.raises(safetrain.OutOfMemoryError, match="The host has no room for more"):
         starve("cuda", capped)
 

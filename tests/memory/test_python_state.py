@@ -289,7 +289,7 @@ def test_a_replay_with_no_room_for_the_old_weights_says_so(monkeypatch):
     def refuse(*_, **__):
         raise oom()
 
-    monkeypatch.setattr("safetrain._memory.weights.OldWeights.copy", refuse)
+    monkeypatch.setattr("safetrain._memory.snapshot.OldWeights.copy", refuse)
     game, fail = Game(), once()
 
     @oom_guard()

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory.activations.recompute import can_recompute, recomputing
+from safetrain._memory.recompute import can_recompute, recomputing
 from tests.memory.recompute_models import AWKWARD, ORDINARY, Layers, conv, stack, stateful
 
 MODELS = ORDINARY | AWKWARD

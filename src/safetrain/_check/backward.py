@@ -22,7 +22,7 @@ from safetrain._step.graph import Graph, describe_term, terms_of
 from safetrain._threads import frames
 from safetrain._torch.nodes import Node
 from safetrain._torch.watching import EngineCall, unobserved
-from safetrain._where import is_library, user_frames
+from safetrain._warn import is_library, user_frames
 
 _PENALTY = "safetrain.penalty"
 

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from safetrain._check.report import Line
-from safetrain._guards.calls import call_name
+from safetrain._guards.base import Report, call_name
 from safetrain._guards.device import DeviceWatch
-from safetrain._guards.range_rules import RULES, range_faults
-from safetrain._guards.scope import Report
+from safetrain._guards.range import RULES, range_faults
 from safetrain._torch.watching import unobserved
 
 CONSTANT_TERM = "safetrain.constant_term"

@@ -14,10 +14,9 @@ from safetrain._check.cuts import DETACHED, CallWatcher, Cut, Stage
 from safetrain._check.report import Finding, Line
 from safetrain._check.scene import Call, Scene, Sighting, here
 from safetrain._errors import SafeTrainError
-from safetrain._guards.mode_flags import is_held
-from safetrain._guards.mode_rules import DifferentiableRNN, cudnn_would_refuse, eval_effect
-from safetrain._guards.mode_watch import ModeWatch, Place
-from safetrain._guards.operands import tensors_in
+from safetrain._guards.cat import tensors_in
+from safetrain._guards.mode import is_held
+from safetrain._guards.mode_rules import DifferentiableRNN, ModeWatch, Place, cudnn_would_refuse, eval_effect
 from safetrain._torch.guard_hooks import NormBase, backward_id, children
 from safetrain._torch.watching import function_modes, output_position, unobserved
 

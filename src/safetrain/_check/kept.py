@@ -13,7 +13,7 @@ from safetrain._check.report import Finding, Line
 from safetrain._check.scene import Call, Scene
 from safetrain._step.graph import Graph
 from safetrain._text import count
-from safetrain._where import user_frames
+from safetrain._warn import user_frames
 
 _FEWEST = 5
 _NEARLY_ALL = 0.9  # A window of the last few losses doesn't grow.

@@ -15,8 +15,8 @@ from torch import Tensor
 from safetrain._check.report import Finding
 from safetrain._check.scene import Owner, Pass, Scene, Update, here
 from safetrain._guards.placement import placement_faults
-from safetrain._torch.activations import version
 from safetrain._torch.guard_hooks import readable
+from safetrain._torch.shortcuts import version
 
 _SAMPLE = 1024
 _MOST_PASSES = 256

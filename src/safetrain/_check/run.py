@@ -10,12 +10,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from safetrain._check.program import Program, after_import, print_traceback
 from safetrain._check.report import Crash, Report
 from safetrain._check.threads import Stop, Threads
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain, headline
 from safetrain._explain.notes import is_annotated
+from safetrain._program import Program, after_import, print_traceback
 from safetrain._threads import calling_thread
 
 if TYPE_CHECKING:

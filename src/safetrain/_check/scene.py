@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from safetrain._check.names import Names, listed
 from safetrain._check.report import Finding, Line
-from safetrain._where import user_frames, user_line
+from safetrain._warn import user_frames, user_line
 
 _REMEMBERED = 2000
 

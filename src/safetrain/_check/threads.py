@@ -11,7 +11,7 @@ from functools import partial
 from threading import Thread
 from typing import Any
 
-from safetrain._where import is_library
+from safetrain._warn import is_library
 
 _POLL_SECONDS = 0.05
 

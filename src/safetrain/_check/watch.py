@@ -37,12 +37,12 @@ from safetrain._errors import (
     SafeTrainWarning,
     SharedParameterWarning,
 )
-from safetrain._guards import mode_pending
-from safetrain._guards.calls import watching
+from safetrain._guards import mode_rules
+from safetrain._guards.base import watching
 from safetrain._patch import Patch
 from safetrain._threads import calling_thread, frames
 from safetrain._torch.watching import EngineCall, intercepting_engine, unobserved
-from safetrain._where import overhearing
+from safetrain._warn import overhearing
 
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
 _MOST_PASSES = 1000  # With no step between them.
@@ -80,7 +80,7 @@ class Watch:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(mode_pending.tidy)
+            stack.callback(mode_rules.tidy)
             # Compiled code shows neither its modules nor its graph, and compiling outlasts the whole check.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")

@@ -23,10 +23,9 @@ from safetrain._doctor.binaries import (
     parse_capabilities,
     read_binary,
 )
-from safetrain._memory.limits.host import host_room
-from safetrain._sizes import format_size
-from safetrain._text import count, paragraph
-from safetrain._torch.builds import architectures
+from safetrain._memory.limit import host_room
+from safetrain._text import count, format_size, paragraph
+from safetrain._torch.shortcuts import architectures
 
 Verdict = Literal["ok", "note", "fault", "unreadable"]
 _STATUS = {"ok": 0, "note": 0, "fault": 1, "unreadable": 2}

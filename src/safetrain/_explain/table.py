@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from safetrain._shortage import BAD_ACCESS, DEVICE_ASSERT, DEVICE_OUT_OF_MEMORY, HOST_OUT_OF_MEMORY
+from safetrain._out_of_memory import BAD_ACCESS, DEVICE_ASSERT, DEVICE_OUT_OF_MEMORY, HOST_OUT_OF_MEMORY
 
 
 class Depth(IntEnum):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from safetrain._errors import RangeError, UsageError
-from safetrain._guards.operands import summary
-from safetrain._guards.scope import kind_of
+from safetrain._guards.base import kind_of
+from safetrain._guards.cat import summary
 from safetrain._torch.guard_hooks import readable
 
 _MAX_VALUES = 8

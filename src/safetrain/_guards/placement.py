@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain._errors import DeviceError, UsageError
-from safetrain._guards.operands import (
+from safetrain._guards.cat import (
     MAX_ROWS,
     Operand,
     goes_anywhere,
@@ -18,7 +18,7 @@ from safetrain._guards.operands import (
     listing,
     tensors_in,
 )
-from safetrain._memory.trees import named_leaves
+from safetrain._trees import named_leaves
 
 Device = torch.device | str | int
 

@@ -1,19 +1,22 @@
-"""A guarded call's arguments: how many samples they hold, and how to take some of them or make them smaller."""
+"""A guarded function's arguments, cut into pieces or made smaller."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.optim import Optimizer
 
+from safetrain import _trees
 from safetrain._errors import UsageError
-from safetrain._memory import resolution, trees
 from safetrain._memory.options import Options, Size
 
 FEW = 4  # so many numbers are as likely to be a size, or a few losses, as one for each sample
@@ -38,7 +41,7 @@ def is_list_of_samples(value: object, count: int, dim: int) -> bool:
         return False
     if any(isinstance(item, nn.Module | nn.Parameter | Optimizer) for item in value):
         return False
-    inside = [tensor for tensor in trees.tensors(value) if tensor.dim()]
+    inside = [tensor for tensor in _trees.tensors(value) if tensor.dim()]
     return not inside or any(length(tensor, dim) != count for tensor in inside)
 
 
@@ -84,22 +87,22 @@ class Batch:
         for (name, dim, whole), (_, _, value) in zip(self._named(), part._named(), strict=True):
             if value is whole or dim is None:
                 continue
-            wholes = trees.tensors(whole)
-            if len(wholes) == len(pieces := trees.tensors(value)):
+            wholes = _trees.tensors(whole)
+            if len(wholes) == len(pieces := _trees.tensors(value)):
                 pairs = (
                     (a, b) for a, b in zip(wholes, pieces, strict=True) if b is not a and not b.is_inference()
                 )
                 copies += [(a, b, dim, b._version) for a, b in pairs if b._base is None and not b.is_sparse]
-            own = {id(each) for each, _ in trees.walk(whole)}
+            own = {id(each) for each, _ in _trees.walk(whole)}
             containers += [
-                (name, each, items) for each, items in trees.walk(value) if items and id(each) not in own
+                (name, each, items) for each, items in _trees.walk(value) if items and id(each) not in own
             ]
         yield
         for whole, copy, dim, version in copies:
             if copy._version != version:
                 whole.detach().narrow(dim, span[0], span[1] - span[0]).copy_(copy.detach())
         for name, container, items in containers:
-            now = trees.children(container) or {}
+            now = _trees.children(container) or {}
             if any(items.get(key, items) is not value for key, value in now.items()):
                 lose(name, "loses what the function puts in it, since each piece gets a copy")
 
@@ -141,7 +144,7 @@ class Batch:
         """An argument with as many numbers as the batch has samples, if that may be chance, and whether it is split."""
         named = self._options.batch_dim if isinstance(self._options.batch_dim, Mapping) else ()
         for name, dim, value in self._named():
-            for item, _ in trees.walk(value) if dim is not None else ():
+            for item, _ in _trees.walk(value) if dim is not None else ():
                 if not _is_numbers(item) or len(item) != self.size:
                     continue
                 if isinstance(item, tuple) and self.size > FEW:
@@ -152,7 +155,7 @@ class Batch:
 
     def dims(self) -> list[int]:
         """The dimensions in which the arguments' tensors have their samples, in the arguments' order."""
-        found = [dim for _, dim, value in self._named() if dim is not None and trees.tensors(value)]
+        found = [dim for _, dim, value in self._named() if dim is not None and _trees.tensors(value)]
         return list(dict.fromkeys(found))
 
     def take(self, start: int, stop: int) -> Batch:
@@ -165,10 +168,10 @@ class Batch:
 
     def _images(self) -> list[Tensor]:
         # An argument that isn't split may still line up with the images, as a fixed mask does.
-        return [t for t in trees.tensors((self.args, self.kwargs)) if not isinstance(t, nn.Parameter)]
+        return [t for t in _trees.tensors((self.args, self.kwargs)) if not isinstance(t, nn.Parameter)]
 
     def spatial_size(self) -> Size | None:
-        return resolution.spatial_size(self._images())
+        return spatial_size(self._images())
 
     def shrunk(self, size: Size, window: tuple[float, float], *, held: bool) -> Batch:
         """At this size. In a `hold`, what the caller carries from earlier calls is that small already."""
@@ -184,9 +187,9 @@ class Batch:
                 )
             return Batch(self._signature, tuple(args), bound.kwargs, self._options)
         images = [image for image in self._images() if not (held and _is_carried(image, size))]
-        smaller = dict(zip(map(id, images), resolution.shrink(images, size, how, window), strict=True))
+        smaller = dict(zip(map(id, images), shrink(images, size, how, window), strict=True))
         return self._with(
-            [trees.map_tensors(lambda t: smaller.get(id(t), t), value) for *_, value in self._named()]
+            [_trees.map_tensors(lambda t: smaller.get(id(t), t), value) for *_, value in self._named()]
         )
 
 
@@ -213,7 +216,7 @@ def _lengths(
         if isinstance(value, list):
             rank = _IN_A_LIST
             yield path, len(value) or None, _LIST
-        for key, item in (trees.children(value) or {}).items():
+        for key, item in (_trees.children(value) or {}).items():
             yield from _lengths(f"{path}[{key!r}]", item, dim, count, rank)
 
 
@@ -229,7 +232,104 @@ def _take(value: Any, dim: int, count: int, start: int, stop: int) -> Any:
         return value.take(range(start, stop), dim) if length(value, dim) == count else value
     if is_list_of_samples(value, count, dim):
         return value[start:stop]
-    items = trees.children(value)
+    items = _trees.children(value)
     if not items:
         return value
-    return trees.replace(value, {key: _take(item, dim, count, start, stop) for key, item in items.items()})
+    return _trees.replace(value, {key: _take(item, dim, count, start, stop) for key, item in items.items()})
+
+
+_STEP = 0.75  # of each side, which nearly halves the activations
+
+
+def spatial_size(tensors: Sequence[Tensor]) -> Size | None:
+    """The largest height and width among images (N, C, H, W) and videos (N, T, C, H, W)."""
+    return max((_size(tensor) for tensor in tensors if _is_image(tensor)), key=math.prod, default=None)
+
+
+def smaller(size: Size, min_resolution: int | Size, multiple_of: int) -> Size | None:
+    """The next size down, or None at the floor. Both sides shrink alike until one of them gets there."""
+    floors = (min_resolution, min_resolution) if isinstance(min_resolution, int) else min_resolution
+
+    def lower(side: int, floor: int) -> int:
+        multiples = max(int(side * _STEP) // multiple_of, math.ceil(floor / multiple_of))
+        return min(side, multiples * multiple_of)
+
+    result = lower(size[0], floors[0]), lower(size[1], floors[1])
+    return None if result == tuple(size) else result
+
+
+def shrink(
+    tensors: Sequence[Tensor], size: Size, how: Literal["crop", "resize"], window: tuple[float, float]
+) -> list[Tensor]:
+    """Bring every tensor of the largest spatial size down to `size`, and pass the others through.
+
+    `window` places a crop, as fractions of the room above it and to its left. A side is never enlarged.
+    """
+    full = spatial_size(tensors)
+    if full is None or (size := (min(size[0], full[0]), min(size[1], full[1]))) == full:
+        return list(tensors)
+    _require_one_size(tensors, full)
+    return [
+        (_crop(tensor, size, window) if how == "crop" else _laid_out_like(tensor, _resize(tensor, size)))
+        if tensor.dim() >= 3 and _size(tensor) == full
+        else tensor
+        for tensor in tensors
+    ]
+
+
+def _size(tensor: Tensor) -> Size:
+    return tensor.shape[-2], tensor.shape[-1]
+
+
+def _is_image(tensor: Tensor) -> bool:
+    """Noise shaped (N, Z, 1, 1) isn't one."""
+    return tensor.dim() >= 4 and math.prod(_size(tensor)) > 1
+
+
+def _require_one_size(tensors: Sequence[Tensor], full: Size) -> None:
+    for tensor in tensors:
+        # With three dimensions it may be a label map or a sequence. Only a map has the image's proportions.
+        is_map = tensor.dim() == 3 and min(_size(tensor)) > 1 and _is_fraction(_size(tensor), full)
+        if (is_map or _is_image(tensor)) and _size(tensor) != full:
+            raise UsageError(
+                f"oom_guard can't shrink a batch that holds both {full[0]}x{full[1]} images "
+                f"and a tensor of shape {list(tensor.shape)}: it can't tell how they line up. Pass "
+                "`shrink=lambda args, size: ...`, which returns the args at size = (height, width)."
+            )
+
+
+def _is_fraction(size: Size, full: Size) -> bool:
+    return full[0] % size[0] == 0 and size[0] * full[1] == size[1] * full[0]
+
+
+def _crop(tensor: Tensor, size: Size, window: tuple[float, float]) -> Tensor:
+    for dim, side, fraction in zip((-2, -1), size, window, strict=True):
+        spare = tensor.shape[dim] - side
+        tensor = tensor.narrow(dim, min(spare, int(fraction * (spare + 1))), side)
+    return tensor.clone()  # models call `.view` on their input
+
+
+def _laid_out_like(original: Tensor, tensor: Tensor) -> Tensor:
+    if not original.is_contiguous() and original.is_contiguous(memory_format=torch.channels_last):
+        return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor
+
+
+def _resize(tensor: Tensor, size: Size) -> Tensor:
+    if tensor.is_complex():
+        return torch.complex(_blend(tensor.real, size), _blend(tensor.imag, size))
+    # Masks and label maps are often stored as floats.
+    if tensor.is_floating_point() and not torch.equal(tensor, tensor.round()):
+        return _blend(tensor, size)
+    for dim, side in zip((-2, -1), size, strict=True):
+        centres = (2 * torch.arange(side, device=tensor.device) + 1) * tensor.shape[dim] // (2 * side)
+        tensor = tensor.index_select(dim, centres)
+    return tensor
+
+
+def _blend(tensor: Tensor, size: Size) -> Tensor:
+    planes = tensor.reshape(-1, 1, *_size(tensor)).to(torch.promote_types(tensor.dtype, torch.float32))
+    blended = F.interpolate(planes, size, mode="bilinear", antialias=True)
+    # Rounding can take a value just past 1, which binary cross-entropy refuses.
+    low, high = planes.detach().amin((2, 3), keepdim=True), planes.detach().amax((2, 3), keepdim=True)
+    return blended.clamp(low, high).reshape(*tensor.shape[:-2], *size).to(tensor.dtype)

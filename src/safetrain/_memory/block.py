@@ -11,15 +11,21 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from safetrain._errors import SafeTrainError
-from safetrain._memory.activations.recompute import recomputing
-from safetrain._memory.activations.store import Store
-from safetrain._memory.failure import OutOfMemory, OutOfMemoryError, nothing_left, went_on
-from safetrain._memory.holders import Census, take_census
-from safetrain._memory.ladder import FIRST_PAUSE
-from safetrain._memory.limits.cap import Limit, in_use
+from safetrain._memory.failure import (
+    Census,
+    OutOfMemory,
+    OutOfMemoryError,
+    nothing_left,
+    take_census,
+    went_on,
+)
+from safetrain._memory.limit import Limit, in_use
 from safetrain._memory.options import Options
+from safetrain._memory.plan import FIRST_PAUSE
+from safetrain._memory.recompute import recomputing
+from safetrain._memory.store import Store
 from safetrain._memory.watch import CPU, Watch
-from safetrain._shortage import is_out_of_memory
+from safetrain._out_of_memory import is_out_of_memory
 
 log = logging.getLogger("safetrain")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from safetrain._errors import SplitWarning
-from safetrain._where import warn
+from safetrain._warn import warn
 
 NOISE = "random numbers are drawn anew for each piece, with the same distribution"
 

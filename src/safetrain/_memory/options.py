@@ -1,4 +1,4 @@
-"""Checks oom_guard's arguments when the guard is made, so that none waits for the first shortage to fail."""
+"""Checks oom_guard's arguments when the guard is made, and not hours later when memory runs out."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from safetrain._errors import UsageError
-from safetrain._sizes import parse_size
 from safetrain._step.updates import is_count
+from safetrain._text import parse_size
 
 Size: TypeAlias = tuple[int, int]
 Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution"]

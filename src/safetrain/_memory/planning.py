@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from safetrain._memory import resolution
-from safetrain._memory.activations.recompute import can_recompute
+from safetrain._memory import batch
 from safetrain._memory.failure import went_on
-from safetrain._memory.history import GuardState
-from safetrain._memory.ladder import Plan, finer, piece_sizes
+from safetrain._memory.guard_state import GuardState
 from safetrain._memory.options import Options, Size
+from safetrain._memory.plan import Plan, finer, piece_sizes
+from safetrain._memory.recompute import can_recompute
 from safetrain._memory.watch import Watch
 
 # Measurements are of tensors, and leave out the allocator's rounding and the kernels' scratch space.
@@ -109,7 +109,7 @@ def after_failure(
         elif rung == "resolution" and options.min_resolution and (full := image_size()):
             cap = plan.resolution or full
             size = min(full[0], cap[0]), min(full[1], cap[1])
-            if smaller := resolution.smaller(size, options.min_resolution, options.multiple_of):
+            if smaller := batch.smaller(size, options.min_resolution, options.multiple_of):
                 return replace(plan, resolution=smaller)
     return None
 

@@ -390,7 +390,7 @@ def _kind(kind: type, home: str) -> Kind:
         return {"ndarray": Kind.ARRAY, "Generator": Kind.GENERATOR, "RandomState": Kind.GENERATOR}.get(
             kind.__name__, Kind.ATOM
         )
-    if module == "safetrain._memory.guard":
+    if module == "safetrain._memory.oom_guard":
         return Kind.FUNCTION
     # An object that says that it has state, as libraries' EMAs and schedulers do, holds nothing else.
     has_state = (

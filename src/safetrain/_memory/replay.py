@@ -21,9 +21,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from safetrain._errors import RankError
-from safetrain._memory.pieces import SplitState
+from safetrain._memory.progress import Attempt, BatchProgress
 from safetrain._memory.run import NeedsAnotherSize, NextRound, Round, Run, Span, different_calls
-from safetrain._memory.work import Attempt, BatchProgress
+from safetrain._memory.split_state import SplitState
 from safetrain._step import gradients
 
 

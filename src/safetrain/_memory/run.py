@@ -9,21 +9,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from safetrain import _trees
 from safetrain._errors import UsageError
-from safetrain._memory import python_state, scalers, trees
-from safetrain._memory.journal import Ahead
-from safetrain._memory.ladder import Span
-from safetrain._memory.merge import copied, detached
-from safetrain._memory.pieces import SplitState
+from safetrain._memory import python_state
+from safetrain._memory.operations import Ahead
+from safetrain._memory.plan import Span
+from safetrain._memory.progress import BatchProgress
 from safetrain._memory.reach import Reach
-from safetrain._memory.snapshot import Copies, Snapshot
-from safetrain._memory.strangers import UnlistedModules
-from safetrain._memory.torch_calls import is_dense
-from safetrain._memory.weights import OldWeights
-from safetrain._memory.work import BatchProgress
-from safetrain._shortage import is_out_of_memory
+from safetrain._memory.results import copied, detached
+from safetrain._memory.snapshot import Copies, OldWeights, Snapshot
+from safetrain._memory.split_state import SplitState
+from safetrain._memory.tracked import UnlistedModules
+from safetrain._out_of_memory import is_out_of_memory
+from safetrain._patch import Patch
 from safetrain._step import piece
 from safetrain._step.gradients import GradientSum
 from safetrain._step.graph import Graph
@@ -32,8 +33,9 @@ from safetrain._step.ranks import RankGroup
 from safetrain._step.report import StepReport
 from safetrain._threads import BEFORE_BACKWARD, calling_thread
 from safetrain._torch import optimizers
+from safetrain._torch.calls import eager, is_dense
 from safetrain._torch.guard_hooks import backward_id
-from safetrain._torch.scalers import Stages
+from safetrain._torch.optimizers import GATE, Stages
 
 
 class StepsItself(BaseException):
@@ -135,7 +137,7 @@ class Run:
             stack.enter_context(piece.current.holding(self))
             stack.enter_context(optimizers.before_steps(self._stepping))
             stack.enter_context(optimizers.after_steps(self._stepped))
-            stack.enter_context(scalers.WATCHED)
+            stack.enter_context(WATCHED)
             if self._first and not self._alone:
                 stack.enter_context(BEFORE_BACKWARD.holding(self._before_own_backward))
             if (
@@ -394,5 +396,15 @@ def _may_hold(result: object, ahead: Ahead) -> bool:
         return ahead.is_marked(result)
     if isinstance(result, StepReport | str | None):
         return False
-    children = trees.children(result)
+    children = _trees.children(result)
     return children is None or any(_may_hold(child, ahead) for child in children.values())
+
+
+@eager
+def _gate(scaler: GradScaler, method: str) -> Any:
+    if (run := current_run()) is not None:
+        run.scaling(scaler, steps=method == "step")
+    return WATCHED.original(scaler, method)
+
+
+WATCHED = Patch(GradScaler, GATE, _gate)

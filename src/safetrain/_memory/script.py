@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from safetrain._check.program import Program, after_import, print_traceback
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain
 from safetrain._explain.notes import is_annotated
 from safetrain._patch import Patch
+from safetrain._program import Program, after_import, print_traceback
 from safetrain._threads import calling_thread
 
 log = logging.getLogger("safetrain")
@@ -60,8 +60,8 @@ def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
 
     from safetrain._memory.block import GuardedBlock
-    from safetrain._memory.guard import oom_guard
-    from safetrain._memory.torch_calls import eager
+    from safetrain._memory.oom_guard import oom_guard
+    from safetrain._torch.calls import eager
     from safetrain._torch.optimizers import before_steps
 
     block = GuardedBlock(oom_guard(memory_limit=memory_limit).options, "The script")

@@ -1,4 +1,4 @@
-"""What running a step changes besides its weights: buffers, random generators and `state=` objects."""
+"""Copies that let a step run again: of buffers, random state, stepped weights and the arguments."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import itertools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 from torch.nn.parameter import is_lazy
 
-from safetrain._memory import trees
-from safetrain._memory.scope import TrackedState
-from safetrain._memory.torch_calls import is_dense
+from safetrain import _trees
+from safetrain._errors import UsageError
+from safetrain._memory.tracked import TrackedState
 from safetrain._step.gradients import gather
-from safetrain._torch import foreach
+from safetrain._step.optimizers import note_step
+from safetrain._torch import shortcuts
+from safetrain._torch.calls import is_dense
 
 Fallback = Callable[[Tensor], Tensor | None]
 
@@ -44,7 +47,7 @@ class Copies:
                 self._others[id(tensor)] = tensor.detach().to("cpu" if to_host else tensor.device, copy=True)
         for group in alike.values():
             with torch.no_grad():
-                flat = foreach.flatten(group) if len(group) > 1 else group[0].flatten().clone()
+                flat = shortcuts.flatten(group) if len(group) > 1 else group[0].flatten().clone()
             self._groups.append((flat, group, [tensor.shape for tensor in group]))
 
     def move_to_host(self) -> None:
@@ -79,7 +82,7 @@ def _assign(tensor: Tensor, value: Tensor | None) -> None:
 class Snapshot:
     """The scope's slots, `state=` objects and random generators, as they were at the start of a phase."""
 
-    __slots__ = ("_phase", "_scope", "_slots", "_state", "random")
+    __slots__ = ("_phase", "_slots", "_state", "_tracked", "random")
 
     def __init__(self, tracked: TrackedState, phase: int) -> None:
         self._tracked, self._phase = tracked, phase
@@ -133,7 +136,7 @@ class Snapshot:
 def _turned_nonfinite(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
     """For each (then, now), whether only the first is finite throughout. It waits for the device once."""
     sides = [
-        [t.isfinite().all() for t in trees.tensors(side) if is_dense(t) and not t.is_meta]
+        [t.isfinite().all() for t in _trees.tensors(side) if is_dense(t) and not t.is_meta]
         for pair in pairs
         for side in pair
     ]
@@ -151,7 +154,7 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def _copy(state: Any) -> Any:
     """`deepcopy`, which by itself refuses a tensor that has a graph."""
-    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in trees.tensors(state)})
+    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in _trees.tensors(state)})
 
 
 class _Random:
@@ -203,7 +206,7 @@ def _plain(state: Any) -> Any:
 class Switches:
     """The flags that a step may flip and flip back, and would leave flipped if it failed in between."""
 
-    __slots__ = ("_scope", "_trainable", "_training")
+    __slots__ = ("_tracked", "_trainable", "_training")
 
     def __init__(self, tracked: TrackedState) -> None:
         self._tracked = tracked
@@ -252,3 +255,109 @@ class HeldGradients:
                 parameter.grad = None if value is None else value.clone()
             if value is not None and parameter.grad is not None:
                 self._versions[key] = id(parameter.grad), parameter.grad._version
+
+
+class OldWeights:
+    def __init__(self, name: str, parameters: Sequence[Tensor]) -> None:
+        self.name, self.parameters = (
+            name,
+            list({id(parameter): parameter for parameter in parameters}.values()),
+        )
+        self._copies: Copies | None = None
+        self._scratch: dict[object, Tensor] = {}
+        self._showing = False
+        self._done = (
+            0  # how many of a swap's copies are made, so that one cut short by Ctrl-C can be finished
+        )
+
+    @property
+    def is_missing(self) -> bool:
+        return self._copies is None and bool(self.parameters)
+
+    def copy(self, *, to_host: bool = False) -> None:
+        self._copies = Copies(self.parameters, to_host=to_host)
+
+    def shed(self, *, to_host: bool) -> bool:
+        """Give up the device's memory that the copy takes. Returns whether there was any."""
+        if self._copies is None or self._copies.on_host or self._showing or self._done:
+            return False
+        self._scratch = {}
+        if to_host:
+            self._copies.move_to_host()
+        else:
+            self._copies = None
+        return True
+
+    def prepare(self) -> None:
+        """Allocate what `show` needs, which then can't run out of memory halfway."""
+        if self._copies is not None and not self._scratch:
+            largest = {(p.dtype, p.device): p for p in sorted(self.parameters, key=Tensor.numel)}
+            self._scratch = {key: p.data.new_empty(p.numel()) for key, p in largest.items()}
+
+    def show(self, old: bool) -> None:
+        """Swap the old weights in or out. It is done in place, so that views of a weight follow."""
+        if self._copies is None:
+            return
+        while self._done or old != self._showing:
+            for index in range(self._done, 3 * len(self.parameters)):
+                parameter = self.parameters[index // 3]
+                spare = self._scratch[parameter.dtype, parameter.device][: parameter.numel()].view(
+                    parameter.shape
+                )
+                ring = spare, parameter.data, self._copies.value_of(parameter), spare
+                ring[index % 3].copy_(ring[index % 3 + 1])  # type: ignore[union-attr,arg-type]
+                self._done = index + 1
+            self._showing, self._done = not self._showing, 0
+            increment_version(self.parameters)
+            note_step(self.name.strip("'"), self.parameters)
+            torch.clear_autocast_cache()
+
+
+class Arguments:
+    def __init__(self, values: Any, *, backed_up: bool) -> None:
+        """Copying the batch costs memory, so it is `backed_up` only for a function seen to write to it."""
+        everything = list(_trees.walk(values))
+        self.tensors = [value for value, _ in everything if isinstance(value, Tensor)]
+        self.modules = [value for value, _ in everything if isinstance(value, nn.Module)]
+        self._containers = [(value, items) for value, items in everything if items is not None]
+        self._watched = [t for t in self.tensors if not isinstance(t, nn.Parameter) and not t.is_inference()]
+        self._marks = [(tensor._version, tensor.requires_grad) for tensor in self._watched]
+        self._backups: list[Tensor] | None = None
+        if backed_up:
+            self.back_up()
+
+    def back_up(self, stepped: Container[int] = ()) -> None:
+        if self._backups is None and not self.written(stepped):
+            self._backups = [tensor.detach().clone() for tensor in self._watched]
+
+    def unsaved(self) -> list[Tensor]:
+        return self._watched if self._backups is None else []
+
+    def holds(self, thing: object) -> bool:
+        return any(
+            thing is each for each in (*self.tensors, *(container for container, _ in self._containers))
+        )
+
+    def written(self, stepped: Container[int]) -> bool:
+        """Whether any has changed, other than those that an optimizer has `stepped`."""
+        return any(
+            tensor._version != version and id(tensor) not in stepped
+            for tensor, (version, _) in zip(self._watched, self._marks, strict=True)
+        )
+
+    def restore(self, stepped: Container[int]) -> None:
+        for container, items in self._containers:
+            if not _trees.holds(container, items):
+                _trees.refill(container, items)
+        if self.written(stepped) or self._backups is not None:
+            if self._backups is None:
+                raise UsageError(
+                    "oom_guard needs to run this function again, but it has changed one of its tensor arguments in "
+                    "place. Write x = x * 2 for x *= 2 or x.mul_(2), or clone() the argument first."
+                )
+            for tensor, backup in zip(self._watched, self._backups, strict=True):
+                if id(tensor) not in stepped:
+                    tensor.data.copy_(backup)
+        for tensor, (_, needed_grad) in zip(self._watched, self._marks, strict=True):
+            if tensor.is_leaf and tensor.requires_grad and not needed_grad:  # a gradient penalty's doing
+                tensor.requires_grad, tensor.grad = False, None

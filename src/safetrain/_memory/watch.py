@@ -25,18 +25,16 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import increment_version
 
-from safetrain._memory.activations.store import Store
-from safetrain._memory.journal import Journal
-from safetrain._memory.limits.cap import Limit, free_memory, refusals
-from safetrain._memory.limits.resident import Resident
-from safetrain._memory.operations import Operator, Undo, device_of
-from safetrain._memory.torch_calls import eager, is_dense
-from safetrain._shortage import HOST_OUT_OF_MEMORY, is_out_of_memory
+from safetrain._memory.limit import Limit, Resident, free_memory, refusals
+from safetrain._memory.operations import Journal, Operator, Undo, device_of
+from safetrain._memory.store import Store
+from safetrain._out_of_memory import HOST_OUT_OF_MEMORY, is_out_of_memory
 from safetrain._threads import calling_thread
 from safetrain._torch import modes
+from safetrain._torch.calls import eager, is_dense
 from safetrain._torch.guard_hooks import backward_id, saved_tensors_are_hooked
 from safetrain._torch.optimizers import after_steps, before_steps
-from safetrain._where import user_line
+from safetrain._warn import user_line
 
 R = TypeVar("R")
 

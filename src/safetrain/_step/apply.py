@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adagrad, SparseAdam
 
 from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
-from safetrain._shortage import is_out_of_memory
+from safetrain._out_of_memory import is_out_of_memory
 from safetrain._step import gradients, scaling
 from safetrain._step.gradients import Gradients, GradientSum
 from safetrain._step.optimizers import OptimizerAdapter
@@ -22,7 +22,7 @@ from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
 from safetrain._step.updates import StepOptions, Update
 from safetrain._torch import optimizers
-from safetrain._where import warn
+from safetrain._warn import warn
 
 # A few bad batches can come together. This many mean that the weights or the code are at fault.
 SKIPS_IN_A_ROW = 25

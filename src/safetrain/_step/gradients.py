@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safetrain._step.optimizers import OptimizerRecord
 from safetrain._step.updates import Update
-from safetrain._torch import foreach
+from safetrain._torch import shortcuts
 
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
@@ -74,7 +74,7 @@ def coalesce(gradients: Gradients) -> bool:
 def scale(gradients: Gradients, factor: Tensor | float) -> None:
     for group in _grouped(gradients.values()):
         parts = [local(gradient) for gradient in group]
-        foreach.multiply_(
+        shortcuts.multiply_(
             parts, _to_device(factor, parts[0].device) if isinstance(factor, Tensor) else factor
         )
 
@@ -116,7 +116,7 @@ def norm(gradients: Gradients) -> Tensor:
     for group in _grouped(values):
         first = group[0]
         wide = torch.float32 if first.dtype in _NARROW else None
-        part = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
+        part = torch.linalg.vector_norm(torch.stack(shortcuts.norms(group, dtype=wide)))
         parts.append(whole(part))
     return joint_norm(parts) if parts else torch.zeros(())
 

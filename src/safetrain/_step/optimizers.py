@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import SafeTrainWarning, UnsupportedError
-from safetrain._torch import frameworks, nodes
-from safetrain._where import warn_once
+from safetrain._torch import lightning, nodes
+from safetrain._warn import warn_once
 
 # These reduce or shard gradients inside their own backward or step.
 _UNSUPPORTED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")
@@ -94,47 +94,47 @@ class _Lightning(OptimizerAdapter):
     has_hooks = True
 
     def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
-        _check_strategy(name, frameworks.strategy_of(wrapper))
+        _check_strategy(name, lightning.strategy_of(wrapper))
         super().__init__(name, wrapper, optimizer)
 
     @property
     def scaler(self) -> Any:
-        return getattr(frameworks.strategy_of(self.wrapper).precision_plugin, "scaler", None)
+        return getattr(lightning.strategy_of(self.wrapper).precision_plugin, "scaler", None)
 
     def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
-        frameworks.call_trainer_hook(self.wrapper, "on_before_backward", loss)
+        lightning.call_trainer_hook(self.wrapper, "on_before_backward", loss)
         run()
-        frameworks.call_trainer_hook(self.wrapper, "on_after_backward")
+        lightning.call_trainer_hook(self.wrapper, "on_after_backward")
 
     def before_step(self) -> None:
-        frameworks.call_trainer_hook(self.wrapper, "on_before_optimizer_step", self.optimizer)
+        lightning.call_trainer_hook(self.wrapper, "on_before_optimizer_step", self.optimizer)
 
     def step(self) -> None:
-        with frameworks.counted_by_trainer(self.wrapper):
+        with lightning.counted_by_trainer(self.wrapper):
             self.optimizer.step()
-        frameworks.call_trainer_hook(self.wrapper, "on_before_zero_grad", self.optimizer)
+        lightning.call_trainer_hook(self.wrapper, "on_before_zero_grad", self.optimizer)
 
 
 class _Fabric(OptimizerAdapter):
     __slots__ = ()
 
     def __init__(self, name: str, wrapper: Any, optimizer: Optimizer) -> None:
-        _check_strategy(name, frameworks.strategy_of(wrapper))
+        _check_strategy(name, lightning.strategy_of(wrapper))
         super().__init__(name, wrapper, optimizer)
 
     @property
     def scaler(self) -> Any:
-        return getattr(frameworks.strategy_of(self.wrapper).precision, "scaler", None)
+        return getattr(lightning.strategy_of(self.wrapper).precision, "scaler", None)
 
     def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
-        with frameworks.fabric_backward(self.wrapper):
+        with lightning.fabric_backward(self.wrapper):
             run()
 
     def step(self) -> None:
         self.optimizer.step()
-        for callback in frameworks.fabric_callbacks(self.wrapper):
+        for callback in lightning.fabric_callbacks(self.wrapper):
             if hook := getattr(callback, "on_after_optimizer_step", None):
-                hook(strategy=frameworks.strategy_of(self.wrapper), optimizer=self.optimizer)
+                hook(strategy=lightning.strategy_of(self.wrapper), optimizer=self.optimizer)
 
 
 class _Accelerate(OptimizerAdapter):
@@ -154,10 +154,10 @@ class _Accelerate(OptimizerAdapter):
 
     def step(self) -> None:
         self.optimizer.step()
-        frameworks.tell_accelerate(self.wrapper, skipped=False)
+        lightning.tell_accelerate(self.wrapper, skipped=False)
 
     def skip(self) -> None:
-        frameworks.tell_accelerate(self.wrapper, skipped=True)
+        lightning.tell_accelerate(self.wrapper, skipped=True)
 
 
 _WRAPPERS = {

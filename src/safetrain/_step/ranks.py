@@ -35,7 +35,7 @@ from safetrain._step import gradients
 from safetrain._step.gradients import Gradients, local
 from safetrain._step.optimizers import OptimizerAdapter
 from safetrain._step.updates import Update
-from safetrain._torch import foreach, parallel
+from safetrain._torch import parallel, shortcuts
 
 log = logging.getLogger("safetrain")
 
@@ -314,9 +314,9 @@ class GradientBuckets:
                 counts = [tensor.numel() for tensor in batch]
                 flat = bucket[: sum(counts)]
                 views = [part.view(like.shape) for part, like in zip(flat.split(counts), batch, strict=True)]
-                foreach.copy_(views, batch)
+                shortcuts.copy_(views, batch)
                 dist.all_reduce(flat.div_(self._size), group=process_group)
-                foreach.copy_(batch, views)
+                shortcuts.copy_(batch, views)
         self._zeros, self._buckets = {}, {}
 
 

@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -27,9 +27,9 @@ from torch.autograd import graph
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from safetrain._memory.torch_calls import eager
 from safetrain._patch import Patch
 from safetrain._threads import Inherited
+from safetrain._torch.calls import eager
 from safetrain._torch.guard_hooks import never_compile_alone
 
 _native: Any = torch._C
@@ -302,3 +302,47 @@ def _forget_after_fork() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=forget)
+
+
+# BatchNorm's kernels write to these, and most of their schemas don't say so.
+_UNDECLARED = ("running_mean", "running_var")
+
+
+# Views by their schemas. In inference mode they arrive whole, before torch has decided whether to copy.
+_MAY_COPY = ("to", "contiguous", "reshape", "flatten", "lift_fresh")
+
+
+class Description(NamedTuple):
+    call: Callable[..., Any]
+    """The operator without its Python wrapper."""
+    name: str
+    is_view: bool
+    writes: bool
+    """Whether it makes no new tensor, and only writes to its arguments."""
+    targets: list[tuple[int, str]]
+    """The place and name of each argument that it writes to."""
+    side: bool
+    """Whether it may have changed them by the time that an allocation fails."""
+    draws: bool
+
+
+def describe(op: Any) -> Description:
+    if not isinstance(op, torch._ops.OpOverload):  # a higher-order operator, whose inside isn't seen
+        return Description(op, "", True, False, [], False, False)
+    schema = op._schema
+    name = schema.name.partition("::")[2]
+    declared = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    allocates = any(each.alias_info is None and "Tensor" in str(each.type) for each in schema.returns)
+    written = [*declared, *(_UNDECLARED if "backward" not in name else ())]
+    targets = [(index, a.name) for index, a in enumerate(schema.arguments) if a.name in written]
+    # torch's own in-place kernels allocate their scratch space before they write. Others' may not.
+    writes_last = not allocates and op.namespace in ("aten", "c10d", "_c10d_functional")
+    return Description(
+        op._op,
+        name,
+        bool(op.is_view) and name not in _MAY_COPY,
+        bool(declared) and not allocates,
+        targets,
+        bool(targets) and not writes_last,
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any, NoReturn, TypeAlias
@@ -14,9 +15,23 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
-from safetrain._packed import Packed
 from safetrain._patch import Patch
-from safetrain._torch.activations import viewed
+from safetrain._torch.shortcuts import viewed
+
+
+class Packed(ABC):
+    """Stands in a graph node for one tensor that its backward pass needs."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def peek(self) -> Any:
+        """The tensor, if it is at hand and unchanged. Or else None."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Drop every reference through which this keeps tensors alive. It won't be unpacked again."""
+
 
 Node: TypeAlias = Any  # torch.autograd.graph.Node declares few of the attributes that nodes have
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from safetrain._errors import UsageError
-from safetrain._torch.trainer import replaced
+from safetrain._torch.lightning import replaced
 from safetrain.lightning import _windows
 
 Step: TypeAlias = Callable[..., Any]

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain._errors import UsageError
-from safetrain._memory.guard import Guarded
+from safetrain._memory.oom_guard import Guarded
 from safetrain._step.gan_step import gan_step
 from safetrain._step.report import StepReport
 from safetrain._step.updates import NonFinite, read_options
+from safetrain._torch import lightning as internals
 from safetrain._torch import parallel
-from safetrain._torch import trainer as internals
 from safetrain.lightning._base import FORMAT, TRAINING, Layer, Step, current, listed
 from safetrain.lightning._oom import OOMGuard
 

@@ -2,27 +2,162 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
-from safetrain._errors import RecoveryWarning
-from safetrain._memory.activations.store import Store
+import torch
+from torch import Tensor
+
+from safetrain._errors import RecoveryWarning, UnsupportedError
 from safetrain._memory.batch import Batch
 from safetrain._memory.block import GuardedBlock
-from safetrain._memory.call import RetryLoop
-from safetrain._memory.history import GuardState
-from safetrain._memory.ladder import Plan
+from safetrain._memory.guard_state import GuardState
 from safetrain._memory.options import Rung, Shrink, check_function, read_options
+from safetrain._memory.plan import Plan
+from safetrain._memory.retry import RetryLoop
+from safetrain._memory.store import Store
 from safetrain._memory.watch import Watch
-from safetrain._step.optimizers import runs_backward_itself
-from safetrain._torch import trainer as internals
-from safetrain.lightning._automatic import Backward
+from safetrain._step import gradients, piece, ranks
+from safetrain._step.gradients import Gradients
+from safetrain._step.optimizers import OptimizerRecord, parameters_of, runs_backward_itself
+from safetrain._torch import lightning as internals
+from safetrain._torch.lightning import without_gradient_hooks
 from safetrain.lightning._base import FORMAT, STEPS, TRAINING, Layer, Step, current, listed, resolve
-from safetrain.lightning._logs import Logs
-from safetrain.lightning._once import Metrics, Schedulers, StepStatus, metrics_in
+from safetrain.lightning._side_effects import Logs, Metrics, Schedulers, StepStatus, metrics_in
+from safetrain.lightning._windows import scaler_of
+
+# ---- Brings automatic optimization's backward pass inside the guard.
+#
+# Lightning runs backward after `training_step` has returned, too late to try again. So each piece is differentiated
+# as it ends, and Lightning gets a stand-in for the loss whose backward pass delivers their sum. Its accumulation,
+# scaler, clipping, hooks and DDP's all-reduce then work as they always do.
+
+
+_SUM = OptimizerRecord("loss")  # the key of the pieces' sum in the guard's tally
+
+
+class Backward:
+    """The backward passes of one batch."""
+
+    def __init__(self, trainer: Any, guard: GuardState, status: StepStatus) -> None:
+        self._trainer, self._guard, self._status = trainer, guard, status
+        module = trainer.lightning_module
+        self._optimized = parameters_of(trainer.optimizers[0])
+        self._parameters: dict[int, Tensor] = {id(p): p for p in module.parameters()} | self._optimized
+        self._aside: Gradients = {}
+        self._sum: Gradients = {}
+        self._factor: Tensor | float = 1.0
+        self._untouched: list[Any] = []
+
+    def _take(self) -> Gradients:
+        found = {key: p.grad for key, p in self._parameters.items() if p.grad is not None}
+        for key in found:
+            self._parameters[key].grad = None
+        return found
+
+    @contextlib.contextmanager
+    def gradients_aside(self) -> Iterator[None]:
+        """Keep what Lightning has accumulated out of the attempts' way."""
+        self._aside = self._take()
+        try:
+            yield
+        finally:
+            for key, gradient in self._aside.items():
+                self._parameters[key].grad = gradient
+            self._aside = {}
+
+    def _free_spent(self) -> None:
+        """Lightning clears the last step's gradients after the forward pass. Short of memory, that is too late."""
+        trainer = self._trainer
+        clears = trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+        usual = type(trainer.lightning_module).optimizer_zero_grad.__qualname__.startswith("LightningModule.")
+        if clears and usual:
+            self._aside = {key: held for key, held in self._aside.items() if key not in self._optimized}
+
+    def piece(self, step: Step, *args: Any) -> Any:
+        # Nothing will be retried, so Lightning may as well do it.
+        if self._guard.rank_sync.obstacle is not None:
+            self._untouched.append(step(*args))
+            return None
+        part = piece.current.get()
+        assert part is not None
+        if ranks.in_a_group():
+            # So the ranks meet as the guarded call ends, before any of them enters DDP's all-reduce.
+            progress = self._status.call.progress
+            progress.team = progress.team or ranks.group_for(self._parameters)
+        self._sum = part.tally.gradients.setdefault(_SUM, {})
+        if self._guard.plan != Plan():
+            self._free_spent()
+        try:
+            result = step(*args)
+            loss = _loss_of(result)
+            if loss is None or not loss.requires_grad:
+                return result
+            # At the size that Lightning would use, so that float16 overflows and underflows as it would have.
+            self._factor = 1 / self._trainer.accumulate_grad_batches
+            if (scaler := scaler_of(self._trainer)) is not None:
+                self._factor = scaler.scale(torch.full((), self._factor, device=loss.device))
+            with (
+                torch.autocast(loss.device.type, enabled=False),
+                without_gradient_hooks(self._parameters.values()),
+            ):
+                was_empty = not self._sum
+                while self._sum:  # backward adds to it in place, so a split holds one set of gradients
+                    key, held = self._sum.popitem()
+                    self._parameters[key].grad = held
+                (loss * (self._factor * part.share)).backward()
+            self._sum.update(self._take())
+            if was_empty and not part.last:  # a CUDA graph would overwrite them for the next piece
+                gradients.copy(self._sum)
+        except BaseException:
+            self._sum = {}
+            raise
+        finally:
+            self._take()
+        return _with_loss(result, loss.reshape(()))
+
+    def deliver(self, result: Any) -> Any:
+        if self._untouched:
+            return self._untouched.pop()
+        loss = _loss_of(result)
+        if loss is None or not self._sum:
+            return result
+        parameters = [self._parameters[key] for key in self._sum]
+        return _with_loss(result, _StandIn.apply(loss, self._sum, self._factor, *parameters))
+
+
+def _loss_of(result: Any) -> Tensor | None:
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    return loss if isinstance(loss, Tensor) else None
+
+
+def _with_loss(result: Any, loss: Tensor) -> Any:
+    return {**result, "loss": loss} if isinstance(result, Mapping) else loss
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, loss: Tensor, found: Gradients, factor: Tensor | float, *_: Tensor) -> Tensor:
+        context.found, context.factor = found, factor
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
+        found = context.found
+        if torch.is_grad_enabled() or not found:
+            raise UnsupportedError(
+                "Under OOMGuard, automatic optimization's loss can be differentiated once, and without "
+                "create_graph=True. Remove the module's backward() override, or OOMGuard."
+            )
+        gradients.coalesce(found)
+        gradients.scale(found, seed / context.factor)
+        delivered = tuple(found.values())
+        found.clear()  # so that `.grad` takes them over, and doesn't copy them
+        return None, None, None, *delivered
 
 
 class OOMGuard(Layer):

@@ -1,1 +1,0 @@
-"""Where saved activations go: dropped and recomputed, or offloaded to the host."""

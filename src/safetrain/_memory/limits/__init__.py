@@ -1,1 +1,0 @@
-"""Caps on a device's memory, and what the host has left."""

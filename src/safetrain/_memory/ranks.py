@@ -1,0 +1,119 @@
+"""Running out of memory on one rank of several.
+
+A rank retries alone, so nothing that it repeats may communicate. The ranks meet only in gan_step, once a phase,
+and at the end of the guarded call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from safetrain._errors import RecoveryWarning, UnsupportedError
+from safetrain._step import ranks
+from safetrain._torch import parallel
+from safetrain._warn import warn
+
+_MOVE_IT = "Move all_reduce and its like out of the guarded function, and leave backward() to gan_step."
+
+
+class RankSync:
+    """One guard's dealings with the other ranks. Without a process group, it does nothing."""
+
+    def __init__(self, name: str, *, in_place: bool) -> None:
+        """`in_place` says that a failed operation can be retried, which needs no other rank."""
+        self._name, self._in_place = name, in_place
+        self.obstacle: str | None = None
+        """Why one rank can't retry alone."""
+        self._trains: bool | None = None
+        self._team: ranks.RankGroup | None = None
+        self._count: int | None = None
+        """The collectives that are accounted for, while they are being counted."""
+        self._spoke = False
+
+    def enter(self, networks: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        self._team = self._count = None
+        if self.obstacle is None and ranks.in_a_group():
+            try:
+                self._team = ranks.group_for({id(p): p for network in networks for p in network.parameters()})
+            except UnsupportedError:
+                self._block("its wrapper or a DDP option communicates where the guard can't stop it")
+            if self._team is not None and self._team.shards:
+                self._block("FSDP2 gathers weights inside the forward pass")
+            if any(
+                isinstance(layer, nn.SyncBatchNorm) and layer.training
+                for n in networks
+                for layer in n.modules()
+            ):
+                self._block("SyncBatchNorm communicates inside the forward pass")
+            if self.obstacle is None:
+                self._count, self._spoke = parallel.collectives(), False
+                return parallel.local_forward()
+        return contextlib.nullcontext()
+
+    def _block(
+        self, obstacle: str, cure: str = "Or choose a batch that fits, or use plain DDP with gan_step."
+    ) -> None:
+        if self.obstacle is None and not self._in_place:
+            warn(
+                RecoveryWarning,
+                f"oom_guard won't recover {self._name} from running out of memory: {obstacle}, so a rank that "
+                f"retried alone would hang the others. Add 'offload' to rungs, which retries only the failed "
+                f"operation. {cure}",
+            )
+        self.obstacle = self.obstacle or obstacle
+
+    def check_collectives(self, *, ours: bool = False) -> None:
+        """Note whether the function has communicated since the last time. If `ours`, only gan_step has run."""
+        if self._count is not None:
+            before, self._count = self._count, parallel.collectives()
+            self._spoke |= self._count != before and not ours
+
+    def check_silent(self) -> None:
+        """The function is about to run for another piece, which the other ranks know nothing of."""
+        self.check_collectives()
+        if self._spoke:
+            raise _unsplittable(self._name)
+
+    def refuse_collective(self) -> None:
+        """A piece that is ahead of the phase in which the others wait was about to communicate."""
+        if self._count is not None:
+            raise _unsplittable(self._name)
+
+    def note_own_backward(self) -> None:
+        if self._team is not None:
+            self._block("it calls backward() itself, and DDP communicates inside that")
+
+    def note_own_collectives(self) -> None:
+        self.check_collectives()
+        if self._spoke:
+            self._block("it communicates with the other ranks itself", _MOVE_IT)
+
+    def finish(self, team: ranks.RankGroup | None, *, own_backward: bool) -> None:
+        """A call that trained ends on all ranks together. One that didn't may be one rank's alone, as sampling is."""
+        if own_backward:
+            self.note_own_backward()
+        self.note_own_collectives()
+        self._trains = bool(self._trains) or team is not None
+        if team is not None:
+            team.agree("the end of a guarded step")
+            for wrapper in team.wrappers:
+                parallel.broadcast_buffers(wrapper)
+
+    def give_up(self, team: ranks.RankGroup | None, error: BaseException, *, stepping: bool) -> None:
+        """Tell the other ranks, if they are waiting in gan_step or will be."""
+        expected = torch.is_grad_enabled() if self._trains is None else self._trains
+        team = team or (self._team if expected else None)
+        if team is not None:
+            team.give_up(error, stepping=stepping, silent=self.obstacle is None)
+
+
+def _unsplittable(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} has to be split to fit in memory, but it communicates with the other ranks itself, and would do "
+        f"so once for each piece. {_MOVE_IT}"
+    )
