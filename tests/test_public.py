@@ -11,7 +11,7 @@ import safetrain
 import safetrain.lightning
 
 CALLS = """
-    Rehearsal StepReport
+    Rehearsal StepReport StepState
     cat check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
 """
 ERRORS = """
@@ -20,7 +20,7 @@ ERRORS = """
 """
 WARNINGS = """
     ChainedGeneratorWarning DeadTermWarning LeftoverGradientWarning NonFiniteWarning RecoveryWarning SafeTrainWarning
-    SharedParameterWarning SplitWarning
+    GradientSpikeWarning LearningRateWarning SharedParameterWarning SplitWarning ZeroGradientWarning
 """
 CALLBACKS = "DeviceGuard GANStep ModeGuard OOMGuard RangeGuard guards"
 

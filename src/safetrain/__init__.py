@@ -8,6 +8,8 @@ from safetrain._errors import (
     DeadTermWarning,
     DeviceError,
     FreedGraphError,
+    GradientSpikeWarning,
+    LearningRateWarning,
     LeftoverGradientWarning,
     LossError,
     LostGradientError,
@@ -25,12 +27,14 @@ from safetrain._errors import (
     StaleGraphError,
     UnsupportedError,
     UsageError,
+    ZeroGradientWarning,
 )
 
 # These load on first use, so that `safetrain explain` never imports torch.
 _LAZY = {
     "gan_step": "_step.gan_step",
     "StepReport": "_step.report",
+    "StepState": "_step.state",
     "oom_guard": "_memory.oom_guard",
     "OutOfMemoryError": "_memory.failure",
     "Rehearsal": "_memory.rehearse",
@@ -57,6 +61,7 @@ if _TYPE_CHECKING:
     from safetrain._memory.rehearse import Rehearsal
     from safetrain._step.gan_step import gan_step
     from safetrain._step.report import StepReport
+    from safetrain._step.state import StepState
 else:
 
     def __getattr__(name: str) -> object:
@@ -74,6 +79,8 @@ __all__ = [
     "DeadTermWarning",
     "DeviceError",
     "FreedGraphError",
+    "GradientSpikeWarning",
+    "LearningRateWarning",
     "LeftoverGradientWarning",
     "LossError",
     "LostGradientError",
@@ -92,8 +99,10 @@ __all__ = [
     "SplitWarning",
     "StaleGraphError",
     "StepReport",
+    "StepState",
     "UnsupportedError",
     "UsageError",
+    "ZeroGradientWarning",
     "cat",
     "check_devices",
     "check_labels",

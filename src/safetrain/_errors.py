@@ -32,7 +32,7 @@ class UsageError(SafeTrainError, ValueError, TypeError):
 
 
 class UnsupportedError(SafeTrainError):
-    """An optimizer or wrapper that safetrain can't serve correctly."""
+    """An optimizer, wrapper or layer that safetrain can't serve correctly."""
 
 
 class LossError(SafeTrainError):
@@ -84,7 +84,7 @@ class LeftoverGradientWarning(SafeTrainWarning):
 
 
 class DeadTermWarning(SafeTrainWarning):
-    """One term of a summed loss reaches none of the update's parameters."""
+    """One term of a loss reaches none of the update's parameters."""
 
 
 class ChainedGeneratorWarning(SafeTrainWarning):
@@ -97,6 +97,18 @@ class SharedParameterWarning(SafeTrainWarning):
 
 class NonFiniteWarning(SafeTrainWarning):
     """A phase was skipped because a loss or gradient is NaN or infinite."""
+
+
+class GradientSpikeWarning(SafeTrainWarning):
+    """A gradient is far larger than any recent one, and isn't clipped."""
+
+
+class ZeroGradientWarning(SafeTrainWarning):
+    """An update's gradient has been zero many times in a row, so it has stopped learning."""
+
+
+class LearningRateWarning(SafeTrainWarning):
+    """A learning rate is negative, NaN or infinite."""
 
 
 class SplitWarning(SafeTrainWarning):

@@ -13,7 +13,7 @@ from torch import Tensor
 from safetrain import _trees
 from safetrain._memory.batch import FEW, is_array, is_list_of_samples, length
 from safetrain._memory.options import Options
-from safetrain._step.report import StepReport
+from safetrain._step.report import StepReport, add_losses, weighted
 
 Parts = Sequence[tuple[Any, int]]  # each piece's result, and its number of samples
 Path = tuple[Any, ...]  # the keys that lead to a part of a result
@@ -185,8 +185,7 @@ class Merger:
         merged = StepReport()
         for report, count in parts:
             # A piece without some loss added nothing to its gradient either.
-            for name, loss in report.losses.items():
-                merged.losses[name] = merged.losses.get(name, 0) + loss * (count / total if self._mean else 1)
+            add_losses(merged, weighted(report, count / total if self._mean else 1))
             merged.grad_norms.update(report.grad_norms)  # the last piece's is that of the whole batch
         merged.stepped = tuple(dict.fromkeys(name for report in reports for name in report.stepped))
         merged.skipped = tuple(dict.fromkeys(name for report in reports for name in report.skipped))

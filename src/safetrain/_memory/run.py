@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +30,7 @@ from safetrain._step.gradients import GradientSum
 from safetrain._step.graph import Graph
 from safetrain._step.optimizers import parameters_of
 from safetrain._step.ranks import RankGroup
-from safetrain._step.report import StepReport
+from safetrain._step.report import StepReport, weighted
 from safetrain._threads import BEFORE_BACKWARD, calling_thread
 from safetrain._torch import optimizers
 from safetrain._torch.calls import eager, is_dense
@@ -98,6 +98,7 @@ class Run:
         self.stepping: set[int] = set()
         """The ids of the parameters that an optimizer is stepping."""
         self._before_phase: Reach | None = None
+        self._hook_changes: list[python_state.Change] = []
         self._depth = 0  # of the function's own optimizer steps, which can nest
         self._backward_passes = 0
         self._ahead: Ahead | None = None
@@ -232,7 +233,7 @@ class Run:
         if self.options.reduction == "mean":
             return report
         # The pieces' reports will be added up.
-        return replace(report, losses={name: loss * self._fraction for name, loss in report.losses.items()})
+        return weighted(report, self._fraction)
 
     def weigh(self, losses: Iterable[tuple[str, Graph]]) -> None:
         self.in_phase = True
@@ -241,6 +242,20 @@ class Run:
         self._observe(self.phase)
         if self.last and self.phase >= self._live:
             self._before_phase = self._progress.tracked.walk()
+
+    def next_term(self) -> None:
+        self.in_phase = False
+        self._note_hooks()
+
+    def _note_hooks(self) -> None:
+        """What changed since `weigh` was changed by hooks, which a replay won't run."""
+        if self._before_phase is not None:
+            self._hook_changes += python_state.changes(self._before_phase.boxes)
+            self._before_phase = None
+
+    def skip(self) -> None:
+        self._progress.notice_rebinding()
+        self._progress.skip()
 
     def _before_own_backward(self, outputs: Sequence[Any]) -> None:
         if not self.in_phase and backward_id() is None:
@@ -292,7 +307,7 @@ class Run:
         self._guard.rank_sync.check_collectives(ours=self._progress.committed)
         self._progress.committed = True
 
-    def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
+    def end(self, report: StepReport, moved: Sequence[Tensor] = ()) -> None:
         progress, phase = self._progress, self.phase
         self._guard.rank_sync.check_collectives(ours=progress.committed)
         if phase == self._live:
@@ -305,7 +320,7 @@ class Run:
                 progress.repeat_hooks(progress.applied[phase])
                 self._enter(phase + 1)
         elif self.last:
-            self._record(report, moved, nonfinite=nonfinite)
+            self._record(report, moved)
         self.phase, self.in_phase = phase + 1, False
         if phase >= self._live and not self._alone:
             if self._round.stops_at_phase:
@@ -313,17 +328,16 @@ class Run:
             if not self.last:
                 self._run_ahead()
 
-    def _record(self, report: StepReport, moved: Sequence[Tensor], *, nonfinite: bool) -> None:
+    def _record(self, report: StepReport, moved: Sequence[Tensor]) -> None:
         progress, tracked = self._progress, self._progress.tracked
         progress.notice_rebinding()
-        if nonfinite:
-            progress.skip()
-        changes = [] if self._before_phase is None else list(python_state.changes(self._before_phase.boxes))
+        self._note_hooks()
+        changes, self._hook_changes = self._hook_changes, []
         applied = progress.add_applied(report, changes)
         tracked.known.once.update(change.path for change in changes if not self._alone or change.is_count)
         tracked.stepped.update(map(id, moved))
         progress.held.forget(moved)
-        self._before_phase, stepped, self.stepping, progress.committed = None, self.stepping, set(), False
+        stepped, self.stepping, progress.committed = self.stepping, set(), False
         hooked = [t for t in tracked.loose if id(t) in stepped or tracked.key_of(t) in tracked.known.in_phase]
         applied.tensors = Copies(hooked)
         progress.snapshots.append(

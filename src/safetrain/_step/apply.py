@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -11,21 +12,19 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adagrad, SparseAdam
 
-from safetrain._errors import NonFiniteError, NonFiniteWarning, UnsupportedError
+from safetrain._errors import UnsupportedError
 from safetrain._out_of_memory import is_out_of_memory
-from safetrain._step import gradients, scaling
+from safetrain._step import gradients, health, nonfinite, scaling
 from safetrain._step.gradients import Gradients, GradientSum
-from safetrain._step.optimizers import OptimizerAdapter
+from safetrain._step.nonfinite import Fault
+from safetrain._step.optimizers import Kind, OptimizerAdapter, Source, remember
 from safetrain._step.piece import Piece, current
 from safetrain._step.ranks import PhaseSync
 from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
+from safetrain._step.terms import warn_of_constant
 from safetrain._step.updates import StepOptions, Update
 from safetrain._torch import optimizers
-from safetrain._warn import warn
-
-# A few bad batches can come together. This many mean that the weights or the code are at fault.
-SKIPS_IN_A_ROW = 25
 
 
 class Phase:
@@ -33,18 +32,25 @@ class Phase:
 
     def __init__(self, updates: Sequence[Update], sums: GradientSum, options: StepOptions) -> None:
         self.options = options
-        self.updates: list[Update] = []
+        self.turns = sums.turns
+        self.updates = [update for update in updates if update.name in sums.turns]
         self.gradients: dict[OptimizerAdapter, Gradients] = {}
-        self.report = StepReport({}, {})
-        for update in updates:
-            if update.name in sums.losses:
-                self.updates.append(update)
-                self.report.losses[update.name] = sums.losses[update.name]
-                for adapter in update.adapters:
-                    self.gradients[adapter] = sums.gradients[adapter.record]
+        self.report = report = StepReport({}, {})
+        for update in self.updates:
+            name = update.name
+            report.losses[name] = sums.report.losses[name]
+            if name in sums.report.terms:
+                report.terms[name] = self.turns[name].terms = dict(sums.report.terms[name])
+            for adapter in update.adapters:
+                self.gradients[adapter] = sums.gradients.setdefault(adapter.record, {})
         self.norms: dict[OptimizerAdapter, Tensor] = {}
+        self.sizes: dict[OptimizerAdapter, float] = {}
+        """The norms on the host, if the phase has waited for them."""
+        self.sources: dict[OptimizerAdapter, tuple[Source, ...]] = {}
+        """Whose losses each optimizer's gradient comes from, the accumulated ones included."""
+        self.values: dict[int, float] = {}
+        """Other scalars that the wait has fetched, by the tensor's id."""
         self.moved: list[Tensor] = []
-        self.nonfinite = False
         self.stepping = False
         """Whether the optimizers have begun to step, and not finished."""
 
@@ -70,56 +76,89 @@ class Phase:
     def finish(self, scaler: Scaling | None, sync: PhaseSync | None, piece: Piece | None) -> None:
         for adapter, found in self.gradients.items():
             if adapter.record.count:
-                held = {
-                    key: value for key, value in adapter.record.window.items() if key in adapter.parameters
-                }
-                gradients.add(found, held, borrowed=True)
-        more = [*self.report.losses.values()]
-        if scaler is not None and more:
-            more.append(scaler.scale(more[0].device))
-        checked = self.options.nonfinite != "ignore" or scaler is not None
-
-        values: Sequence[float] = ()
-        if sync is not None:
-            self._check_layouts()
-            norms, values = sync.average(
-                self.updates, self.gradients, more, None if piece is None else piece.commit
-            )
-            self._take_norms(norms)
-        elif self.updates:
-            self.measure()
-            if checked:
-                values = gradients.gather([*self.norms.values(), *more]).tolist()
-        fault, overflowed = self._find_nonfinite(values, scaler, sync) if checked else ("", [])
-        if self.updates and not fault:
-            self._apply(overflowed, scaler, sync, piece)
-            return
+                window = adapter.record.window
+                gradients.add(
+                    found, {k: g for k, g in window.items() if k in adapter.parameters}, borrowed=True
+                )
+        fault: Fault | None = None
+        overflowed: list[OptimizerAdapter] = []
+        if self.updates or sync is not None:
+            is_checked = self.options.nonfinite != "ignore" or scaler is not None
+            scale = self._wait(scaler, sync, piece, is_checked=is_checked)
+            if is_checked:
+                fault, overflowed = self._find_nonfinite(scale, sync)
+        if self.updates and fault is None:
+            fault = self._apply(overflowed, scaler, sync, piece)
+            if fault is None:
+                return
         if sync is not None:
             sync.end()
-        if fault:
-            self._skip(fault)
+        if fault is not None:
+            self._skip(fault, piece)
+
+    def _wait(
+        self, scaler: Scaling | None, sync: PhaseSync | None, piece: Piece | None, *, is_checked: bool
+    ) -> float | None:
+        """Average over the ranks, and fetch all that the host needs to know, at once. Returns the scaler's scale."""
+        turns = [self.turns[update.name] for update in self.updates]
+        kinds: Sequence[float] = [sum(turn.kinds) for turn in turns]
+        shared = [*self.report.losses.values()]
+        if scaler is not None and shared:
+            shared.append(scaler.scale(shared[0].device))
+        own = [each for turn in turns if turn.terms or turn.activations for each in turn.scalars()]
+        for adapter in self.gradients:
+            for group in adapter.optimizer.param_groups:
+                if type(rate := group.get("lr")) is Tensor and not rate.is_cpu and not rate.dim():
+                    own.append(rate)
+
+        values: list[float] = []
+        if sync is None:
+            self.measure()
+            if is_checked:
+                values = gradients.gather([*self.norms.values(), *shared, *own]).tolist()
+        else:
+            self._check_layouts()
+            # The ranks' graphs may differ, but they must agree on the kind, or they would clip differently.
+            commit = None if piece is None else piece.commit
+            norms, values = sync.average(self.updates, self.gradients, shared, kinds, own, commit)
+            self._take_norms(norms)
+            start = len(norms) + len(shared)
+            kinds = values[start : start + len(kinds)]
+
+        for update, turn, kind in zip(self.updates, turns, kinds, strict=True):
+            source = update.name, tuple(turn.terms), int(kind)
+            for adapter in update.adapters:
+                if source not in (sources := self.sources.setdefault(adapter, adapter.record.turns)):
+                    self.sources[adapter] = *sources, source
+        if not is_checked:
+            return None
+        self.sizes = dict(zip(self.norms, values, strict=False))
+        if own:
+            self.values = dict(zip(map(id, own), values[-len(own) :], strict=True))
+        for turn, value in zip(turns, values[len(self.norms) :], strict=False):
+            turn.value, turn.values = value, self.values
+        return values[len(self.norms) + len(turns)] if scaler is not None and turns else None
 
     def _find_nonfinite(
-        self, values: Sequence[float], scaler: Scaling | None, sync: PhaseSync | None
-    ) -> tuple[str, list[OptimizerAdapter]]:
-        """What is non-finite, if anything is, and the optimizers that merely overflowed.
-
-        `values` are each optimizer's norm, each loss and the scale.
-        """
-        if math.isfinite(sum(values)):
-            return "", []
-        norms = dict(zip(self.norms, values, strict=False))
+        self, scale: float | None, sync: PhaseSync | None
+    ) -> tuple[Fault | None, list[OptimizerAdapter]]:
+        """What is non-finite, if anything is, and the optimizers that merely overflowed under the scaler."""
         where = " on some rank" if sync else ""
-        for name, value in zip(self.report.losses, values[len(norms) :], strict=False):
-            if not math.isfinite(value):
-                return f"The loss of {name!r} is {value}{where}", []
-        if scaler is None and not any(map(math.isnan, norms.values())):
-            norms = dict(zip(self.norms, self._wide_norms(sync), strict=True))
-        bad = [adapter for adapter, value in norms.items() if not math.isfinite(value)]
-        if bad and (scaler is None or values[-1] <= scaling.FLOOR):
-            name = next(update.name for update in self.updates if bad[0] in update.adapters)
-            return f"The gradient of {name!r} holds NaN or infinity{where}, though its loss is finite", []
-        return "", bad
+        for update in self.updates:
+            if not math.isfinite(self.turns[update.name].value):
+                return nonfinite.loss_fault(update, self.turns[update.name], where), []
+        if math.isfinite(sum(self.sizes.values())):
+            return None, []
+        if scale is None and not any(map(math.isnan, self.sizes.values())):
+            self.sizes = dict(zip(self.norms, self._wide_norms(sync), strict=True))
+        bad = [adapter for adapter, size in self.sizes.items() if not math.isfinite(size)]
+        if bad and (scale is None or scale <= scaling.FLOOR):
+            update, has_scaler = self._blame(bad[0]), scale is not None
+            return nonfinite.gradient_fault(update, self.turns[update.name], where, has_scaler=has_scaler), []
+        return None, bad
+
+    def _blame(self, adapter: OptimizerAdapter) -> Update:
+        return next(update for update in self.updates if adapter in update.adapters)
 
     def _wide_norms(self, sync: PhaseSync | None) -> list[float]:
         """A norm is infinite, but perhaps only the squares of finite values overflowed."""
@@ -130,31 +169,14 @@ class Phase:
         self._take_norms({adapter: gradients.wide_norm(found) for adapter, found in self.gradients.items()})
         return gradients.gather(list(self.norms.values())).tolist()
 
-    def _skip(self, fault: str) -> None:
-        self.nonfinite = True
+    def _skip(self, fault: Fault, piece: Piece | None) -> None:
+        if piece is not None:
+            piece.skip()  # first, since it can run out of memory, and the retry would count this turn again
         self.report.skipped = tuple(update.name for update in self.updates)
         for adapter in self.gradients:
             adapter.record.drop_window()
-            adapter.record.skips += 1
             adapter.skip()
-        skips = max(adapter.record.skips for adapter in self.gradients)
-        names = " and ".join(map(repr, self.report.skipped))
-        cure = (
-            "Check the batch, then any log, sqrt or division; torch.autograd.detect_anomaly() finds the line."
-        )
-        if self.options.nonfinite == "raise":
-            raise NonFiniteError(f"{fault}, so {names} didn't step. {cure}")
-        if self.options.nonfinite == "ignore":
-            return
-        if skips >= SKIPS_IN_A_ROW:
-            raise NonFiniteError(
-                f"{fault}, so {names} didn't step. That is {skips} times in a row, so training has stalled. {cure}"
-            )
-        if any(adapter.record.skips == 1 for adapter in self.gradients):
-            warn(
-                NonFiniteWarning,
-                f"{fault}, so {names} didn't step; {SKIPS_IN_A_ROW} in a row will raise. {cure}",
-            )
+        nonfinite.report_skip(fault, self.updates, self.turns, self.options.nonfinite)
 
     def _apply(
         self,
@@ -162,36 +184,52 @@ class Phase:
         scaler: Scaling | None,
         sync: PhaseSync | None,
         piece: Piece | None,
-    ) -> None:
-        finite = [adapter for adapter in self.gradients if adapter not in overflowed]
-        # An overflow stays in its window to the end, so that the players' windows stay in step.
-        held = [adapter for adapter in self.gradients if adapter.record.count + 1 < self.options.accumulate]
-        overflowed = [adapter for adapter in overflowed if adapter not in held]
-        due = [adapter for adapter in finite if adapter not in held]
-        for adapter in due:
-            if adapter.record.count:
-                gradients.scale(self.gradients[adapter], 1 / (adapter.record.count + 1))
-            if adapter.has_hooks:
-                with sync.group.in_user_code() if sync else contextlib.nullcontext():
-                    self._run_hooks(adapter)
-        for adapter, factor in self._clipping(due, finite).items() if self.options.limits else ():
-            gradients.scale(self.gradients[adapter], factor)
+    ) -> Fault | None:
+        """Hold or step each optimizer. If a step would overflow its state, change nothing and return that."""
+        held, due = [], []
+        for adapter in self.gradients:
+            # An overflow stays in its window to the end, so that the players' windows stay in step.
+            if adapter.record.count + 1 < self.options.accumulate:
+                held.append(adapter)
+            elif adapter not in overflowed:
+                due.append(adapter)
+                if adapter.record.count:
+                    gradients.scale(self.gradients[adapter], 1 / (adapter.record.count + 1))
+        factors, recent = self._clipping(due, overflowed) if self.options.limits else ({}, [])
+        is_watched = self.options.nonfinite != "ignore"
+        for adapter in due if is_watched else ():
+            if self.sizes[adapter] > nonfinite.SAFE_NORM and self._overflows(
+                adapter, factors.get(adapter), sync
+            ):
+                update = self._blame(adapter)
+                return nonfinite.overflow_fault(update, self.turns[update.name], adapter, self.sizes[adapter])
 
+        hooked = [adapter for adapter in due if adapter.has_hooks and self._run_hooks(adapter, sync)]
+        for adapter in due:
+            health.warn_of_rates(adapter, self.values)
+        notes = [self._judge(update, due, hooked) for update in self.updates] if is_watched else []
+        for adapter, factor in factors.items():
+            gradients.scale(self.gradients[adapter], factor)
         if piece is not None:
             piece.before_step(self._names(due), [e.parameters[key] for e in due for key in self.gradients[e]])
 
-        # Nothing has changed up to here.
+        # Nothing has changed up to here, so oom_guard can retry, and a warning can be an error.
         if sync is not None:
             sync.agree_to_step()
         if piece is not None:
             piece.commit()
+        for note in filter(None, notes):
+            health.note_turn(*note)
+        for update, kind, norms in recent:
+            remember(update.adapters[0].record.norms, kind, norms)
+        overflowed = overflowed and [adapter for adapter in overflowed if adapter not in held]
         if scaler is not None and (due or overflowed):
             scaler.record(overflowed=bool(overflowed))
         for adapter in overflowed:
             adapter.record.drop_window()
             adapter.skip()
         for adapter in held:
-            adapter.record.window = self.gradients[adapter]
+            adapter.record.window, adapter.record.turns = self.gradients[adapter], self.sources[adapter]
             adapter.record.count += 1
         if overflowed:
             self.report.skipped = self._names(overflowed)
@@ -199,45 +237,96 @@ class Phase:
         self.stepping = True
         try:
             for adapter in due:
+                if adapter.record.skips:
+                    nonfinite.note_applied(adapter.record, self.sources[adapter])
                 self.moved += map(adapter.parameters.__getitem__, self.gradients[adapter])
                 step(adapter, self.gradients[adapter])
                 done.append(adapter)
             self.stepping = False
         finally:
             self.report.stepped = self._names(done)
+        return None
+
+    def _overflows(self, adapter: OptimizerAdapter, factor: Tensor | None, sync: PhaseSync | None) -> bool:
+        """Whether the clipped gradient would overflow the optimizer's state. It waits only if the norm says it may."""
+        limit, is_float16 = nonfinite.largest_gradient(adapter)
+        if self.sizes[adapter] <= limit or (factor is None and not is_float16):
+            return self.sizes[adapter] > limit
+        # float16's limit is low enough for a sound gradient's norm to pass it, so there the largest value decides.
+        size = gradients.largest(self.gradients[adapter]) if is_float16 else self.norms[adapter]
+        overflows = (size if factor is None else gradients.gather([size, factor]).prod()) > limit
+        return bool(overflows) if sync is None else sync.any(overflows)
+
+    def _judge(
+        self, update: Update, due: list[OptimizerAdapter], hooked: list[OptimizerAdapter]
+    ) -> tuple[Update, int, Kind | None, float] | None:
+        """Give the warnings that need the turn's values. Returns what `note_turn` is to remember of it."""
+        turn = self.turns[update.name]
+        for term in turn.constants:
+            warn_of_constant(update, term, turn.read(turn.terms[term]))
+        norm = math.hypot(*map(self.sizes.__getitem__, update.adapters))
+        if not norm:
+            return update, health.count_zeros(update, turn), None, norm
+        if not math.isfinite(norm):  # the scaler's overflow, which counts for nothing
+            return None
+        if update.adapters[0] not in due:
+            return update, 0, None, norm
+        kind, limit = self._kind(update), self.options.limits.get(update.name, math.inf)
+        # Hooks that changed the gradient have probably clipped it.
+        if limit != "auto" and not (hooked and any(adapter in hooked for adapter in update.adapters)):
+            health.warn_of_spike(update, turn, kind, min(norm, limit))
+        return update, 0, kind, norm
+
+    def _kind(self, update: Update) -> Kind:
+        return update.name, sum({kind for adapter in update.adapters for _, _, kind in self.sources[adapter]})
 
     def _names(self, adapters: list[OptimizerAdapter]) -> tuple[str, ...]:
         chosen = set(adapters)
         return tuple([update.name for update in self.updates if not chosen.isdisjoint(update.adapters)])
 
     def _clipping(
-        self, due: list[OptimizerAdapter], finite: list[OptimizerAdapter]
-    ) -> dict[OptimizerAdapter, Tensor]:
-        """Each optimizer's factor. One that several updates name gets the smallest of theirs."""
+        self, due: list[OptimizerAdapter], overflowed: list[OptimizerAdapter]
+    ) -> tuple[dict[OptimizerAdapter, Tensor], list[tuple[Update, Kind, Tensor]]]:
+        """Each optimizer's factor, and the norms that "auto" is to remember.
+
+        An optimizer that several updates name gets the smallest of their factors.
+        """
         factors: dict[OptimizerAdapter, Tensor] = {}
+        recent = []
         for update in self.updates:
             clipped = [adapter for adapter in update.adapters if adapter in due]
-            if clipped and (limit := self.options.limits.get(update.name)) is not None:
-                norm = gradients.joint_norm(
-                    [self.norms[adapter] for adapter in update.adapters if adapter in finite]
-                )
+            if not clipped or (limit := self.options.limits.get(update.name)) is None:
+                continue
+            norm = gradients.joint_norm(
+                [self.norms[each] for each in update.adapters if each not in overflowed]
+            )
+            if limit == "auto":
+                kind = self._kind(update)
+                factor, norms = health.clip_automatically(update.adapters[0].record.norms, kind, norm)
+                recent.append((update, kind, norms))
+            else:
                 factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-                for adapter in clipped:
-                    factors[adapter] = (
-                        gradients.gather([factor, factors[adapter]]).min() if adapter in factors else factor
-                    )
-        return factors
+            for adapter in clipped:
+                factors[adapter] = (
+                    gradients.gather([factor, factors[adapter]]).min() if adapter in factors else factor
+                )
+        return factors, recent
 
-    def _run_hooks(self, adapter: OptimizerAdapter) -> None:
-        """Let a framework's hooks read or change the gradients."""
+    def _run_hooks(self, adapter: OptimizerAdapter, sync: PhaseSync | None) -> bool:
+        """Let a framework's hooks read or change the gradients. Says whether they changed the first."""
         found = self.gradients[adapter]
         for key, gradient in found.items():
             adapter.parameters[key].grad = gradient
-        adapter.before_step()
+        first = [(key, gradient, gradient._version) for key, gradient in itertools.islice(found.items(), 1)]
+        with sync.group.in_user_code() if sync else contextlib.nullcontext():
+            adapter.before_step()
         found.clear()
         for key, parameter in adapter.parameters.items():
             if parameter.grad is not None:
                 found[key], parameter.grad = parameter.grad, None
+        return any(
+            found.get(key) is not before or before._version != version for key, before, version in first
+        )
 
 
 def step(adapter: OptimizerAdapter, found: Gradients) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import re
+import string
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,12 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from safetrain._errors import FreedGraphError, LostGradientError, ModeError, SafeTrainError
+from safetrain._errors import (
+    FreedGraphError,
+    LostGradientError,
+    ModeError,
+    SafeTrainError,
+    StaleGraphError,
+    UnsupportedError,
+)
 from safetrain._step.checks import stale_error, steps_after, unreachable_error
 from safetrain._step.gradients import separate
 from safetrain._step.graph import INSIDE, Graph, LossGraph
 from safetrain._step.optimizers import RECORDS, parameters_of
-from safetrain._step.updates import Update
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Leaf, Node
 
@@ -37,12 +46,12 @@ def backward(
     run = partial(torch.autograd.backward, graph.loss, seed, retain_graph=retain, inputs=inputs)
     try:
         if graph.checkpoints:
-            with ReentrantBackward(update, graph).around(graph.checkpoints):
+            with ReentrantBackward(graph).around(graph.checkpoints):
                 update.adapters[0].backward(graph.loss, run)
         else:
             update.adapters[0].backward(graph.loss, run)
     except RuntimeError as error:
-        if (ours := _translate(update.name, error)) is None:
+        if (ours := _translate(graph, error)) is None:
             raise
         raise ours from error
 
@@ -59,61 +68,147 @@ def backward(
 
 def _check_delivery(graph: LossGraph, gradients: Mapping[int, Tensor]) -> None:
     if not gradients and not graph.reached:
-        raise unreachable_error(graph)
+        raise unreachable_error(graph.update, graph.leaves)
     # Some may rightly get none: a penalty on D's gradient is joined to biases that it doesn't depend on.
     missing = [graph.update.parameters[key] for key in graph.reached if key not in gradients]
     lost = [parameter for parameter in missing if not gradients or nodes.steps_in_backward(parameter)]
     if lost:
         raise LostGradientError(
-            f"{graph.update.name!r}: the loss depends on {len(lost)} of its parameters that the backward pass "
-            f"left without a gradient; the first has shape {tuple(lost[0].shape)}. A hook took it, or a "
-            "custom autograd Function returned None for it. Remove hooks that step or clear gradients in "
-            "backward, and use checkpoint(..., use_reentrant=False) in place of a hand-written checkpoint."
+            f"{graph.label(graph.reached[id(p)] for p in lost)}: the loss depends on {len(lost)} of its parameters "
+            f"that the backward pass left without a gradient; the first has shape {tuple(lost[0].shape)}. A hook took "
+            "it, or a custom autograd Function returned None for it. Remove hooks that step or clear gradients "
+            "in backward, and use checkpoint(..., use_reentrant=False) in place of a hand-written checkpoint."
         )
 
 
-def _translate(name: str, error: RuntimeError) -> SafeTrainError | None:
+_OVERWRITTEN = "modified by an inplace operation"
+_TENSOR = re.compile(r"\[[^\[\]]*\[([\d, ]*)\]\](?:, which is output \d+ of (\w+),)? is at version (\d+)")
+_NO_DERIVATIVE = re.compile(
+    r"derivative for '?([\w:]+)'? is not implemented|(aot_autograd) does not.* double backward"
+)
+_VIEWS = ("AsStrided", "T", "Transpose", "Permute", "View", "Expand", "Select", "Slice", "AccumulateGrad")
+
+# By a word in the name of the operation that has no derivative.
+_SECOND_DERIVATIVES = {
+    "attention": "Run the penalty's forward pass inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`.",
+    "grid_sampler": "Take the penalty's gradient with respect to grid_sample's output, so that it doesn't pass through "
+    "that layer: `x = augment(real).detach().requires_grad_()`. Or write the sampling with torch.gather.",
+    "cudnn_rnn": "Run the penalty's forward pass inside `with torch.backends.cudnn.flags(enabled=False):`.",
+    "mkldnn": "Run the penalty's forward pass inside `with torch.backends.mkldnn.flags(enabled=False):`.",
+    "aot_autograd": "Run the penalty's forward pass inside `with torch.compiler.set_stance('force_eager'):`.",
+    "cdist": "Write the distances as `(a[..., None, :] - b[..., None, :, :]).norm(dim=-1)`.",
+}
+
+
+def _translate(graph: LossGraph, error: RuntimeError) -> SafeTrainError | None:
     """Our error for one of torch's that says little about its cause."""
     message = "" if isinstance(error, SafeTrainError) else str(error)
     if nodes.FREED in message:
-        return FreedGraphError(
-            f"{name!r}: an earlier backward pass freed a part of the graph that this loss needs. Give all the "
-            "losses that share a forward pass to one gan_step call, as tensors; or run that part again for this "
-            "loss; or detach() what is carried over from an earlier step."
+        cure = (
+            "Each callable term is freed before the next, so compute what two of them share before the call, or put "
+            "both in one term"
+            if len(graph.update.passes) > 1
+            else "Give all the losses that share a forward pass to one gan_step call, as tensors"
         )
-    if "modified by an inplace operation" in message:
-        return stale_error(name, None)
+        return FreedGraphError(
+            f"{graph.label(_refusing(graph, nodes.FREED))}: an earlier backward pass freed a part of the graph that "
+            f"this loss needs. {cure}; or run that part again for this loss; or detach() what is carried over from an "
+            "earlier step."
+        )
+    if _OVERWRITTEN in message:
+        return _overwritten(graph, message)
     if "can only be called in training mode" in message:
+        rnns = (node for node in graph.operations if "Rnn" in type(node).__name__)
         return ModeError(
-            f"{name!r}: an RNN ran in eval mode with gradients on, and cuDNN can't differentiate that, whatever "
-            "the mode is now. Run the forward pass inside `with safetrain.mode_guard(model):`, which keeps eval "
-            "mode's numbers and makes it differentiable."
+            f"{graph.label(rnns)}: an RNN ran in eval mode with gradients on, and cuDNN can't differentiate that, "
+            "whatever the mode is now. Run the forward pass inside `with safetrain.mode_guard(model):`, which keeps "
+            "eval mode's numbers and makes it differentiable."
+        )
+    if (found := _NO_DERIVATIVE.search(message)) and (found[2] or "backward" in found[1]):
+        operation = found[1] or found[2]
+        cures = (cure for word, cure in _SECOND_DERIVATIVES.items() if word in operation)
+        kinds = {node: type(node).__name__ for node in graph.operations}
+        second = (
+            node for node, kind in kinds.items() if kind == "NotImplemented" or "BackwardBackward" in kind
+        )
+        return UnsupportedError(
+            f"{graph.label(second)}: this loss differentiates a gradient, as a gradient penalty does, and a layer on "
+            f"its way has no second derivative ({found[0]}). "
+            + next(
+                cures, "Where the penalty passes, replace that layer, or write it with simpler operations."
+            )
         )
     return None
+
+
+def _refusing(graph: LossGraph, text: str) -> list[Node]:
+    """The oldest node that raises this error. The failed pass has itself freed some of the younger ones."""
+    refusing = (node for node in graph.needed() if nodes.refuses(node, text)) if graph.terms else ()
+    return sorted(refusing, key=nodes.age)[:1]
+
+
+def _overwritten(graph: LossGraph, message: str) -> StaleGraphError:
+    """torch has one message for a stepped weight and an overwritten activation, but their cures differ."""
+    at_fault, found = _refusing(graph, _OVERWRITTEN), _TENSOR.search(message)
+    if found is None:
+        return stale_error(graph, at_fault, "a weight or activation was changed in place")
+    shape = tuple(map(int, re.findall(r"\d+", found[1])))
+    maker = (found[2] or "").partition("Backward")[0].rstrip(string.digits)
+    known = (p for optimizer in list(RECORDS) for p in parameters_of(optimizer).values())
+    leaves = (leaf for leaf in map(nodes.variable, graph.leaves.values()) if isinstance(leaf, nn.Parameter))
+    is_weight = (not maker or maker in _VIEWS) and any(
+        (p.numel(), p._version) == (math.prod(shape), int(found[3])) for p in (*known, *leaves)
+    )
+    if is_weight:
+        return stale_error(
+            graph,
+            at_fault,
+            f"a weight of shape {shape} was changed in place, by an optimizer's step or a clamp_(),",
+        )
+    if maker:
+        what = "an activation" if maker in _VIEWS else f"an activation (the output of {maker})"
+        cure = "Write that operation out of place: inplace=False for ReLU and its like, and `x = x + y` for `x += y`."
+    else:
+        what = "an input, buffer or frozen weight"
+        cure = (
+            "Use inplace=False on a first layer, change a .clone() of it, or make the change after gan_step."
+        )
+    return StaleGraphError(
+        f"{graph.label(at_fault)}: {what} of shape {shape} was changed in place after a layer had saved it for "
+        f"backward, so the gradient would be wrong. {cure} torch.autograd.detect_anomaly() shows the layer that "
+        "saved it."
+    )
 
 
 class RetainedNodes:
     """What one call's backward passes ran through and haven't freed."""
 
-    __slots__ = ("_kept", "_unfreed")
+    __slots__ = ("_kept", "_shared", "_unfreed")
 
     def __init__(self) -> None:
         self._unfreed: set[Node] = set()
         self._kept: set[Node] = set()
+        self._shared: set[Node] = set()
+
+    def share(self, graphs: Sequence[LossGraph], start: int | None) -> None:
+        """Keep what was there before a callable term began, at age `start`, since the next may use it too.
+
+        That is G's graph, if two terms use one `fake`. The last term gives None.
+        """
+        if start is None:
+            self._shared = set()
+        else:
+            self._shared = self._shared.union(*(graph.older_than(start) for graph in graphs))
 
     def _keep(self, graphs: Sequence[LossGraph], later: Collection[int]) -> set[Node]:
         """The nodes, of this phase and earlier ones, that a later phase's loss may still run through."""
         self._kept = self._kept | _for_later_phases(graphs, later) if later else set()
-        return self._kept
+        return self._kept | self._shared if self._shared else self._kept
 
     def differentiate(
-        self,
-        graphs: Sequence[LossGraph],
-        seeds: dict[LossGraph, Tensor | None],
-        so_far: Callable[[LossGraph], dict[int, Tensor]],
-        later: Collection[int],
+        self, graphs: Sequence[LossGraph], run: Callable[..., dict[int, Tensor]], later: Collection[int]
     ) -> Iterator[tuple[LossGraph, dict[int, Tensor]]]:
-        """Each loss's gradients. `later` has the ids of the parameters that only later phases step."""
+        """Each loss's gradients, from `run`. `later` has the ids of the parameters that only later phases step."""
         kept = self._keep(graphs, later)
         overlapping = len(graphs) > 1 and _overlap(graphs)
         if overlapping:
@@ -124,11 +219,11 @@ class RetainedNodes:
             again = wanted & graph.needed() if wanted else wanted
             # A reentrant checkpoint has to run to show whether it was needed.
             if not graph.checkpoints and not any(map(nodes.holds_state, again)):
-                yield graph, backward(graph, seeds[graph], so_far(graph), retain=False)
+                yield graph, run(graph, retain=False)
                 continue
             try:
                 with nodes.retainable(graph.needed().intersection(graph.custom), again):
-                    gradients = backward(graph, seeds[graph], so_far(graph), retain=True)
+                    gradients = run(graph, retain=True)
             finally:
                 self._unfreed |= graph.needed()
             self.release(but=wanted)
@@ -177,8 +272,8 @@ class ReentrantBackward:
     those that aren't the update's, and checks for stale weights once the checkpoint shows what it holds.
     """
 
-    def __init__(self, update: Update, graph: Graph) -> None:
-        self._update = update
+    def __init__(self, graph: LossGraph) -> None:
+        self._graph, self._update = graph, graph.update
         # Asked here, since `_run` may be on a device thread, which has stepped nothing.
         self._steps = list(steps_after(graph))
         self._before: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -218,7 +313,7 @@ class ReentrantBackward:
         leaves = {key: node.variable for key, node in inner.leaves.items() if key not in operands}
         for stepped, moved, old in self._steps:
             if outermost in old and not moved.isdisjoint(leaves):
-                raise stale_error(self._update.name, stepped)
+                raise stale_error(self._graph, [outermost], f"the weights of {stepped!r} were stepped")
         self._set_aside({key: leaf for key, leaf in leaves.items() if isinstance(leaf, nn.Parameter)})
         self._inside.setdefault(outermost, set()).update(leaves)
         for nested in inner.custom:

@@ -3,66 +3,56 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence, Set
-
-from torch import Tensor
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from safetrain._errors import (
     ChainedGeneratorWarning,
-    DeadTermWarning,
     LeftoverGradientWarning,
     LossError,
     LostGradientError,
     SharedParameterWarning,
     StaleGraphError,
+    UnsupportedError,
 )
-from safetrain._step.graph import Graph, LossGraph, describe_term, parameters_in, terms_of
-from safetrain._step.optimizers import RECORDS, OptimizerAdapter, OptimizerRecord, parameters_of, steps_since
+from safetrain._step.graph import Graph, LossGraph, is_glue, parameters_in
+from safetrain._step.nonfinite import last_nodes
+from safetrain._step.optimizers import (
+    RECORDS,
+    OptimizerAdapter,
+    OptimizerRecord,
+    parameters_of,
+    remember,
+    steps_since,
+)
+from safetrain._step.terms import Addend, addends_of
+from safetrain._step.updates import Update
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Node
 
 
-def check_loss(name: str, loss: object) -> Tensor:
-    if not isinstance(loss, Tensor):
-        raise LossError(
-            f"{name!r}: the loss is a {type(loss).__name__}, not a tensor. Pass it without .item(), or pass None "
-            "to leave this update out."
-        )
-    if loss.numel() != 1:
-        raise LossError(f"{name!r}: the loss has shape {tuple(loss.shape)}, not a scalar's. Add .mean().")
-    if not loss.requires_grad:
-        raise LossError(
-            f"{name!r}: the loss has no graph. It was detached, rebuilt with torch.tensor(), or computed under "
-            "no_grad or from frozen parameters alone. Pass None to leave this update out."
-        )
-    if loss.is_complex():
-        raise LossError(
-            f"{name!r}: the loss is complex, so there is nothing to minimise. Use .abs() or .real."
-        )
-    return loss
-
-
 def check_graph(graph: LossGraph) -> None:
     """Raise if backward would give the update no gradient, or a wrong one."""
-    if not graph.reached and not graph.own_checkpoints():
-        raise unreachable_error(graph)
-    own = graph.update.parameters
+    update, own = graph.update, graph.update.parameters
+    # One of several passes may train nothing. That is a dead term, unless they all do.
+    if not graph.reached and len(update.passes) == 1 and not graph.own_checkpoints():
+        raise unreachable_error(update, graph.leaves)
     for key in graph.reached:
         if not own[key].requires_grad:
             raise LostGradientError(
-                f"{graph.update.name!r}: a parameter of shape {tuple(own[key].shape)} was frozen after the forward "
-                "pass, so it would get no gradient from this loss. gan_step needs no freezing: remove that "
-                "requires_grad_(False). To leave a layer out of training, freeze it before the forward pass."
+                f"{graph.label([graph.reached[key]])}: a parameter of shape {tuple(own[key].shape)} was frozen after "
+                "the forward pass, so it would get no gradient from this loss. gan_step needs no freezing: remove "
+                "that requires_grad_(False). To leave a layer out of training, freeze it before the forward pass."
             )
-    check_fresh(graph.update.name, graph, graph.needed)
+    check_fresh(graph)
 
 
-def unreachable_error(graph: LossGraph) -> LossError:
-    update = graph.update
+def unreachable_error(update: Update, leaves: Collection[int]) -> LossError:
     others = [
         repr(record.name)
         for optimizer, record in RECORDS.items()
-        if not graph.leaves.keys().isdisjoint(parameters_of(optimizer))
+        if not parameters_of(optimizer).keys().isdisjoint(leaves)
     ]
     if not any(parameter.requires_grad for parameter in update.parameters.values()):
         cause = "They are all frozen: call requires_grad_(True) on the network before its forward pass."
@@ -75,21 +65,15 @@ def unreachable_error(graph: LossGraph) -> LossError:
     return LossError(f"{update.name!r}: the loss reaches none of its optimizers' parameters. {cause}")
 
 
-def stale_error(name: str, stepped: str | None) -> StaleGraphError:
-    what = (
-        f"the weights of {stepped!r} were stepped"
-        if stepped
-        else "a weight or activation was changed in place (by an optimizer's step, or by an operation such as += "
-        "or ReLU(inplace=True))"
-    )
+def stale_error(graph: LossGraph, at_fault: Iterable[Node], what: str) -> StaleGraphError:
     return StaleGraphError(
-        f"{name!r}: {what} after the forward pass that this loss comes from, so its gradient would be wrong. "
-        "Give all the losses to one gan_step call, which differentiates them before it steps, or run the forward "
-        f"pass after the step: {name}=(lambda: ..., opt)."
+        f"{graph.label(at_fault)}: {what} after the forward pass that this loss comes from, so its gradient would be "
+        "wrong. Give all the losses to one gan_step call, which differentiates them before it steps, or run the "
+        f"forward pass after the step: {graph.update.name}=(lambda: ..., opt)."
     )
 
 
-def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> None:
+def check_fresh(graph: LossGraph) -> None:
     """Raise if a node that the backward pass needs used a weight that has stepped since.
 
     torch's version check sees only weights that a node saved as they are. It misses those that autocast copied, and
@@ -97,15 +81,16 @@ def check_fresh(name: str, graph: Graph, needed: Callable[[], set[Node]]) -> Non
     with the number at which each optimizer last stepped.
     """
     for stepped, moved, old in steps_after(graph):
-        weights = set(graph.leaves_of(moved))
+        weights, users = set(graph.leaves_of(moved)), old
         if not weights:
-            stale = _reruns_frozen_weights(graph, old, moved, needed)
+            stale = _reruns_frozen_weights(graph, old, moved, graph.needed)
         elif weights.isdisjoint([child for node in old for child, _ in graph.edges[node]]):
             continue
         else:
-            stale = _needs_a_user(graph.layers(moved) & old, moved, needed())
+            users = graph.layers(moved) & old
+            stale = _needs_a_user(users, moved, graph.needed())
         if stale:
-            raise stale_error(name, stepped)
+            raise stale_error(graph, users, f"the weights of {stepped!r} were stepped")
 
 
 def steps_after(graph: Graph) -> Iterator[tuple[str, frozenset[int], set[Node]]]:
@@ -164,10 +149,6 @@ def _reruns_frozen_weights(
     return any(keys and keys <= moved for keys in parameters_in(kept.values()))
 
 
-# A loop has a few shapes of graph. One whose length follows the data has endless ones, and mustn't leak memory.
-_SHAPES_REMEMBERED = 256
-
-
 def discard_gradients(adapters: Sequence[OptimizerAdapter]) -> None:
     """Set every `.grad` to None, with a warning if it can only have come from a stray backward pass."""
     for adapter in adapters:
@@ -186,23 +167,54 @@ def discard_gradients(adapters: Sequence[OptimizerAdapter]) -> None:
             )
 
 
-def warn_about(graphs: Sequence[LossGraph], later: Set[int]) -> None:
-    """Look for the other warnings, unless these updates have had graphs of these shapes before.
+class Summary(NamedTuple):
+    """What is worked out once for each shape of graph. It holds no node, only places in `graph.operations`."""
+
+    kind: int
+    """The same for graphs with the same terms and sorts of operation, in any process. See health.py."""
+    cast: int | None
+    """A cast to 16 bits, which shows whether autocast is using float16."""
+    probes: tuple[tuple[str, int], ...]
+    addends: tuple[Addend, ...]
+
+
+def examine(graphs: Sequence[LossGraph], later: Set[int]) -> list[Summary]:
+    """Summarise these graphs and look for the warnings, unless these updates have had these shapes before.
 
     `later` has the ids of the parameters that only the call's later phases step.
     """
     shape = 0
     for graph in graphs:
-        shape = hash((shape, graph.update.name, *graph.update.parameters, *graph.leaves, graph.shape))
-    record = graphs[0].update.adapters[0].record
-    if shape in record.shapes:
-        return
-    _shared_parameters(graphs)
-    _dead_terms(graphs)
-    if _chained_generators(graphs, later):
-        if len(record.shapes) >= _SHAPES_REMEMBERED:
-            record.shapes.clear()
-        record.shapes.add(shape)
+        update = graph.update
+        terms = [(term, value.requires_grad) for term, value in graph.terms.items()] if graph.terms else ()
+        shape = hash(
+            (shape, update.name, len(update.passes), *terms, *update.parameters, *graph.leaves, graph.shape)
+        )
+    shapes = graphs[0].update.adapters[0].record.shapes
+    summaries: list[Summary]
+    summaries, is_settled = shapes.get(shape, ([], False))
+    if not is_settled:
+        summaries = summaries or [_summarise(graph, graphs) for graph in graphs]
+        _shared_parameters(graphs)
+        remember(shapes, shape, (summaries, _chained_generators(graphs, later)))
+    return summaries
+
+
+def _summarise(graph: LossGraph, phase: Sequence[LossGraph]) -> Summary:
+    kinds = [type(node).__name__ for node in graph.operations]
+    if "Error" in kinds:
+        # torch joins this node to no parameter, so a backward pass with `inputs=` would pass it by in silence.
+        stops = [node for node in graph.operations if type(node).__name__ == "Error"]
+        raise UnsupportedError(
+            f"{graph.label(stops)}: this loss differentiates a gradient, and a custom Function on its way is marked "
+            "@once_differentiable, so a part of the result would be missing. Remove that decorator and write its "
+            "backward with torch's operations, or use plain layers where the gradient penalty passes."
+        )
+    casts = (place for place, kind in enumerate(kinds) if kind == "ToCopyBackward0")
+    cast = next((place for place in casts if nodes.dtype_of(graph.operations[place]).itemsize == 2), None)
+    sorts = sorted(kind for kind in set(kinds) if not is_glue(kind))
+    kind = zlib.crc32(ascii((graph.update.name, sorted(graph.terms), sorts, len(graph.leaves))).encode())
+    return Summary(kind, cast, last_nodes(graph), addends_of(graph, phase))
 
 
 def _shared_parameters(graphs: Sequence[LossGraph]) -> None:
@@ -217,26 +229,6 @@ def _shared_parameters(graphs: Sequence[LossGraph]) -> None:
                 f"first has shape {tuple(shared[0].shape)}. Give each parameter to one optimizer, and list that "
                 "optimizer in every update that should train it: name=(loss, [opt_a, opt_b]).",
             )
-
-
-def _dead_terms(graphs: Sequence[LossGraph]) -> None:
-    terms = {graph: terms_of(graph) for graph in graphs}
-    live = {graph: graph.needed().intersection(terms[graph]) for graph in graphs}
-    for graph in graphs:
-        update = graph.update
-        # In a zero-sum game, G=(-d_loss, opt_g), a term that is dead for one player trains the other.
-        players = (other for other in graphs if not live[graph].isdisjoint(terms[other]))
-        alive = set().union(*map(live.__getitem__, players))
-        for place, term in enumerate(terms[graph]):
-            if term not in alive:
-                update.adapters[0].record.warn_once(
-                    DeadTermWarning,
-                    (update.name, place, type(term).__name__),
-                    f"{update.name!r}: term {place + 1} of the {len(terms[graph])} in this loss (it ends in "
-                    f"{describe_term(term)}) reaches none of the update's parameters, so it trains nothing. Remove "
-                    "the detach() on its way, or list the optimizer that it is for. If it is only there to be "
-                    "reported, detach() the term itself.",
-                )
 
 
 def _chained_generators(graphs: Sequence[LossGraph], later: Set[int]) -> bool:
@@ -272,9 +264,9 @@ def _chained_generators(graphs: Sequence[LossGraph], later: Set[int]) -> bool:
             update.adapters[0].record.warn_once(
                 ChainedGeneratorWarning,
                 record,
-                f"{update.name!r}: this loss depends on the output of {record.name!r}, whose optimizer it doesn't "
-                f"list, so {record.name!r} learns nothing from it. To train both, list both: "
-                f"{update.name}=(loss, [its optimizer, that of {record.name}]). If not, detach() that output.",
+                f"{graph.label(graph.leaves_of(owners[record]))}: this loss depends on the output of {record.name!r}, "
+                f"whose optimizer it doesn't list, so {record.name!r} learns nothing from it. To train both, list "
+                f"both: {update.name}=(loss, [its optimizer, that of {record.name}]). If not, detach() that output.",
             )
     return settled
 

@@ -21,7 +21,8 @@ has stepped already is passed by. `piece.py` is all that this package knows of t
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Never, TypeVar
 
@@ -30,25 +31,37 @@ from torch import Tensor
 
 from safetrain._errors import UnsupportedError
 from safetrain._explain.notes import annotate
-from safetrain._step import gradients, ranks
+from safetrain._step import gradients, nonfinite, ranks
 from safetrain._step.apply import Phase
-from safetrain._step.backward import RetainedNodes
-from safetrain._step.checks import check_graph, check_loss, discard_gradients, warn_about
+from safetrain._step.backward import RetainedNodes, backward
+from safetrain._step.checks import Summary, check_graph, discard_gradients, examine, unreachable_error
 from safetrain._step.gradients import GradientSum
-from safetrain._step.graph import LossGraph
+from safetrain._step.graph import Graph, LossGraph
 from safetrain._step.optimizers import OptimizerAdapter
 from safetrain._step.piece import current as current_piece
 from safetrain._step.ranks import PhaseSync
-from safetrain._step.report import StepReport, extend
+from safetrain._step.report import StepReport, add_losses, extend, weighted
 from safetrain._step.scaling import scaling_for
-from safetrain._step.updates import NonFinite, StepOptions, Update, UpdateArgument, read_options, read_updates
-from safetrain._torch import parallel
+from safetrain._step.terms import Addend, graph_of, warn_of_dead_terms
+from safetrain._step.updates import (
+    ClipNorm,
+    NonFinite,
+    StepOptions,
+    Turn,
+    Update,
+    UpdateArgument,
+    read_options,
+    read_updates,
+)
+from safetrain._torch import nodes, parallel
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
 
 F = TypeVar("F")
 _uncompiled: Callable[[F], F] = torch.compiler.disable  # which has no types of its own
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
+_NOTHING = contextlib.nullcontext()
 
 
 @_uncompiled
@@ -57,7 +70,7 @@ def gan_step(
     /,
     *misplaced: Never,
     accumulate: int = 1,
-    clip_norm: float | Mapping[str, float | None] | None = None,
+    clip_norm: ClipNorm = None,
     scaler: GradScaler | None = None,
     nonfinite: NonFinite = "skip",
     **named: UpdateArgument,
@@ -134,107 +147,147 @@ class _Step:
         self.group = ranks.group_for(_parameters(adapters)) if self.distributed else None
 
     def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
+        """One phase. `rest` are those after it."""
         piece = self.piece
         applied = None if piece is None else piece.begin(self.group, [update.name for update in updates])
-        graphs = self._graphs(updates)
-        later: set[int] = set()
-        for (waiting,) in rest:
-            later.update(waiting.parameters)
-        for graph in graphs if later else ():
-            later.difference_update(graph.update.parameters)
+        sums = GradientSum() if piece is None else piece.tally
+        given = (
+            sums.report if piece is None else StepReport()
+        )  # this piece's losses, not weighted by its share
+        addends: list[Addend] = []
+        leaves: set[int] = set()
+        device = "cpu"
+
+        passes = len(updates[0].passes)
+        for index in range(passes):
+            is_last, start = index == passes - 1, nodes.now()
+            graphs = self._graphs(updates, index)
+            later = _stepped_later(graphs, rest)
+            if passes > 1:
+                self.retained.share(graphs, None if is_last else start)
+            if applied is None:
+                for graph in graphs:
+                    check_graph(graph)
+                for update in updates:
+                    discard_gradients(update.adapters)
+                summaries = examine(graphs, later) if graphs else []
+                for graph, summary in zip(graphs, summaries, strict=True):
+                    device = graph.loss.device.type
+                    if passes > 1:
+                        addends += summary.addends
+                        leaves.update(graph.leaves)
+                    elif summary.addends:
+                        warn_of_dead_terms(graph.update, summary.addends)
+            if piece is not None:
+                piece.weigh(_by_term(graphs))
+            if applied is None:
+                with _without_autocast(device):
+                    self._differentiate(graphs, summaries, later, sums, given, is_last=is_last)
+            else:
+                self.retained.free_without_backward(graphs, later)
+            graphs = graph = None  # type: ignore[assignment]  # or the next term would run beside this one's graph
+            if piece is not None and not is_last:
+                piece.next_term()
+
         if piece is not None and applied is not None:
-            piece.weigh((graph.update.name, graph) for graph in graphs)
-            self.retained.free_without_backward(graphs, later)
             extend(self.report, applied)
             piece.end(applied)
             return
+        if passes > 1 and given.losses:
+            if not any(addend.is_live for addend in addends):
+                raise unreachable_error(updates[0], leaves)
+            warn_of_dead_terms(updates[0], addends)
 
-        for graph in graphs:
-            check_graph(graph)
-        for update in updates:
-            discard_gradients(update.adapters)
-        if graphs:
-            warn_about(graphs, later)
-        if piece is not None:
-            piece.weigh((graph.update.name, graph) for graph in graphs)
-        with _without_autocast(graphs):
-            sums = GradientSum() if piece is None else piece.tally
-            if self.group is not None:
-                self.group.before_backward([graph.update.name for graph in graphs])
-            with self._in_user_code():
-                losses = self._differentiate(graphs, later, sums)
-            del graphs
-            phase = Phase(updates, sums, self.options)
-            try:
+        phase = Phase(updates, sums, self.options)
+        try:
+            with _without_autocast(device):
                 if piece is None or piece.last:
                     phase.finish(self.scaling, self._sync(updates, rest), piece)
                 else:
                     phase.measure()
-            finally:
-                self.stepping = phase.stepping
-                # The phase's own report has the whole batch's losses, and the call's has this piece's.
-                extend(self.report, phase.report if piece is None else replace(phase.report, losses=losses))
+        finally:
+            self.stepping = phase.stepping
+            # The phase's own report has the whole batch's losses, and the call's has this piece's.
+            report = phase.report
+            extend(
+                self.report,
+                report if piece is None else replace(report, losses=given.losses, terms=given.terms),
+            )
         if piece is not None:
-            piece.end(phase.report, phase.moved, nonfinite=phase.nonfinite)
+            piece.end(phase.report, phase.moved)
+
+    def _graphs(self, updates: list[Update], index: int) -> list[LossGraph]:
+        """The graph of each update's loss, for one backward pass. A callable runs now."""
+        losses = [update.passes[index] for update in updates]
+        if callable(losses[0]) and self.group is None:
+            losses = [losses[0]()]
+        elif self.group is not None:
+            if callable(losses[0]):
+                with self.group.in_user_code(), parallel.local_forward():
+                    losses = [losses[0]()]
+            # FSDP's ranks meet before backward, and DDP's after it.
+            self.group.next = ranks.Next.NOTHING if self.group.shards else ranks.Next.USER_CODE
+        aliases = ranks.sharded_aliases() if self.distributed else None
+        found = (graph_of(update, loss, aliases) for update, loss in zip(updates, losses, strict=True))
+        return [graph for graph in found if graph is not None]
+
+    def _differentiate(
+        self,
+        graphs: list[LossGraph],
+        summaries: list[Summary],
+        later: set[int],
+        sums: GradientSum,
+        given: StepReport,
+        *,
+        is_last: bool,
+    ) -> None:
+        """Run the backward passes, and add their gradients and losses to `sums`."""
+        group, piece, scaling = self.group, self.piece, self.scaling
+        if group is not None:
+            group.before_backward([graph.update.name for graph in graphs])
+        share = 1.0 if piece is None else piece.share
+        is_probed = self.options.nonfinite != "ignore"
+        waits = self.options.accumulate > 1 or not is_last or not (piece is None or piece.last)
+
+        def run(graph: LossGraph, *, retain: bool) -> gradients.Gradients:
+            # Backward adds in place to what earlier terms and pieces gave, so there is one set of gradients.
+            held = sums.take(graph.update) if piece is not None or len(graph.update.passes) > 1 else {}
+            if held and scaling is not None:
+                gradients.scale(held, scaling.scale(graph.loss.device))
+            places = summaries[graphs.index(graph)].probes if is_probed else ()
+            hooks = nonfinite.probe_terms(graph, places, sums.turns[graph.update.name]) if places else ()
+            try:
+                return backward(graph, self._seed(graph.loss, share), held, retain=retain)
+            finally:
+                for hook in hooks:
+                    hook.remove()
+
+        with _NOTHING if group is None else group.in_user_code():
+            for graph, summary in zip(graphs, summaries, strict=True):
+                _note_loss(graph, summary, sums, given, share, is_probed=is_probed)
+            live = [graph for graph in graphs if graph.reached or graph.own_checkpoints()]
+            for done, (graph, found) in enumerate(self.retained.differentiate(live, run, later), 1):
+                update = graph.update
+                # A CUDA graph, which comes as a Python Function, writes its gradients to the same memory every time.
+                if graph.custom and (waits or done < len(live)):
+                    gradients.copy(found)
+                if scaling is not None:
+                    _unscale(update.name, found, scaling.scale(graph.loss.device))
+                if is_probed and len(update.passes) > 1:
+                    nonfinite.probe_sum(graph, found, sums.turns[update.name])
+                sums.add(update, found)
+        if group is not None and not is_last:
+            group.next = ranks.Next.USER_CODE
 
     def _sync(self, updates: list[Update], rest: Sequence[list[Update]]) -> PhaseSync | None:
         if self.group is None:
             return None
         # DDP broadcasts buffers as a forward pass starts. For the passes inside callables, it is done here instead.
         buffers_of = []
-        if rest or callable(updates[0].loss):
-            now = {key for update in updates if update.loss is not None for key in update.parameters}
+        if rest or callable(updates[0].passes[0]):
+            now = {key for update in updates if update.passes[0] is not None for key in update.parameters}
             buffers_of = self.group.done_with(now, {key for (later,) in rest for key in later.parameters})
         return PhaseSync(self.group, buffers_of, is_last=not rest and self.piece is None)
-
-    def _in_user_code(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.group is None else self.group.in_user_code()
-
-    def _loss(self, update: Update) -> object:
-        if not callable(update.loss):
-            return update.loss
-        if self.group is None:
-            return update.loss()
-        with self.group.in_user_code(), parallel.local_forward():
-            return update.loss()
-
-    def _graphs(self, updates: list[Update]) -> list[LossGraph]:
-        losses = list(map(self._loss, updates))
-        if self.group is not None:  # FSDP's ranks meet before backward, and DDP's after it
-            self.group.next = ranks.Next.NOTHING if self.group.shards else ranks.Next.USER_CODE
-        aliases = ranks.sharded_aliases() if self.distributed else None
-        return [
-            LossGraph(update, check_loss(update.name, loss), aliases)
-            for update, loss in zip(updates, losses, strict=True)
-            if loss is not None
-        ]
-
-    def _differentiate(
-        self, graphs: list[LossGraph], later: set[int], sums: GradientSum
-    ) -> dict[str, Tensor]:
-        """Add the losses' gradients to `sums`, and return the losses as they were given."""
-        share = 1.0 if self.piece is None else self.piece.share
-        losses, seeds = {}, {}
-        for graph in graphs:
-            losses[graph.update.name], seeds[graph] = graph.value(), self._seed(graph.loss, share)
-        waits = self.options.accumulate > 1 or not (self.piece is None or self.piece.last)
-
-        def so_far(graph: LossGraph) -> gradients.Gradients:
-            """What earlier pieces gave. Backward adds to it in place, so a split holds one set of gradients."""
-            held = {} if self.piece is None else sums.take(graph.update)
-            if held and self.scaling is not None:
-                gradients.scale(held, self.scaling.scale(graph.loss.device))
-            return held
-
-        for done, (graph, found) in enumerate(self.retained.differentiate(graphs, seeds, so_far, later), 1):
-            update = graph.update
-            # A CUDA graph, which comes as a Python Function, writes its gradients to the same memory every time.
-            if graph.custom and (waits or done < len(graphs)):
-                gradients.copy(found)
-            if self.scaling is not None:
-                _unscale(update.name, found, self.scaling.scale(graph.loss.device))
-            sums.add(update, losses[update.name] if share == 1 else losses[update.name] * share, found)
-        return losses
 
     def _seed(self, loss: Tensor, share: float) -> Tensor | None:
         if self.scaling is not None:
@@ -277,12 +330,63 @@ def _parameters(adapters: list[OptimizerAdapter]) -> dict[int, Tensor]:
     return {key: parameter for adapter in adapters for key, parameter in adapter.parameters.items()}
 
 
-def _without_autocast(graphs: list[LossGraph]) -> contextlib.AbstractContextManager[Any]:
+def _stepped_later(graphs: list[LossGraph], rest: Sequence[list[Update]]) -> set[int]:
+    """The ids of the parameters that only the later phases step."""
+    later: set[int] = set()
+    for (waiting,) in rest:
+        later.update(waiting.parameters)
+    for graph in graphs if later else ():
+        later.difference_update(graph.update.parameters)
+    return later
+
+
+def _by_term(graphs: list[LossGraph]) -> Iterator[tuple[str, Graph]]:
+    """For oom_guard, whose warnings then name the term."""
+    for graph in graphs:
+        if not graph.terms:
+            yield graph.update.name, graph
+        for term, value in graph.terms.items():
+            if value.requires_grad:
+                yield f"{graph.update.name}/{term}", Graph([value])
+
+
+def _note_loss(
+    graph: LossGraph, summary: Summary, sums: GradientSum, given: StepReport, share: float, *, is_probed: bool
+) -> None:
+    """Keep what the report and the warnings need of this loss, before backward frees its graph."""
+    name = graph.update.name
+    turn = sums.turns.get(name) or sums.turns.setdefault(name, Turn())
+    turn.kinds.add(summary.kind)
+    if given is sums.report and not graph.terms:
+        given.losses[name] = _value(graph.loss)
+    else:
+        terms = {term: _value(value) for term, value in graph.terms.items()}
+        loss = StepReport({name: _value(graph.loss)}, terms={name: terms} if terms else {})
+        add_losses(given, loss)
+        if given is not sums.report:
+            add_losses(sums.report, loss if share == 1 else weighted(loss, share))
+        turn.constants += tuple(term for term, value in graph.terms.items() if not value.requires_grad)
+    if summary.cast is None:
+        dtype = next(iter(graph.update.parameters.values()), graph.loss).dtype
+    else:
+        dtype = nodes.dtype_of(graph.operations[summary.cast])
+    if dtype is torch.float16:
+        turn.in_float16 = True
+        if is_probed:
+            nonfinite.probe_forward(graph, turn)
+
+
+def _value(loss: Tensor) -> Tensor:
+    """A copy, since the mean that mse_loss returns sits in the storage of all the errors."""
+    value = loss.detach().clone()
+    return value.reshape(()) if value.dim() else value
+
+
+def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     """A backward pass or an optimizer that runs inside an autocast region would lose precision."""
-    kind = graphs[0].loss.device.type if graphs else "cpu"
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return contextlib.nullcontext()
+    if _has_autocast(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return _NOTHING
 
 
 def _unscale(name: str, found: gradients.Gradients, scale: Tensor) -> None:

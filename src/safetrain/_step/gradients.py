@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from safetrain._step.optimizers import OptimizerRecord
-from safetrain._step.updates import Update
+from safetrain._step.report import StepReport
+from safetrain._step.updates import Turn, Update
 from safetrain._torch import shortcuts
 
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
@@ -121,6 +122,12 @@ def norm(gradients: Gradients) -> Tensor:
     return joint_norm(parts) if parts else torch.zeros(())
 
 
+def largest(gradients: Gradients) -> Tensor:
+    """The largest magnitude among this rank's values."""
+    parts = (local(gradient) for group in _grouped(gradients.values()) for gradient in group)
+    return gather([part.abs().amax().float() for part in parts if part.numel()] or [torch.zeros(())]).amax()
+
+
 def wide_norm(gradients: Gradients) -> Tensor:
     """`norm` for finite values whose squares overflow."""
     shrink = 2.0**-80  # The largest float32, 2**128, then has a square of 2**96, and billions can be summed.
@@ -142,15 +149,16 @@ def gather(scalars: Sequence[Tensor]) -> Tensor:
 class GradientSum:
     """A phase's losses and gradients, added up over its updates and over the pieces of a batch."""
 
-    __slots__ = ("gradients", "losses")
+    __slots__ = ("gradients", "report", "turns")
 
     def __init__(self) -> None:
-        self.losses: dict[str, Tensor] = {}
+        self.report = StepReport({}, {})
+        """The losses and their terms."""
+        self.turns: dict[str, Turn] = {}
         self.gradients: dict[OptimizerRecord, Gradients] = {}
         """Unscaled, for each optimizer that some loss named."""
 
-    def add(self, update: Update, loss: Tensor, found: Gradients) -> None:
-        self.losses[update.name] = self.losses[update.name] + loss if update.name in self.losses else loss
+    def add(self, update: Update, found: Gradients) -> None:
         if len(update.adapters) == 1:
             self._add(update.adapters[0].record, found)
             return

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from safetrain._step.updates import Update
+from safetrain._step.updates import Update, label
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Custom, Leaf, Node
 
@@ -105,6 +105,17 @@ class Graph:
                     todo.append(parent)
         return found
 
+    def below(self, starts: Iterable[Node]) -> set[Node]:
+        """`starts` and all that they were computed from."""
+        todo = list(starts)
+        found = set(todo)
+        for node in todo:
+            for child, _ in self.edges[node]:
+                if child is not None and child not in found:
+                    found.add(child)
+                    todo.append(child)
+        return found
+
     def layers(self, parameters: Collection[int]) -> set[Node]:
         """The nodes that take one of these parameters as an operand, or a normalised one as their weight."""
         weights = self.above(self.leaves_of(parameters), _is_transparent)
@@ -135,22 +146,43 @@ def _is_transparent(node: Node) -> bool:
 class LossGraph(Graph):
     """A loss, its graph, and the part of that graph that leads to the update's parameters."""
 
-    __slots__ = ("_needed", "checkpoints", "loss", "reached", "update")
+    __slots__ = ("_needed", "checkpoints", "loss", "reached", "terms", "update")
 
-    def __init__(self, update: Update, loss: Tensor, aliases: Mapping[int, int] | None) -> None:
+    def __init__(
+        self, update: Update, loss: Tensor, terms: Mapping[str, Tensor], aliases: Mapping[int, int] | None
+    ) -> None:
         self.update = update
         self.loss = loss
-        super().__init__((loss,), aliases)
+        self.terms = terms
+        """The named terms that `loss` is the sum of, if it was given as such."""
+        super().__init__((loss,) if loss.requires_grad else (), aliases)
         own = update.parameters
         self.reached = {key: node for key, node in self.leaves.items() if key in own}
         self.checkpoints = list(filter(nodes.code_kept, self.custom))
         """Reentrant checkpoints, whose parameters only show once they run."""
         self._needed: set[Node] | None = None
 
-    def value(self) -> Tensor:
-        """A copy of the loss. The mean that mse_loss returns sits in the storage of all the errors."""
-        value = self.loss.detach().clone()
-        return value.reshape(()) if value.dim() else value
+    def root_of(self, term: str) -> Node | None:
+        value = self.terms[term]
+        return get_gradient_edge(value).node if value.requires_grad else None
+
+    def terms_above(self, starts: Iterable[Node]) -> list[str]:
+        """The named terms that were computed from any of these nodes."""
+        found = self.above(starts) if self.terms else set()
+        return [term for term in self.terms if self.root_of(term) in found]
+
+    def label(self, at_fault: Iterable[Node] = ()) -> str:
+        """For a message: the update, and the terms that lead to these nodes."""
+        return label(self.update.name, self.terms if len(self.terms) == 1 else self.terms_above(at_fault))
+
+    def older_than(self, start: int) -> set[Node]:
+        """The operations that ran before this thread made the node of age `start`.
+
+        Other threads number their nodes from zero, so one that was computed from a new node counts as new.
+        """
+        since = range(start, nodes.now())
+        old = {node for node in self.operations if nodes.age(node) not in since}
+        return old and old - self.above(node for node in self.operations if node not in old)
 
     def own_checkpoints(self) -> list[Node]:
         """The reentrant checkpoints that may hold some of the update's parameters."""
@@ -170,22 +202,22 @@ _REDUCTIONS = frozenset({"SumBackward0", "MeanBackward0", "SumBackward1", "MeanB
 _RESHAPINGS = ("ToCopy", "Clone", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def terms_of(graph: Graph) -> list[Node]:
+def terms_of(graph: Graph, root: Node | None = None) -> list[Node]:
     """The last node of each term that has a graph. Sums inside a mean over samples aren't split."""
     terms: list[Node] = []
-    todo, seen = list(graph.roots), set()
+    todo, seen = list(graph.roots) if root is None else [root], set()
     while todo:
         node = todo.pop()
         if node not in seen:
             seen.add(node)
-            if parts := _parts(graph, node):
+            if parts := parts_of(graph, node):
                 todo += reversed(parts)
             else:
                 terms.append(node)
     return terms
 
 
-def _parts(graph: Graph, node: Node) -> list[Node]:
+def parts_of(graph: Graph, node: Node) -> list[Node]:
     """What a node adds up or merely passes on. Nothing, if it ends a term."""
     kind, operands = type(node).__name__, _operands(graph, node)
     if kind in _SUMS or _passes_on(graph, node):
@@ -198,6 +230,11 @@ def _parts(graph: Graph, node: Node) -> list[Node]:
     while _passes_on(graph, inner):
         (inner,) = _operands(graph, inner)
     return _operands(graph, inner) if type(inner).__name__ in _JOINS else []
+
+
+def is_glue(kind: str) -> bool:
+    """Whether a node of this kind only adds, scales or reshapes."""
+    return kind in _SUMS or kind in _SCALINGS or kind.startswith(_RESHAPINGS)
 
 
 def _operands(graph: Graph, node: Node) -> list[Node]:

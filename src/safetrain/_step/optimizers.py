@@ -10,20 +10,24 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from safetrain._errors import SafeTrainWarning, UnsupportedError
+from safetrain._errors import SafeTrainWarning, UnsupportedError, UsageError
 from safetrain._torch import lightning, nodes
 from safetrain._warn import warn_once
 
 # These reduce or shard gradients inside their own backward or step.
 _UNSUPPORTED_PACKAGES = ("deepspeed", "horovod", "fairscale", "torch_xla", "colossalai")
 _UNSUPPORTED_STRATEGIES = ("DeepSpeed", "XLA")
+
+# An optimizer that gan_step hasn't seen may be the one that counts, and WGAN's generator steps on every fifth batch.
+_BATCHES_UNCOUNTED = 10
 
 
 class OptimizerAdapter:
@@ -37,15 +41,10 @@ class OptimizerAdapter:
         self.wrapper = wrapper
         self.optimizer = optimizer
         self.parameters = parameters_of(optimizer)
-        record = RECORDS.get(optimizer)
-        if record is None:
-            _check_optimizer(name, optimizer)
-            record = RECORDS[optimizer] = OptimizerRecord(name)
-        record.name = name
-        self.record = record
+        self.record = record_for(name, optimizer)
 
-    @property
-    def scaler(self) -> Any:
+    @staticmethod
+    def scaler_of(wrapper: Any) -> Any:
         return None
 
     def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
@@ -97,9 +96,9 @@ class _Lightning(OptimizerAdapter):
         _check_strategy(name, lightning.strategy_of(wrapper))
         super().__init__(name, wrapper, optimizer)
 
-    @property
-    def scaler(self) -> Any:
-        return getattr(lightning.strategy_of(self.wrapper).precision_plugin, "scaler", None)
+    @staticmethod
+    def scaler_of(wrapper: Any) -> Any:
+        return getattr(lightning.strategy_of(wrapper).precision_plugin, "scaler", None)
 
     def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
         lightning.call_trainer_hook(self.wrapper, "on_before_backward", loss)
@@ -115,6 +114,26 @@ class _Lightning(OptimizerAdapter):
         lightning.call_trainer_hook(self.wrapper, "on_before_zero_grad", self.optimizer)
 
 
+class _RawLightning(_Lightning):
+    """One of `trainer.optimizers`, given without the wrapper that `self.optimizers()` returns.
+
+    The wrapper is what moves `global_step`, and if nothing does, no checkpoint is ever written. But people also leave
+    it off one optimizer on purpose, so that a batch counts once. So a raw one counts only where nothing else would.
+    """
+
+    __slots__ = ()
+
+    def step(self) -> None:
+        trainer = lightning.strategy_of(self.wrapper).lightning_module.trainer
+        given = {record and record.given for record in map(RECORDS.get, trainer.optimizers)}
+        is_stuck = trainer.global_step == 0 and trainer.fit_loop.total_batch_idx >= _BATCHES_UNCOUNTED
+        if "wrapped" not in given and (given == {"raw"} or is_stuck):
+            self.record.counts_raw = True
+        with lightning.counted_by_trainer(self.wrapper) if self.record.counts_raw else nullcontext():
+            self.optimizer.step()
+        lightning.call_trainer_hook(self.wrapper, "on_before_zero_grad", self.optimizer)
+
+
 class _Fabric(OptimizerAdapter):
     __slots__ = ()
 
@@ -122,9 +141,9 @@ class _Fabric(OptimizerAdapter):
         _check_strategy(name, lightning.strategy_of(wrapper))
         super().__init__(name, wrapper, optimizer)
 
-    @property
-    def scaler(self) -> Any:
-        return getattr(lightning.strategy_of(self.wrapper).precision, "scaler", None)
+    @staticmethod
+    def scaler_of(wrapper: Any) -> Any:
+        return getattr(lightning.strategy_of(wrapper).precision, "scaler", None)
 
     def backward(self, loss: Tensor, run: Callable[[], None]) -> None:
         with lightning.fabric_backward(self.wrapper):
@@ -148,9 +167,9 @@ class _Accelerate(OptimizerAdapter):
             )
         super().__init__(name, wrapper, optimizer)
 
-    @property
-    def scaler(self) -> Any:
-        return self.wrapper.scaler
+    @staticmethod
+    def scaler_of(wrapper: Any) -> Any:
+        return wrapper.scaler
 
     def step(self) -> None:
         self.optimizer.step()
@@ -181,12 +200,39 @@ def adapter_for(name: str, given: Any, known: dict[int, OptimizerAdapter]) -> Op
     optimizer = given if kind is OptimizerAdapter else given.optimizer
     adapter = known.get(id(optimizer))
     if adapter is None:
+        if kind is OptimizerAdapter and (trainer := lightning.running_trainer()) is not None:
+            for wrapper in lightning.wrapped_optimizers(trainer):
+                if wrapper.optimizer is optimizer:
+                    kind, given, record_for(name, optimizer).given = _RawLightning, wrapper, "raw"
+        elif kind is _Lightning:
+            record_for(name, optimizer).given = "wrapped"
         adapter = known[id(optimizer)] = kind(name, given, optimizer)
     return adapter
 
 
+def unwrap(optimizers: Sequence[Any], scaler: Any) -> tuple[list[Optimizer], Any]:
+    """The optimizers inside these wrappers, and `scaler` or else their framework's."""
+    found = []
+    for given in optimizers or [None]:
+        if (kind := _adapter_class(given.__class__)) is None:
+            raise UsageError(
+                f"StepState takes optimizers, not {type(given).__name__}. Write StepState(opt_g, opt_d)."
+            )
+        found.append(given if kind is OptimizerAdapter else given.optimizer)
+        scaler = kind.scaler_of(given) if scaler is None else scaler
+    return found, scaler
+
+
 # Sets of parameters, for the check of stale graphs. A loop has one for each optimizer, or a few if it skips layers.
 _STEPS_REMEMBERED = 64
+# A loop has a few names and shapes of graph. One whose graph follows the data has endless ones, and mustn't leak.
+_KEYS_REMEMBERED = 256
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+Source: TypeAlias = tuple[str, tuple[str, ...], int]  # an update's name, its terms, and its kind of graph
+Kind: TypeAlias = tuple[str, int]  # an update's name, and the kinds of graph that its gradient came from
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -200,8 +246,25 @@ class OptimizerRecord:
     """The unscaled sum of `count` accumulated gradients, by parameter id."""
     count: int = 0
 
-    skips: int = 0
-    """Non-finite phases since the last step."""
+    turns: tuple[Source, ...] = ()
+    """Whose losses are in that sum."""
+
+    # An update's health is kept by its first optimizer. The values are replaced and never changed in place, since
+    # oom_guard's rehearsal restores shallow copies of these tables.
+    skips: dict[tuple[str, str | None], int] = field(default_factory=dict)
+    """For an update (with None) and each of its terms, the non-finite turns since one was last applied."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """A bit for each of an update's recent turns, set if it was non-finite."""
+    zeros: dict[str, int] = field(default_factory=dict)
+    """How many turns in a row have given an update no gradient."""
+    peaks: dict[Kind, tuple[int, float]] = field(default_factory=dict)
+    """The number of steps, and the recent peak of the norm."""
+    norms: dict[Kind, Tensor] = field(default_factory=dict)
+    """The recent norms, for clip_norm="auto"."""
+
+    given: str | None = None
+    """Under a Lightning Trainer: "wrapped" or "raw"."""
+    counts_raw: bool = False
 
     has_stepped: bool = False
     has_state: bool = False
@@ -211,16 +274,17 @@ class OptimizerRecord:
     """Whether the warnings have seen a loss of this optimizer."""
     passed_through: bool = False
     """Whether another optimizer's loss reaches its parameters through this one's, as through a discriminator."""
-    shapes: set[int] = field(default_factory=set)
+    shapes: dict[int, Any] = field(default_factory=dict)
+    """What checks.py has found out about each shape of graph."""
     warned: set[Hashable] = field(default_factory=set)
 
     def mark_stepped(self, parameters: Sequence[Tensor]) -> None:
         """The optimizer now steps these parameters, on all that it had accumulated."""
-        self.window, self.count, self.skips, self.has_stepped = {}, 0, 0, True
+        self.window, self.count, self.turns, self.has_stepped = {}, 0, (), True
         note_step(self.name, parameters)
 
     def drop_window(self) -> None:
-        self.window, self.count = {}, 0
+        self.window, self.count, self.turns = {}, 0, ()
 
     def warn_once(self, category: type[SafeTrainWarning], cause: Hashable, message: str) -> None:
         warn_once(self.warned, (category, cause), category, message)
@@ -229,13 +293,29 @@ class OptimizerRecord:
 RECORDS: WeakKeyDictionary[Optimizer, OptimizerRecord] = WeakKeyDictionary()
 
 
+def record_for(name: str, optimizer: Optimizer) -> OptimizerRecord:
+    record = RECORDS.get(optimizer)
+    if record is None:
+        _check_optimizer(name, optimizer)
+        record = RECORDS[optimizer] = OptimizerRecord(name)
+    record.name = name
+    return record
+
+
+def remember(table: dict[K, V], key: K, value: V) -> None:
+    """Put this last in one of a record's tables. A full table forgets its first."""
+    if table.pop(key, None) is None and len(table) >= _KEYS_REMEMBERED:
+        del table[next(iter(table))]
+    table[key] = value
+
+
 class _Thread(threading.local):
     """Nodes' ages only compare within a thread."""
 
     def __init__(self) -> None:
-        self.steps: dict[frozenset[int], tuple[int, str, ref[Tensor]]] = {}
-        """For each set of parameters that this thread has stepped, in order: the next node's age, the name, and one
-        of the parameters. Once that is gone, the ids may be another network's."""
+        self.steps: dict[frozenset[int], tuple[int, str, list[ref[Tensor]], list[object]]] = {}
+        """For each set of parameters that this thread has stepped, in order: the next node's age, the name, the
+        parameters, and those of them that are gone, whose ids may now be another network's."""
 
 
 _THREAD = _Thread()
@@ -245,18 +325,25 @@ def note_step(name: str, parameters: Sequence[Tensor]) -> None:
     if not parameters:
         return
     order, moved = _THREAD.steps, frozenset(map(id, parameters))
-    if order.pop(moved, None) is None and len(order) >= _STEPS_REMEMBERED:
+    before = order.pop(moved, None)
+    if before is None and len(order) >= _STEPS_REMEMBERED:
         del order[next(iter(order))]
-    order[moved] = nodes.now(), name, ref(parameters[0])
+    if before is None or before[3]:
+        gone: list[object] = []
+        order[moved] = nodes.now(), name, [ref(parameter, gone.append) for parameter in parameters], gone
+    else:
+        order[moved] = nodes.now(), name, before[2], before[3]
 
 
 def steps_since(age: int) -> list[tuple[str, frozenset[int], int]]:
     """This thread's steps after it made the node of this age: whose, of which parameters, and at what age."""
     found = []
-    for moved, (moved_at, name, one) in reversed(_THREAD.steps.items()):
+    for moved, (moved_at, name, parameters, gone) in reversed(_THREAD.steps.items()):
         if moved_at <= age:
             break
-        if one() is not None:
+        if gone:
+            moved = frozenset(id(parameter) for each in parameters if (parameter := each()) is not None)
+        if moved:
             found.append((name, moved, moved_at))
     return found
 

@@ -35,13 +35,19 @@ class Piece(Protocol):
     def weigh(self, losses: Iterable[tuple[str, Graph]]) -> None:
         """These are the phase's losses, by name."""
 
+    def next_term(self) -> None:
+        """The function's own code runs again, for a callable term of the same phase. Another `weigh` follows."""
+
     def before_step(self, names: Sequence[str], parameters: Sequence[Tensor]) -> None:
         """These updates are about to step these parameters. Nothing has changed yet."""
 
     def commit(self) -> None:
         """Until `end`, a failure can't be undone."""
 
-    def end(self, report: StepReport, moved: Sequence[Tensor] = (), *, nonfinite: bool = False) -> None:
+    def skip(self) -> None:
+        """The phase is non-finite, and won't be applied. What its forward pass did to the buffers is to be undone."""
+
+    def end(self, report: StepReport, moved: Sequence[Tensor] = ()) -> None:
         """The phase is over, and stepped the parameters in `moved`."""
 
 

@@ -101,10 +101,17 @@ class RankGroup:
         if parallel.collectives() != before:
             _communicating.update(self.wrappers)
 
-    def agree(self, subject: str, values: Tensor | None = None, numbers: Sequence[float] = ()) -> list[float]:
+    def agree(
+        self,
+        subject: str,
+        values: Tensor | None = None,
+        numbers: Sequence[float] = (),
+        own: Tensor | None = None,
+    ) -> list[float]:
         """Wait for the other ranks, and raise unless all are well and about to do the same.
 
-        Returns the sums over the ranks of `values`, which may be on the device, and then of `numbers`.
+        Returns the sums over the ranks of `values`, which may be on the device, and then of `numbers`. After those
+        comes `own`, which is only fetched from the device in the same wait.
         """
         count = 0 if values is None else len(values)
         code = zlib.crc32(f"{subject} {count} {len(numbers)}".encode(errors="replace"))
@@ -117,13 +124,17 @@ class RankGroup:
         _unreported.discard(self._process_group)
         with self._naming_lost_ranks():
             dist.all_reduce(first, group=self._process_group)
-            sums = first[: len(message)].tolist()
+            read = first[: len(message)]
+            fetched = (
+                read if own is None else torch.cat([read, own.to(read, non_blocking=not read.is_cpu)])
+            ).tolist()
+            sums, private = fetched[: len(read)], fetched[len(read) :]
             self._check(sums, subject, code)
             for header in others:
                 dist.all_reduce(header, group=self._process_group)
             if others:
                 sums += headers[HEADER_LENGTH : len(message)].tolist()
-        return sums[_PAYLOAD:]
+        return sums[_PAYLOAD:] + private
 
     def _headers(self, message: Sequence[float]) -> Tensor:
         length = math.ceil(len(message) / HEADER_LENGTH) * HEADER_LENGTH
@@ -349,27 +360,40 @@ class PhaseSync:
         self,
         updates: Sequence[Update],
         sums: Mapping[OptimizerAdapter, Gradients],
-        more: Sequence[Tensor],
+        shared: Sequence[Tensor],
+        numbers: Sequence[float],
+        own: Sequence[Tensor],
         commit: Callable[[], None] | None,
     ) -> tuple[dict[OptimizerAdapter, Tensor], list[float]]:
-        """Average the gradients in place. Returns their norms, and numbers that are the same on every rank.
+        """Average the gradients in place. Returns their norms, and these numbers for the host:
 
-        The numbers are one for each optimizer, which is finite if its norm is, and then the means of `more`. They
-        travel with the first header, before the gradients do. That works because a mean's norm is finite if every
-        rank's norm is, and it saves a wait for the device.
+        - for each optimizer, the root mean square of the ranks' norms. That is at least the norm of their mean, and is
+          finite or zero if they all are. It is known before the gradients travel, which saves a wait for the device.
+        - the means over the ranks of `shared` and `numbers`
+        - this rank's `own`, which needn't be as many on the others
         """
+        size = self.group.size
         average = self.group.prepare([(adapter.parameters, found) for adapter, found in sums.items()])
-        values = [*self._squares(sums, gradients.norm), *(each.double() / self.group.size for each in more)]
+        values = [*self._squares(sums, gradients.norm), *(each.double() / size for each in shared)]
         vector = gradients.gather(values) if values else None
+        private = gradients.gather(own) if own else None
         if commit is not None:
             commit()
         subject = ", ".join(f"{u.name!r} after {u.adapters[0].record.count} held" for u in updates)
-        totals = self.group.agree(subject or "no loss", vector, average.kinds)
-        self.group.average(average, totals[len(values) :], self.buffers_of)
+        totals = self.group.agree(subject or "no loss", vector, [*numbers, *average.kinds], private)
+        kinds, end = len(values) + len(numbers), len(totals) - len(own)
+        self.group.average(average, totals[kinds:end], self.buffers_of)
         for found in sums.values():
             gradients.coalesce(found)
-        norms, numbers = self._norms(sums, gradients.norm, totals)
-        return norms, numbers + totals[2 * len(sums) : len(values)]
+        norms, roots = self._norms(sums, gradients.norm, totals)
+        means = [total / size for total in totals[len(values) : kinds]]
+        return norms, roots + totals[2 * len(sums) : len(values)] + means + totals[end:]
+
+    def any(self, flag: Tensor) -> bool:
+        """Whether this is true on some rank."""
+        (total,) = self.group.agree("a second look", flag.reshape(1))
+        self.group.next = Next.NOTHING
+        return bool(total)
 
     def wide_norms(
         self, sums: Mapping[OptimizerAdapter, Gradients]
@@ -394,7 +418,7 @@ class PhaseSync:
     ) -> tuple[dict[OptimizerAdapter, Tensor], list[float]]:
         norms, numbers = {}, []
         for (adapter, found), bound, rest in zip(sums.items(), totals[::2], totals[1::2], strict=False):
-            numbers.append(bound + rest)
+            numbers.append(math.sqrt(bound + rest) / (adapter.record.count + 1))
             norms[adapter] = norm(self.group.divide(found)[0])
             if rest:
                 like = next(iter(adapter.parameters.values()))

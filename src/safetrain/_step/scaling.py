@@ -85,7 +85,7 @@ def scaling_for(given: Any, adapters: Sequence[OptimizerAdapter]) -> Scaling | N
     if given is not None and not isinstance(given, torch.amp.GradScaler):
         raise UsageError(f"scaler must be a torch.amp.GradScaler, not a {type(given).__name__}.")
     for adapter in adapters:
-        if (own := adapter.scaler) is not None and own is not given:
+        if (own := adapter.scaler_of(adapter.wrapper)) is not None and own is not given:
             if given is not None:
                 raise UsageError("These optimizers come with their framework's scaler. Leave scaler= out.")
             given = own

@@ -2,38 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain._errors import UsageError
+from safetrain._errors import LossError, UsageError
 from safetrain._step.optimizers import OptimizerAdapter, adapter_for
 
-Loss: TypeAlias = Tensor | Callable[[], Tensor | None] | None
+Term: TypeAlias = Tensor | Callable[[], Tensor | None] | None
+Loss: TypeAlias = Term | Mapping[str, Term] | Callable[[], Tensor | Mapping[str, Tensor | None] | None]
 UpdateArgument: TypeAlias = tuple[Loss, Optimizer | Sequence[Optimizer]]
 NonFinite: TypeAlias = Literal["skip", "raise", "ignore"]
+Limit: TypeAlias = float | Literal["auto"]
+ClipNorm: TypeAlias = Limit | Mapping[str, Limit | None] | None
 
 _SEQUENCES = (tuple, list)
 _NOT_LOSSES = (Optimizer, nn.Module)
 _SHAPE = "Write gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g)); an update may list several optimizers."
+TERMS_SHAPE = (
+    'Write G=({"adversarial": adv, "pixels": 100 * l1}, opt_g), or D=({"real": lambda: ..., "fake": lambda: ...}, '
+    "opt_d)."
+)
 
 
 @dataclass(slots=True, eq=False)
 class Update:
     name: str
-    loss: Any
+    passes: Sequence[Any]
+    """The loss of each backward pass, or the callable that gives it. Only callable terms make more than one."""
     adapters: list[OptimizerAdapter]
     parameters: dict[int, Tensor]
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """What a phase has learned of one update's loss, over its backward passes and the pieces of a batch."""
+
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    constants: tuple[str, ...] = ()
+    """The terms that have no graph."""
+    kinds: set[int] = field(default_factory=set)
+    """A number for each kind of graph. See health.py."""
+    in_float16: bool = False
+    probes: list[tuple[str | None, Tensor]] = field(default_factory=list)
+    """Norms of the terms' gradients. See nonfinite.py."""
+    activations: list[tuple[str, torch.dtype, Tensor]] = field(default_factory=list)
+    """For tensors that the forward pass saved, in order: the operation, the dtype and the largest value."""
+
+    value: float = 0.0
+    """The loss, once the phase has waited for the device."""
+    values: Mapping[int, float] | None = None
+
+    def scalars(self) -> list[Tensor]:
+        """What the wait is to fetch, apart from the loss."""
+        return [
+            *self.terms.values(),
+            *(norm for _, norm in self.probes),
+            *(top for _, _, top in self.activations),
+        ]
+
+    def read(self, scalar: Tensor) -> float:
+        """One of `scalars`, after the wait."""
+        assert self.values is not None
+        return self.values[id(scalar)]
 
 
 @dataclass(slots=True)
 class StepOptions:
     accumulate: int
-    limits: Mapping[str, float]
+    limits: Mapping[str, Limit]
     nonfinite: NonFinite
 
 
@@ -57,9 +100,9 @@ def read_updates(
     later: list[list[Update]] = []
     for name, given in named.items():
         update = _read_update(name, given, adapters)
-        if callable(update.loss):
+        if callable(update.passes[0]):
             later.append([update])
-        elif later and update.loss is not None:
+        elif later and update.passes[0] is not None:
             raise UsageError(
                 f"{name!r} is a tensor, written after the callable {later[-1][0].name!r}. Tensor losses are all "
                 f"applied first, so put it first, or compute it after the others step: {name}=(lambda: ..., opt)."
@@ -73,9 +116,10 @@ def _read_update(name: object, given: object, known: dict[int, OptimizerAdapter]
     if not isinstance(name, str):
         raise UsageError(f"An update's name must be a string, not {name!r}. {_SHAPE}")
     if not isinstance(given, _SEQUENCES) or len(given) != 2:
+        shape = TERMS_SHAPE if isinstance(given, Mapping) else _SHAPE
         raise UsageError(
             f"{name!r} is {_describe(given)}, but is neither an update, which is a (loss, optimizer) pair, nor one "
-            f"of the options accumulate, clip_norm, scaler and nonfinite. {_SHAPE}"
+            f"of the options accumulate, clip_norm, scaler and nonfinite. {shape}"
         )
     loss, listed = given
     if isinstance(loss, _NOT_LOSSES):
@@ -89,11 +133,71 @@ def _read_update(name: object, given: object, known: dict[int, OptimizerAdapter]
             adapters.append(adapter)
     if not adapters:
         raise UsageError(f"{name!r} lists no optimizer. {_SHAPE}")
+    passes = (loss,) if type(loss) is Tensor or not isinstance(loss, Mapping) else _passes(name, loss)
     if len(adapters) == 1:
-        return Update(name, loss, adapters, adapters[0].parameters)
+        return Update(name, passes, adapters, adapters[0].parameters)
     return Update(
-        name, loss, adapters, {key: p for adapter in adapters for key, p in adapter.parameters.items()}
+        name, passes, adapters, {key: p for adapter in adapters for key, p in adapter.parameters.items()}
     )
+
+
+def _passes(name: str, given: Mapping[Any, Any]) -> list[Any]:
+    """Each callable term has a backward pass of its own. Terms that are tensors join the first."""
+    terms = read_terms(name, given, may_call=True)
+    later = [term for term, value in terms.items() if callable(value)]
+    if not later:
+        return [terms or None]
+    groups = [
+        {t: value for t, value in terms.items() if t not in later[1:]},
+        *({t: terms[t]} for t in later[1:]),
+    ]
+    return [functools.partial(_call_terms, group) for group in groups]
+
+
+def _call_terms(terms: Mapping[str, Any]) -> dict[str, Any]:
+    return {term: value() if callable(value) else value for term, value in terms.items()}
+
+
+def read_terms(name: str, given: Mapping[Any, Any], *, may_call: bool) -> dict[str, Any]:
+    """The terms that aren't None."""
+    if not given:
+        raise UsageError(
+            f"{name!r} has an empty mapping of terms. {TERMS_SHAPE} Pass None to leave this update out."
+        )
+    for term, value in given.items():
+        if not isinstance(term, str):
+            raise UsageError(f"{name!r}: a term's name must be a string, not {term!r}. {TERMS_SHAPE}")
+        if isinstance(value, Tensor):
+            check_scalar(name, term, value)
+        elif isinstance(value, Real):
+            raise LossError(
+                f"{label(name, [term])}: the loss is a {type(value).__name__}, not a tensor. Pass it without "
+                f".item(), or pass None to leave this term out. {TERMS_SHAPE}"
+            )
+        elif value is not None and not (may_call and callable(value) and not isinstance(value, _NOT_LOSSES)):
+            allowed = (
+                "a tensor, None, or a callable that returns one" if may_call else "a tensor or None by now"
+            )
+            raise UsageError(
+                f"{label(name, [term])} is {_describe(value)}, but must be {allowed}. {TERMS_SHAPE}"
+            )
+    return {term: value for term, value in given.items() if value is not None}
+
+
+def check_scalar(name: str, term: str | None, loss: Tensor) -> Tensor:
+    if loss.numel() == 1 and not loss.is_complex():
+        return loss
+    who = label(name, [] if term is None else [term])
+    if loss.numel() != 1:
+        raise LossError(f"{who}: the loss has shape {tuple(loss.shape)}, not a scalar's. Add .mean().")
+    raise LossError(f"{who}: the loss is complex, so there is nothing to minimise. Use .abs() or .real.")
+
+
+def label(name: str, terms: Collection[str]) -> str:
+    """How a message starts: `'G'`, or `'G', term 'pixels'`."""
+    if not terms:
+        return repr(name)
+    return f"{name!r}, term{'s' * (len(terms) > 1)} {' and '.join(map(repr, terms))}"
 
 
 def _describe(value: object) -> str:
@@ -122,10 +226,10 @@ def read_options(updates: Iterable[str], accumulate: Any, clip_norm: Any, nonfin
                 f"clip_norm names {name!r}, but the updates are {', '.join(map(repr, names))}. For an update "
                 "that only some calls make, pass a loss of None on the others."
             )
-        if limit is not None and (
-            isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0
-        ):
+        is_number = isinstance(limit, Real) and not isinstance(limit, bool) and float(limit) > 0
+        if not (is_number or limit is None or (isinstance(limit, str) and limit == "auto")):
             raise UsageError(
-                f"clip_norm must be a positive number, or a mapping of them by name, not {limit!r}."
+                f"clip_norm must be a positive number, 'auto', or a mapping of those by name, not {limit!r}."
             )
-    return StepOptions(accumulate, {name: float(v) for name, v in limits.items() if v is not None}, nonfinite)
+    chosen = {name: v if v == "auto" else float(v) for name, v in limits.items() if v is not None}
+    return StepOptions(accumulate, chosen, nonfinite)

@@ -252,3 +252,15 @@ def without_gradient_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in held:
             table.update(hooks)
+
+
+def running_trainer() -> Any:
+    """The Trainer that this code is running inside, or None. A raw optimizer doesn't know its Trainer."""
+    if "pytorch_lightning" not in sys.modules and "lightning.pytorch" not in sys.modules:
+        return None
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "_run_stage" and frame.f_globals["__name__"].endswith(".trainer.trainer"):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None

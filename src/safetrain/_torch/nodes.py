@@ -260,3 +260,22 @@ def saved_option(node: Node, name: str) -> Any:
     ):  # Unpacking could rerun a checkpoint. Plain numbers aren't packed.
         return saved.data.peek() if isinstance(saved.data, Packed) else None
     return getattr(node, f"_saved_{name}", None)
+
+
+def dtype_of(node: Node) -> torch.dtype:
+    """That of the first tensor that a node made."""
+    return node._input_metadata[0].dtype
+
+
+def refuses(node: Node, text: str) -> bool:
+    """Whether unpacking one of this node's saved tensors raises an error that says `text`."""
+    kind: Any = type(node)
+    for slot in _slots(kind):
+        try:
+            # Unpacking under another's hook could rerun a checkpoint.
+            if getattr(getattr(node, slot), "unpack_hook", True) in (None, _refuse):
+                getattr(node, slot.removeprefix("_raw"))
+        except RuntimeError as error:
+            if text in str(error):
+                return True
+    return False

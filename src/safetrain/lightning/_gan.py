@@ -15,7 +15,7 @@ from safetrain._errors import UsageError
 from safetrain._memory.oom_guard import Guarded
 from safetrain._step.gan_step import gan_step
 from safetrain._step.report import StepReport
-from safetrain._step.updates import NonFinite, read_options
+from safetrain._step.updates import ClipNorm, NonFinite, read_options
 from safetrain._torch import lightning as internals
 from safetrain._torch import parallel
 from safetrain.lightning._base import FORMAT, TRAINING, Layer, Step, current, listed
@@ -29,8 +29,9 @@ _SHAPE = "Write GANStep(G=0, D=1): each loss's name, and its optimizers' places 
 class GANStep(Layer):
     """Apply the losses that `training_step` returns by name, such as `{"G": g_loss, "D": d_loss}`.
 
-    Each is a tensor, a callable or None, as in `gan_step`; one that is left out counts as None. The callback turns
-    on manual optimization, advances `global_step` once for each batch that steps, steps the schedulers and logs.
+    Each is a tensor, a callable, a mapping of named terms or None, as in `gan_step`; one that is left out counts as
+    None. The callback turns on manual optimization, advances `global_step` once for each batch that steps,
+    steps the schedulers and logs.
 
     Example:
         With `configure_optimizers` returning `[opt_g, opt_d]`::
@@ -47,7 +48,7 @@ class GANStep(Layer):
     Args:
         updates: For each name, the index or indices of its optimizers. Or give them by keyword.
         accumulate: Step an optimizer on the mean of this many losses.
-        clip_norm: The largest 2-norm of an update's gradient: one number, or a mapping by name.
+        clip_norm: The largest 2-norm of an update's gradient: a number, "auto" for spikes, or a mapping by name.
         nonfinite: On a NaN or infinity, "skip" the phase with a warning, "raise", or "ignore" it unchecked.
     """
 
@@ -59,7 +60,7 @@ class GANStep(Layer):
         updates: Mapping[str, Indices] | None = None,
         *,
         accumulate: int = 1,
-        clip_norm: float | Mapping[str, float | None] | None = None,
+        clip_norm: ClipNorm = None,
         nonfinite: NonFinite = "skip",
         **named: Indices,
     ) -> None:
@@ -129,9 +130,7 @@ class GANStep(Layer):
         for name, value in returned.items():
             if name in self._updates:
                 losses[name] = value
-            elif callable(value) or (
-                isinstance(value, Tensor) and value.requires_grad and value.numel() == 1
-            ):
+            elif any(map(_is_loss, value.values() if isinstance(value, Mapping) else [value])):
                 raise UsageError(
                     f"training_step returned a loss named {name!r}, which GANStep has no optimizer for. {self._ask()} "
                     "If it is only there to be reported, detach() it."
@@ -161,6 +160,8 @@ class GANStep(Layer):
             log = functools.partial(internals.log_for_step, trainer)
             for name, loss in self.report.losses.items():
                 log(f"loss/{name}", loss, prog_bar=True)
+                for term, value in self.report.terms.get(name, {}).items():
+                    log(f"loss/{name}/{term}", value)
                 log(f"grad_norm/{name}", self.report.grad_norms[name])
             for name, count in self._skips.items():
                 log(f"skipped/{name}", torch.tensor(float(count)))
@@ -178,6 +179,10 @@ class GANStep(Layer):
         state = current(state_dict)
         self._stepped = set(state["stepped"])
         self._counts, self._skips = Counter(state["counts"]), Counter(state["skips"])
+
+
+def _is_loss(value: object) -> bool:
+    return callable(value) or (isinstance(value, Tensor) and value.requires_grad and value.numel() == 1)
 
 
 def _read(updates: object, named: Mapping[str, object]) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,134 @@
+"""Signs that a run is dying though every step is finite, and the clipping that `clip_norm="auto"` does.
+
+Norms are compared among turns of one *kind*: the same terms and the same sorts of operation. So a lazy regulariser, or
+a discriminator that starts late, is measured against itself. benchmarks/health.py measures the constants.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from safetrain._errors import GradientSpikeWarning, LearningRateWarning, ZeroGradientWarning
+from safetrain._step.nonfinite import note_finite
+from safetrain._step.optimizers import Kind, OptimizerAdapter, remember
+from safetrain._step.updates import Turn, Update
+
+T = TypeVar("T")
+
+# As for NaN: a hinge or a ReLU can give a few zeros, but not this many under a loss that still has something to say.
+ZEROS_IN_A_ROW = 25
+
+# Adam divides by the root of a mean over about 1,000 steps, so a spike of this size slows it 30-fold, for thousands.
+SPIKE = 1000.0
+# The peak that a norm is compared with falls by this each step, and so to a third in 100 steps.
+FORGETTING = 0.99
+
+# "auto" keeps this many norms, and clips what is FAR times the largest but a twentieth of them. Up to five spikes
+# among them don't raise the limit, and a lasting rise is accepted on its seventh step.
+NORMS_KEPT = 100
+FAR = 50.0
+
+# Until a kind of turn has had this many steps, too little is known of it, and only a rise of FAR_AT_FIRST counts.
+WARM_UP = 10
+FAR_AT_FIRST = 1e4
+
+# A schedule that ends at zero may miss it by rounding.
+_ROUNDING = 1e-12
+
+
+def warn_of_rates(adapter: OptimizerAdapter, fetched: Mapping[int, float]) -> None:
+    """`fetched` has the rates that are on an accelerator, by id, if the phase has waited for them."""
+    for group, options in enumerate(adapter.optimizer.param_groups):
+        rate: Any = options.get("lr")
+        if isinstance(rate, Tensor):
+            rate = rate.item() if rate.is_cpu and rate.numel() == 1 else fetched.get(id(rate))
+        if isinstance(rate, float | int) and not -_ROUNDING < rate < math.inf:
+            effect = "climbs the loss" if -math.inf < rate < 0 else "ruins the weights"
+            adapter.record.warn_once(
+                LearningRateWarning,
+                None,
+                f"{adapter.record.name!r}: the learning rate of parameter group {group} is {rate:.3g}, so each step "
+                f"{effect}. Check the scheduler. A linear decay goes below zero when it runs past its last epoch, or "
+                "when a resumed run counts the starting epoch twice: use max(0, ...), and print(group['lr']).",
+            )
+
+
+def count_zeros(update: Update, turn: Turn) -> int:
+    """For a turn with no gradient: how many there have now been in a row. The 25th warns."""
+    record = update.adapters[0].record
+    count = record.zeros.get(update.name, 0) + 1 if turn.value else 0
+    if count >= ZEROS_IN_A_ROW:
+        underflow = " In float16, small gradients round to zero without a GradScaler." * turn.in_float16
+        record.warn_once(
+            ZeroGradientWarning,
+            update.name,
+            f"{update.name!r} has stopped learning: its gradient was zero {count} times in a row, though its loss is "
+            f"{turn.value:.3g}{_terms(turn)}. Usually the discriminator has won and its sigmoid is saturated: give "
+            "its logits to binary_cross_entropy_with_logits, and lower its learning rate. Otherwise look for dead "
+            f"ReLUs, a saturated tanh or clamp, or a round, sign or argmax between the network and the loss."
+            + underflow,
+        )
+    return count
+
+
+def warn_of_spike(update: Update, turn: Turn, kind: Kind, norm: float) -> None:
+    record = update.adapters[0].record
+    count, peak = record.peaks.get(kind) or (0, (_latest(record.peaks, kind) or (0, math.inf))[1])
+    if norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST):
+        record.warn_once(
+            GradientSpikeWarning,
+            update.name,
+            f"{update.name!r}: the gradient's norm is {norm:.3g}, which is {norm / peak:,.0f} times the recent peak. "
+            f"Its loss is {turn.value:.3g}{_terms(turn)}. A step this large can throw the weights off, and leaves Adam "
+            "nearly still for thousands of steps. Pass clip_norm='auto' to bring such a gradient down to a usual "
+            "size, and check this batch.",
+        )
+
+
+def note_turn(update: Update, zeros: int, kind: Kind | None, norm: float) -> None:
+    """Remember a finite turn. It has a `kind` if it steps on a gradient."""
+    record = update.adapters[0].record
+    if record.skipped:
+        note_finite(update)
+    if zeros:
+        remember(record.zeros, update.name, zeros)
+    elif record.zeros:
+        record.zeros.pop(update.name, None)
+    if kind is not None:
+        count, peak = record.peaks.get(kind, (0, 0.0))
+        remember(record.peaks, kind, (count + 1, max(norm, peak * FORGETTING)))
+
+
+def clip_automatically(norms: Mapping[Kind, Tensor], kind: Kind, norm: Tensor) -> tuple[Tensor, Tensor]:
+    """The factor for a gradient of this norm, and the recent norms with this one added.
+
+    It is all worked out on the norm's device, so it needs no wait, and gives the same on every rank. Zeros in the
+    list are empty places.
+    """
+    own = norms.get(kind)
+    known = _latest(norms, kind) if own is None else own
+    recent = norm.new_zeros(NORMS_KEPT) if known is None else known.to(norm)
+    count = torch.count_nonzero(recent)
+    high, usual = recent.sort(descending=True).values.gather(0, torch.stack([count // 20, count // 2]))
+    limit = high * FAR_AT_FIRST
+    if own is None:
+        recent = torch.zeros_like(recent)
+    else:
+        limit = torch.where(count >= WARM_UP, high * FAR, limit)
+    factor = torch.where((norm > limit) & (count > 0), usual / norm, 1.0)
+    return factor, torch.where((norm > 0) & (norm < math.inf), torch.cat([recent[1:], norm[None]]), recent)
+
+
+def _latest(table: Mapping[Kind, T], kind: Kind) -> T | None:
+    """A new kind of turn is compared with the update's last one."""
+    return next((value for (name, _), value in reversed(list(table.items())) if name == kind[0]), None)
+
+
+def _terms(turn: Turn) -> str:
+    listed = ", ".join(f"{term!r} {turn.read(value):.3g}" for term, value in turn.terms.items())
+    return f" ({listed})" if listed else ""
