@@ -2,10 +2,21 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
 SEES_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
+
+
+# The ways to give gan_step a mapping of terms, from a mapping of callables.
+FORMS = {
+    "tensors": lambda terms: {name: term() for name, term in terms.items()},
+    "callable": lambda terms: lambda: {name: term() for name, term in terms.items()},
+    "callables": lambda terms: terms,
+    "mixed": lambda terms: {name: term() if i == 1 else term for i, (name, term) in enumerate(terms.items())},
+}
+each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 def mlp(inputs=4, outputs=4):

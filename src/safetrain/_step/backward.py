@@ -143,7 +143,7 @@ def _translate(graph: LossGraph, error: RuntimeError) -> SafeTrainError | None:
 
 def _refusing(graph: LossGraph, text: str) -> list[Node]:
     """The oldest node that raises this error. The failed pass has itself freed some of the younger ones."""
-    refusing = (node for node in graph.needed() if nodes.refuses(node, text)) if graph.terms else ()
+    refusing = (node for node in graph.needed() if nodes.refuses(node, text))
     return sorted(refusing, key=nodes.age)[:1]
 
 
@@ -154,11 +154,7 @@ def _overwritten(graph: LossGraph, message: str) -> StaleGraphError:
         return stale_error(graph, at_fault, "a weight or activation was changed in place")
     shape = tuple(map(int, re.findall(r"\d+", found[1])))
     maker = (found[2] or "").partition("Backward")[0].rstrip(string.digits)
-    known = (p for optimizer in list(RECORDS) for p in parameters_of(optimizer).values())
-    leaves = (leaf for leaf in map(nodes.variable, graph.leaves.values()) if isinstance(leaf, nn.Parameter))
-    is_weight = (not maker or maker in _VIEWS) and any(
-        (p.numel(), p._version) == (math.prod(shape), int(found[3])) for p in (*known, *leaves)
-    )
+    is_weight = (not maker or maker in _VIEWS) and _is_weight(graph, at_fault, shape, int(found[3]))
     if is_weight:
         return stale_error(
             graph,
@@ -178,6 +174,17 @@ def _overwritten(graph: LossGraph, message: str) -> StaleGraphError:
         f"backward, so the gradient would be wrong. {cure} torch.autograd.detect_anomaly() shows the layer that "
         "saved it."
     )
+
+
+def _is_weight(graph: LossGraph, at_fault: list[Node], shape: tuple[int, ...], version: int) -> bool:
+    """Old torch doesn't show what a node saved, so there its size and version have to do."""
+    known = (p for optimizer in list(RECORDS) for p in parameters_of(optimizer).values())
+    leaves = (leaf for leaf in map(nodes.variable, graph.leaves.values()) if isinstance(leaf, nn.Parameter))
+    alike = [p for p in (*known, *leaves) if (p.numel(), p._version) == (math.prod(shape), version)]
+    saved = [
+        t for node in at_fault for t in nodes.saved_here(node) if t.shape == shape and t._version == version
+    ]
+    return any(not saved or any(t.data_ptr() == p.data_ptr() for t in saved) for p in alike)
 
 
 class RetainedNodes:
