@@ -11,7 +11,7 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks.guards import LATENT, dcgan
-from benchmarks.timing import DEVICE, race, table, verdict
+from benchmarks.timing import DEVICE, Timings, race, table, verdict
 from safetrain.lightning import GANStep, guards
 
 WARM_UP = 10  # the steps in which guards() checks every torch call
@@ -121,14 +121,28 @@ class Turns(pl.Callback):
         self._fit.result()
 
 
+def race_trainers(setups: Mapping[str, tuple[Alternating, list[Any]]], real: Tensor, rounds: int) -> Timings:
+    """Time a batch of each module, in a Trainer with these callbacks."""
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="pytorch_lightning")
+    contenders: dict[str, Turns] = {}
+    with ThreadPoolExecutor(len(setups)) as pool:
+        try:
+            for name, (module, callbacks) in setups.items():
+                contenders[name] = Turns(pool, module, callbacks, real)
+            race(contenders, rounds=WARM_UP - 2)
+            return race(contenders, rounds=rounds)
+        finally:
+            for contender in contenders.values():
+                contender.stop()
+
+
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description="Time GANStep with guards() in a Trainer.")
     parser.add_argument("--width", type=int, default=32, help="channels of the DCGAN's outer layers")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=60)
     options = parser.parse_args(argv)
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="pytorch_lightning")
 
     base, target = "manual optimization", "GANStep with guards()"
     setups: dict[str, tuple[type[Alternating], list[Any]]] = {
@@ -139,19 +153,11 @@ def main(argv: Sequence[str] = ()) -> None:
         f"{target}, one pass of D over the fakes": (Simultaneous, [GANStep(G=0, D=1), *guards()]),
     }
     real = torch.randn(options.batch, 3, 64, 64, device=DEVICE)
-    contenders: dict[str, Turns] = {}
-    with ThreadPoolExecutor(len(setups)) as pool:
-        try:
-            for name, (kind, callbacks) in setups.items():
-                contenders[name] = Turns(pool, kind(options.width), callbacks, real)
-            race(contenders, rounds=WARM_UP - 2)
-            times = race(contenders, rounds=options.rounds)
-        finally:
-            for contender in contenders.values():
-                contender.stop()
+    modules = {name: (kind(options.width), callbacks) for name, (kind, callbacks) in setups.items()}
+    times = race_trainers(modules, real, options.rounds)
 
     rows = []
-    for name in contenders:
+    for name in setups:
         ratio = times.ratio(name, base)
         judged = verdict(ratio, 1) if name == target else ""
         rows.append([name, f"{times.seconds(name) * 1e3:.1f} ms", f"{ratio:.3f}", judged])

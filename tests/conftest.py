@@ -33,4 +33,4 @@ def quick_guard(monkeypatch):
 @pytest.fixture
 def unwatched(monkeypatch):
     """Each call starts as one far into a run does, so a failure is answered by running the function again."""
-    monkeypatch.setattr("safetrain._memory.guard_state.History.should_watch", lambda *_: False)
+    monkeypatch.setattr("safetrain._memory.guard_state.GuardState.should_watch", lambda *_: False)

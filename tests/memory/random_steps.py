@@ -307,7 +307,7 @@ def train(recipe, guarded):
         with contextlib.ExitStack() as stack:
             if guarded and index and not recipe.watched:
                 stack.enter_context(
-                    mock.patch("safetrain._memory.guard_state.History.should_watch", lambda *_: False)
+                    mock.patch("safetrain._memory.guard_state.GuardState.should_watch", lambda *_: False)
                 )
             if guarded and index == recipe.call and recipe.shortage == "allocation":
                 stack.enter_context(Allocations(fail_at={int(recipe.place * 250)}))

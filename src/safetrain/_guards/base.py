@@ -12,12 +12,11 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from safetrain._errors import SafeTrainError, UsageError
 from safetrain._patch import Patch
 from safetrain._threads import Inherited
-from safetrain._torch.calls import eager
+from safetrain._torch.calls import UserCodeMode, eager
 from safetrain._torch.guard_hooks import F, backward_id, context_decorator
 from safetrain._warn import user_frames
 
@@ -81,7 +80,7 @@ def kind_of(value: object) -> str:
     )
 
 
-class CallWatch(TorchFunctionMode):
+class CallWatch(UserCodeMode):
     """While entered, judges torch calls before they run, and hands each finding to `report`."""
 
     def __init__(self, report: Report = fail) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain._errors import DeviceError
+from safetrain._errors import DeviceError, SafeTrainError
 from safetrain._guards.base import CallGuard, CallWatch, at_user_line, call_name
 from safetrain._guards.cat import Operand, goes_anywhere, home_device, listing, tensors_in
+from safetrain._guards.placement import placement_faults
 from safetrain._threads import frames
 from safetrain._torch.calls import constant, eager
 from safetrain._torch.guard_hooks import never_compile_alone
@@ -176,8 +177,20 @@ class DeviceWatch(CallWatch):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):  # x.shape, x.relu() and so on
-            return func(*args)
+        # This runs for every call, so the usual case calls nothing of ours: one device, and no list but a stride.
+        home = None
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(value, Tensor):
+                if home is None:
+                    home = value.device
+                elif value.device != home:
+                    break
+            elif isinstance(value, (list, tuple)) and not (
+                len(value) == 2 and type(value[0]) is int is type(value[1])
+            ):
+                break
+        else:
+            return func(*args, **kwargs)
         compiling = torch.compiler.is_compiling()
         # In compiled code, only a certain fault is worth a graph break. The compiler finds the others itself.
         dims = 1 if compiling else 0
@@ -185,6 +198,13 @@ class DeviceWatch(CallWatch):
         if mixed and (not compiling or never_mixes(func)):
             return self._judge(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def step_failed(self, error: RuntimeError, optimizers: Sequence[Any]) -> None:
+        """A checkpoint that was loaded before the model moved leaves the optimizer's state behind."""
+        if "device" in str(error) and not isinstance(error, SafeTrainError):
+            homes = {p.device for each in optimizers for group in each.param_groups for p in group["params"]}
+            for finding in placement_faults(optimizers, homes):
+                self.report(finding)
 
     @eager
     def _judge(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

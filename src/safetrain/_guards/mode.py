@@ -158,12 +158,20 @@ _GUARDED = Inherited(False)
 @contextmanager
 def guarding(modules: Sequence[nn.Module], frozen: Sequence[nn.Module], watch: ModeWatch) -> Iterator[None]:
     hooked: list[_Hooked] = []
+
+    def hook_all() -> None:
+        with LOCK:
+            for module in (*modules, *frozen):
+                _hook_tree(root_place(module), watch, hooked, compiled=False, wanted=True)
+
     try:
         with _GUARDED.holding(True), held_in_eval(frozen):
-            with LOCK:
-                for module in (*modules, *frozen):
-                    _hook_tree(root_place(module), watch, hooked, compiled=False, wanted=True)
-            yield
+            if frozen or any(map(_needs_hooks_now, layers := internals.every_module(modules))):
+                hook_all()
+                yield
+            else:
+                with _on_first_eval(layers, hook_all):
+                    yield
     finally:
         if not _GUARDED.get():
             while _THREAD.undo:  # torch skips a module's last hook on KeyboardInterrupt.
@@ -173,6 +181,55 @@ def guarding(modules: Sequence[nn.Module], frozen: Sequence[nn.Module], watch: M
         for entry in hooked:
             _release(entry, 1, 0)
         tidy()
+
+
+def _is_in_eval_mode_that_matters(module: nn.Module) -> bool:
+    return not module.training and (depends_on_mode(module) or internals.is_spectral_norm(module))
+
+
+def _needs_hooks_now(module: nn.Module) -> bool:
+    """Compiled code would be compiled again if hooks came and went, and may set flags without telling."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    return internals.is_compiled(module) or _is_in_eval_mode_that_matters(module)
+
+
+# Hooks cost a tenth of a small layer's time, and have nothing to find while every layer is in train mode. So until
+# then a guard only listens for the flag, which `eval()` and a plain assignment both set through `__setattr__`.
+_WAITING: list[tuple[Sequence[nn.Module], Callable[[], None]]] = []
+
+
+@contextmanager
+def _on_first_eval(modules: Sequence[nn.Module], action: Callable[[], None]) -> Iterator[None]:
+    with LOCK:
+        _WAITING.append((modules, action))
+    try:
+        with _SETATTR:
+            yield
+    finally:
+        with LOCK:
+            _WAITING[:] = [each for each in _WAITING if each[1] is not action]
+
+
+@internals.never_compile_alone
+def _setattr(self: nn.Module, name: str, value: Any) -> None:
+    _SETATTR.original(self, name, value)
+    if name == "training" and not value and not torch.compiler.is_compiling():
+        _flag_cleared(self)
+
+
+@eager
+def _flag_cleared(module: nn.Module) -> None:
+    if _WAITING and "_modules" in vars(module) and _is_in_eval_mode_that_matters(module):
+        with LOCK:
+            key = internals.identity(module)
+            due = [each for each in _WAITING if key in map(internals.identity, each[0])]
+            _WAITING[:] = [each for each in _WAITING if all(each is not other for other in due)]
+            for _, action in due:
+                action()
+
+
+_SETATTR: Patch = Patch(nn.Module, "__setattr__", _setattr)
 
 
 def _hook_tree(

@@ -123,7 +123,7 @@ class Census:
     ) -> tuple[str, str]:
         """A sentence on a leak, if there is one, and a list of all the holders.
 
-        `earlier` is a census from when memory first ran out, and `growth` how far the device's memory has risen since the start.
+        `earlier` is from when memory first ran out, and `growth` how far it has risen since the start.
         """
         by_module: Counter[str] = Counter()
         for key, size in activations.items():

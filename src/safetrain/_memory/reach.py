@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-MOST_OBJECTS = 20_000
+MOST_OBJECTS = 20_000  # about 20 ms a walk. A program that reaches more is told, if it has to run again.
 MOST_ITEMS = 10_000  # of a container that is copied. A longer one can only be cut back to its length.
 _MOST_ENTERED = 1_000  # of a container that is looked into. A longer one holds data.
 _LARGEST_ARRAY = 2**18  # bytes
@@ -147,8 +147,8 @@ class Reach:
 
         `known` is an earlier walk of the same call, whose list of layers spares going through the networks.
         """
-        self.places: dict[int, Path] = {}
-        """The paths of the layers and optimizers, by id."""
+        self._places: dict[int, Path] = {}
+        self._parents: dict[int, tuple[nn.Module, str]] = {}
         self.boxes: list[Box] = []
         self.tensors: list[tuple[Path, Tensor]] = []
         """Those that aren't a module's parameters or buffers."""
@@ -199,7 +199,7 @@ class Reach:
             self._object(path, thing, kind is Kind.SCHEDULER)
         elif kind is Kind.OPTIMIZER:
             self.optimizers.append(thing)
-            self.places[id(thing)] = path
+            self._places[id(thing)] = path
             for index, group in enumerate(thing.param_groups):
                 if id(group) not in self._seen:
                     self._seen.add(id(group))
@@ -242,18 +242,30 @@ class Reach:
     def _network(self, path: Path, network: nn.Module) -> None:
         """torch's own layers keep no Python state that matters, so only the outermost and the user's are entered."""
         self.networks.append((path, network))
-        todo = [(path, network)]
-        for place, layer in todo:
-            self.layers.append(layer)
-            self.places[id(layer)] = place
-            if layer is network or not type(layer).__module__.startswith("torch."):
-                self._entered.append((place, layer))
+        seen, parents = self._seen, self._parents
+        self._places[id(network)] = path
+        todo = [network]
+        for layer in (
+            todo
+        ):  # This is most of a call's cost, so a layer's path is only worked out when it is asked for.
+            kind: type = type(layer)
+            if layer is network or not _is_torchs(kind):
+                self._entered.append((place := self.place_of(layer), layer))
                 self._add(Box(place, vars(layer), keys=_OF_EVERY_MODULE, by_name=True))
                 self._code(type(layer))
             for name, child in layer._modules.items():
-                if child is not None and id(child) not in self._seen:
-                    self._seen.add(id(child))
-                    todo.append((attribute(place, name), child))
+                if (key := id(child)) not in seen and child is not None:
+                    seen.add(key)
+                    parents[key] = layer, name
+                    todo.append(child)
+        self.layers += todo
+
+    def place_of(self, thing: object) -> Path:
+        """The path of a layer or an optimizer that was found."""
+        if (path := self._places.get(id(thing))) is None:
+            parent, name = self._parents[id(thing)]
+            path = self._places[id(thing)] = attribute(self.place_of(parent), name)
+        return path
 
     def _function(self, path: Path, thing: Any) -> None:
         if isinstance(thing, MethodType):
@@ -356,6 +368,11 @@ def _is_users(module: str, home: str) -> bool:
         return False
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return package in (home, "__main__") or not file.startswith(_INSTALLED)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.")
 
 
 @functools.lru_cache(maxsize=4096)

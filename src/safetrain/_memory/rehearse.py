@@ -79,9 +79,11 @@ class Backup:
     def before_step(self, optimizer: Optimizer) -> str:
         """Copy what this step is about to change to the host, and return the optimizer's name."""
         if optimizer not in self._optimizers:
-            named = self._tracked.reach.places.get(id(optimizer))
+            reach = self._tracked.reach
             self._optimizers[optimizer] = (
-                name_of(named) if named else f"optimizer {len(self._optimizers) + 1}"
+                name_of(reach.place_of(optimizer))
+                if optimizer in reach.optimizers
+                else f"optimizer {len(self._optimizers) + 1}"
             )
             groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
             tensors = [

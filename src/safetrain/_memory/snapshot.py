@@ -7,8 +7,10 @@ import itertools
 import pickle
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,10 +29,11 @@ from safetrain._torch.calls import is_dense
 Fallback = Callable[[Tensor], Tensor | None]
 
 _PLAIN = (Tensor, nn.Parameter)
+_KIND, _SHAPE = attrgetter("layout", "dtype", "device", "ndim"), attrgetter("shape")
 
 
 class Copies:
-    """Tensors' values. This is made on every step, so plain ones are copied with one call for each dtype."""
+    """Tensors' values. This is made on every step, so plain ones are copied with one call for each kind."""
 
     __slots__ = ("_groups", "_others", "_values", "on_host", "tensors")
 
@@ -39,16 +42,23 @@ class Copies:
         self._others: dict[int, Tensor] = {}
         self._values: dict[int, Tensor] | None = None
         self._groups: list[tuple[Tensor, list[Tensor], list[torch.Size]]] = []
-        alike: dict[object, list[Tensor]] = {}
+        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for tensor in tensors:
-            if type(tensor) in _PLAIN and tensor.layout is torch.strided and not to_host:
-                alike.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+            if type(tensor) in _PLAIN and not to_host and (kind := _KIND(tensor))[0] is torch.strided:
+                alike[kind].append(tensor)
             elif tensor is not None and not is_lazy(tensor):
                 self._others[id(tensor)] = tensor.detach().to("cpu" if to_host else tensor.device, copy=True)
-        for group in alike.values():
-            with torch.no_grad():
-                flat = shortcuts.flatten(group) if len(group) > 1 else group[0].flatten().clone()
-            self._groups.append((flat, group, [tensor.shape for tensor in group]))
+        with torch.no_grad():
+            for (*_, dims), group in alike.items():
+                # Most buffers are vectors, which need no reshaping.
+                flat = (
+                    torch.cat(group)
+                    if dims == 1
+                    else shortcuts.flatten(group)
+                    if len(group) > 1
+                    else group[0].flatten().clone()
+                )
+                self._groups.append((flat, group, list(map(_SHAPE, group))))
 
     def move_to_host(self) -> None:
         self._groups = [(flat.cpu(), *rest) for flat, *rest in self._groups]  # type: ignore[misc]

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -66,17 +67,24 @@ class TrackedState:
         ]
         self.state = [thing for thing in self.state if not isinstance(thing, torch.Generator)]
         self.parameters: dict[int, Tensor] = {
-            id(p): p for layer in self.layers for p in layer._parameters.values() if p is not None
+            id(p): p
+            for layer in self.layers
+            if (own := layer._parameters)
+            for p in own.values()
+            if p is not None
         }
         self.parameters.update((id(t), t) for t in batch if t.requires_grad and t.is_leaf)  # a latent, say
         self.stepped: set[int] = set()
         """The ids of the tensors that an optimizer has stepped in this call."""
-        places = dict.fromkeys([tensor.device for tensor in (*self.parameters.values(), *batch)])
+        places = dict.fromkeys(map(attrgetter("device"), (*self.parameters.values(), *batch)))
         self.accelerators = [device for device in places if device.type not in ("cpu", "meta")]
         self.device = self.accelerators[0] if self.accelerators else torch.device("cpu")
 
         self.slots: list[tuple[nn.Module, dict[str, Any], str]] = [
-            (layer, layer._buffers, name) for layer in self.layers for name, _ in layer._buffers.items()
+            (layer, layer._buffers, name)
+            for layer in self.layers
+            if layer._buffers
+            for name, _ in layer._buffers.items()
         ]
         """The buffers, and the parameters that the function writes to. They are copied at the start of each phase."""
         self.loose: list[Tensor] = []
@@ -153,7 +161,7 @@ class TrackedState:
         return self._paths[id(tensor)] if slot is None else self.path_in(slot[0], slot[2])
 
     def path_in(self, layer: nn.Module, name: str) -> Path:
-        return attribute(self.reach.places[id(layer)], name)
+        return attribute(self.reach.place_of(layer), name)
 
     def optimizers(self) -> Iterable[Optimizer]:
         return {*self.reach.optimizers, *RECORDS}

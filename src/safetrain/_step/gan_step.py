@@ -43,6 +43,7 @@ from safetrain._step.report import StepReport, extend
 from safetrain._step.scaling import scaling_for
 from safetrain._step.updates import NonFinite, StepOptions, Update, UpdateArgument, read_options, read_updates
 from safetrain._torch import parallel
+from safetrain._torch.calls import without_user_code_modes
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
@@ -151,8 +152,9 @@ class _Step:
 
         for graph in graphs:
             check_graph(graph)
-        for update in updates:
-            discard_gradients(update.adapters)
+        with without_user_code_modes():
+            for update in updates:
+                discard_gradients(update.adapters)
         if graphs:
             warn_about(graphs, later)
         if piece is not None:
@@ -167,7 +169,8 @@ class _Step:
             phase = Phase(updates, sums, self.options)
             try:
                 if piece is None or piece.last:
-                    phase.finish(self.scaling, self._sync(updates, rest), piece)
+                    with without_user_code_modes([adapter.optimizer for adapter in self.adapters]):
+                        phase.finish(self.scaling, self._sync(updates, rest), piece)
                 else:
                     phase.measure()
             finally:
@@ -209,6 +212,7 @@ class _Step:
             if loss is not None
         ]
 
+    @without_user_code_modes()
     def _differentiate(
         self, graphs: list[LossGraph], later: set[int], sums: GradientSum
     ) -> dict[str, Tensor]:

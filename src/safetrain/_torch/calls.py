@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
+from torch.overrides import TorchFunctionMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 Function = Callable[..., Any]
@@ -65,6 +67,8 @@ def written_by(func: Function, args: Sequence[object], kwargs: Mapping[str, obje
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is an ordinary array with a storage, whose size is `nbytes`."""
+    if type(tensor) is Parameter:  # the usual case, for every weight in every step
+        return tensor.layout is torch.strided and not tensor.is_nested
     if is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     try:
@@ -82,3 +86,28 @@ def eager(function: F) -> F:
 def constant(function: F) -> F:
     """Have torch.compile run a function once, as it traces, and keep the result."""
     return torch.compiler.assume_constant_result(function)
+
+
+class UserCodeMode(TorchFunctionMode):
+    """A mode that is there for the user's calls. Ours and an optimizer's are most of a small step's, and go unseen."""
+
+    def step_failed(self, error: RuntimeError, optimizers: Sequence[Any]) -> None:
+        """One of these optimizers may have raised `error` while the mode was off the stack."""
+
+
+@contextmanager
+def without_user_code_modes(optimizers: Sequence[Any] = ()) -> Iterator[None]:
+    """Take those off the top of this thread's stack. Anybody else's mode stays, and so do all below it."""
+    taken: list[UserCodeMode] = []
+    try:
+        while isinstance(mode := torch.overrides._get_current_function_mode(), UserCodeMode):
+            torch.overrides._pop_mode()
+            taken.append(mode)
+        yield
+    except RuntimeError as error:
+        for mode in taken if optimizers else ():
+            mode.step_failed(error, optimizers)
+        raise
+    finally:
+        for mode in reversed(taken):
+            torch.overrides._push_mode(mode)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -81,11 +81,31 @@ def spectral_norm_of(module: nn.Module) -> nn.Module | None:
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, SpectralNorm):
             return module
-    if "parametrizations" in module._modules:
-        for part in module.get_submodule("parametrizations").modules():
-            if isinstance(part, _SpectralNorm):
-                return part
+    if (by_tensor := module._modules.get("parametrizations")) is not None:
+        for chain in by_tensor._modules.values():
+            for part in chain._modules.values() if chain is not None else ():
+                if isinstance(part, _SpectralNorm):
+                    return part
     return None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
+
+
+def is_spectral_norm(module: nn.Module) -> bool:
+    return isinstance(module, _SpectralNorm)
+
+
+def every_module(roots: Sequence[nn.Module]) -> list[nn.Module]:
+    """As `modules()` for each, several times faster."""
+    found: list[Any] = list(roots)
+    seen = set()
+    for module in found:
+        if module is not None and (inner := module._modules) and id(module) not in seen:
+            seen.add(id(module))
+            found += inner.values()
+    return [module for module in found if module is not None]
 
 
 def backward_id() -> int | None:
