@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from safetrain._torch import nodes, parallel
+from safetrain._torch import nodes, parallel, shortcuts
 
 
 def leaf():
@@ -70,9 +70,9 @@ def test_hooks_that_step_in_backward_show():
 
 def test_short_cuts():
     tensors = [torch.ones(4), torch.ones(3, 3)]
-    tensors.multiply_(tensors, torch.tensor(2.0))
-    assert list(tensors.norms(tensors, dtype=None)) == [4, 6]
-    assert tensors.flatten(tensors).tolist() == [2] * 13
+    shortcuts.multiply_(tensors, torch.tensor(2.0))
+    assert list(shortcuts.norms(tensors, dtype=None)) == [4, 6]
+    assert shortcuts.flatten(tensors).tolist() == [2] * 13
 
 
 def test_wrappers_are_found_as_they_come_and_go():

@@ -155,8 +155,8 @@ def test_views_of_one_storage_move_together_and_come_back_as_they_were(device):
 
 @every_device
 def test_one_large_image_leaves_the_others_unmoved(device, monkeypatch):
-    moves, move = [], safetrain._memory.store.Block.move
-    monkeypatch.setattr(safetrain._memory.store.Block, "move", lambda b: moves.append(1) or move(b))
+    moves, move = [], safetrain._memory.store.SavedStorage.move
+    monkeypatch.setattr(safetrain._memory.store.SavedStorage, "move", lambda b: moves.append(1) or move(b))
     model = Model(device)
     with memory_of(device, 0.2 * with_plenty(device)[0]), oom_guard():
         model.train(1)

@@ -68,6 +68,8 @@ def after_success(
             "split": not guard.steps_itself and guard.rank_sync.obstacle is None,
         }
         better = _ahead(plan, seen, [rung for rung in options.rungs if usable.get(rung)], total, options)
+        if better.recompute and better.offload and guard.steps_itself:
+            better = _offloading_alone(better)  # such a function gets no second try
         guard.descend(better)
         slow = " Offloading can be slower than a split: step.rehearse(batch) compares them." * better.offload
         guard.log_once(
@@ -93,6 +95,8 @@ def after_failure(
     has_activations = (
         watch is None or watch.saw_compiled or bool(watch.store.device and not watch.store.obstacle)
     )
+    if in_vain and plan.recompute and plan.offload and not guard.saw_compiled:
+        return _offloading_alone(plan)
     for rung in options.rungs:
         if rung == "recompute" and helps and can_recompute(networks):
             if (lower := replace(plan, recompute=True, recompute_bytes=None)) != plan:
@@ -114,12 +118,17 @@ def after_failure(
     return None
 
 
+def _offloading_alone(plan: Plan) -> Plan:
+    """This has the lowest peak. Backward rebuilds a whole stretch of activations at once, and those can't be moved."""
+    return replace(plan, recompute=False, recompute_bytes=None, offload_bytes=None)
+
+
 def _ahead(plan: Plan, seen: Measured, rungs: list[str], total: int, options: Options) -> Plan:
     """The attempt got through by moving more than planned. Make that room beforehand, with the first of `rungs`."""
     lacking = math.ceil((seen.moved - (plan.offload_bytes or 0)) * _MARGIN)
     # The plan moves enough, but too late: what backward rebuilds or brings back is in the way.
     if lacking <= 0:
-        return replace(plan, recompute=False, recompute_bytes=None, offload_bytes=None)
+        return _offloading_alone(plan)
     for rung in rungs:
         if rung == "recompute" and not (plan.recompute and plan.recompute_bytes is None):
             if not plan.recompute or seen.dropped >= (plan.recompute_bytes or 0):

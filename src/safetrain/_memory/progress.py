@@ -313,7 +313,7 @@ class BatchProgress:
 
     def close(self) -> None:
         """Break the cycles, which would keep the batch and the copies until the garbage collector ran."""
-        vars(self).pop("job", None)
+        vars(self).pop("attempt", None)
         self.run = self.journal = None
 
     def repeat_hooks(self, applied: Applied) -> None:

@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -249,7 +250,9 @@ class Reach:
             todo
         ):  # This is most of a call's cost, so a layer's path is only worked out when it is asked for.
             kind: type = type(layer)
-            if layer is network or not _is_torchs(kind):
+            is_entered = layer is network or not _is_torchs(kind)
+            # DDP's attributes say when it communicates. Putting them back on one rank would hang the others.
+            if is_entered and not isinstance(layer, DistributedDataParallel):
                 self._entered.append((place := self.place_of(layer), layer))
                 self._add(Box(place, vars(layer), keys=_OF_EVERY_MODULE, by_name=True))
                 self._code(type(layer))

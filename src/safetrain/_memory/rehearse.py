@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 import math
 import random
 import sys
@@ -312,7 +311,6 @@ class _Stage:
         options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
         guard, outcome = GuardState(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
         guard.rehearse(plan, self._known, outcome.causes, measured=measured)
-        gc.collect()
         call = self._make_call(guard)
         with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
             if seed is not None:
