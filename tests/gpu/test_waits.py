@@ -6,7 +6,7 @@ from torch import nn
 
 import safetrain
 from tests.gpu.tools import CUDA, ConvGan, counting_waits, images
-from tests.step.tools import assert_weights, sgd, weights
+from tests.step.tools import SEES_PACKED, assert_weights, sgd, weights
 
 pytestmark = pytest.mark.gpu
 
@@ -107,3 +107,38 @@ def test_mode_guard_and_device_guard_add_none():
     with counting_waits() as waits, safetrain.mode_guard(gan.G, gan.D), safetrain.device_guard():
         gan.step(x, real)
     assert waits.count == 2
+
+
+@pytest.mark.filterwarnings("ignore::safetrain.NonFiniteWarning")
+@pytest.mark.parametrize("bad", [False, True])
+@pytest.mark.parametrize(("nonfinite", "each"), [("skip", 1), ("ignore", 0)])
+def test_terms_health_and_auto_add_none(nonfinite, each, bad):
+    gan, (x, real) = ConvGan(depth=0), images(2, 4)
+    x *= torch.nan if bad else 1
+    for _ in range(3):
+        with counting_waits() as waits:
+            with torch.autocast("cuda", torch.float16):
+                fake = gan.G(x)
+                g_terms = {"mean": fake.mean(), "pixels": (fake - real).abs().mean()}
+            d_terms = {"real": lambda: -gan.D(real).mean(), "fake": lambda f=fake: gan.D(f.float()).mean()}
+            safetrain.gan_step(
+                G=(g_terms, gan.opt_g), D=(d_terms, gan.opt_d), clip_norm="auto", nonfinite=nonfinite
+            )
+        assert waits.count == 2 * each
+
+
+def test_an_overflow_of_float16_is_certain_from_the_second_turn():
+    net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)).to(CUDA)
+    net[0].weight.data *= 3e4
+    optimizer, x = sgd(net), 100 * torch.randn(8, 4).to(CUDA)
+    for text in ("ran in float16", "overflowed float16" if SEES_PACKED else "float16"):
+        with torch.autocast("cuda", torch.float16), pytest.raises(safetrain.NonFiniteError, match=text):
+            safetrain.gan_step(net=(net(x).mean(), optimizer), nonfinite="raise")
+
+
+def test_a_learning_rate_on_the_device_is_read_in_the_same_wait():
+    gan, (x, real) = ConvGan(depth=0), images(2, 4)
+    gan.opt_d.param_groups[0]["lr"] = torch.tensor(-1.0).to(CUDA)
+    with counting_waits() as waits, pytest.raises(safetrain.LearningRateWarning):
+        gan.step(x, real)
+    assert waits.count == 1

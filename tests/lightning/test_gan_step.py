@@ -9,6 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
+from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 import safetrain
@@ -394,3 +395,74 @@ def test_a_module_can_bring_its_callbacks_and_be_manual_already():
     run.fit(module, loader(data))
     assert_same(weights(module), by_hand(data))
     assert not module.automatic_optimization
+
+
+class Termed(GAN):
+    spike_at = None
+
+    def training_step(self, batch, batch_idx):
+        z, real = batch
+        fake, size = self.G(z), 1e6 if self.global_step == self.spike_at else 1
+        return {
+            "D": {
+                "real": lambda: F.softplus(-self.D(real)).mean(),
+                "fake": lambda: F.softplus(self.D(fake)).mean(),
+            },
+            "G": lambda: {"fool": size * F.softplus(-self.D(fake)).mean(), "absent": None},
+        }
+
+
+@pytest.mark.parametrize("room", [None, 3])
+def test_terms_are_applied_and_logged(room):
+    module, rows, seen = Termed(Tight(room)), Rows(), {}
+    fit(module, batches(2), GANStep(G=0, D=1), *[OOMGuard(**SPLIT)] * bool(room), logger=rows)
+    assert_same(weights(module), by_hand(batches(2), alternate=True, seen=seen))
+    assert rows.values("loss/G/fool") == pytest.approx(seen["G"], abs=1e-5)
+    total = torch.tensor([rows.values("loss/D/real"), rows.values("loss/D/fake")]).sum(0)
+    assert total.tolist() == pytest.approx(seen["D"], abs=1e-5)
+    assert not rows.values("loss/G/absent")
+
+
+def test_terms_under_a_name_with_no_optimizer_are_refused():
+    with pytest.raises(safetrain.UsageError, match="loss named 'D'"):
+        fit(Termed(), batches(1), GANStep(G=0, critic=1))
+
+
+def test_auto_clips_a_spike_just_after_a_resume(tmp_path):
+    def run(epochs, ckpt_path=None):
+        module = Termed()
+        module.spike_at = 2
+        step = GANStep(G=0, D=1, clip_norm="auto")
+        return fit(module, batches(2), step, max_epochs=epochs, ckpt_path=ckpt_path), weights(module)
+
+    run(1)[0].save_checkpoint(path := tmp_path / "one.ckpt")
+    assert torch.equal(resumed := run(2, path)[1], run(2)[1])
+    assert resumed.abs().max() < 1
+
+
+def test_a_spike_that_a_hook_clips_is_quiet():
+    class Clipping(Termed):
+        spike_at = 1
+
+        def on_before_optimizer_step(self, optimizer):
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+
+    module = Clipping()
+    fit(module, batches(2), GANStep(G=0, D=1))
+    assert weights(module).abs().max() < 1
+
+
+@pytest.mark.parametrize(("raw", "used", "steps"), [("GD", "GD", 24), ("D", "GD", 12), ("G", "G", 2)])
+def test_raw_optimizers_move_global_step_unless_another_does(raw, used, steps):
+    class Raw(GAN):
+        def training_step(self, batch, batch_idx):
+            both = zip("GD", self.trainer.optimizers, self.optimizers(), strict=True)
+            given = {name: inner if name in raw else wrapper for name, inner, wrapper in both}
+            losses = super().training_step(batch, batch_idx)
+            safetrain.gan_step({name: (losses[name], given[name]) for name in used})
+
+    module = Raw()
+    module.automatic_optimization = False
+    assert fit(module, batches(12)).global_step == steps
+    if used == "GD":
+        assert_same(weights(module), by_hand(batches(12)))

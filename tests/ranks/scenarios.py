@@ -530,6 +530,64 @@ def fsdp2_changes_nothing(fault):
     torch.testing.assert_close([p.full_tensor() for p in opt_g.param_groups[0]["params"]], before)
 
 
+@scenario("ddp", "fsdp2")
+def callable_terms(wrapper):
+    right, x = mlp(), data(8)
+    network = (DDP if wrapper == "ddp" else shard)(copy.deepcopy(right))
+    optimizer = sgd(network)
+    for _ in range(2):
+        descend(right(x).sin().mean() + right(-x).cos().mean(), right)
+        (half,) = mine(x)
+        terms = {"a": lambda h=half: network(h).sin().mean(), "b": lambda h=half: network(-h).cos().mean()}
+        gan_step(net=(terms, optimizer))
+    assert_weights([whole(p) for p in optimizer.param_groups[0]["params"]], right)
+
+
+@scenario()
+def auto_clips_alike_when_the_ranks_terms_differ():
+    network, x = mlp(), data(8)
+    right, wrapper = copy.deepcopy(network), DDP(network)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (network, right)]
+    for step in range(14):
+        size, has_extra = 1e5 if step == 13 else 1, step % 4 == 2
+        out = wrapper(*mine(x))
+        terms = {"main": out.sin().mean() * (size if second() else 1)}
+        terms["extra"] = 2 * out.cos().mean() if has_extra and second() else None
+        gan_step(net=(terms, optimizers[0]), clip_norm="auto")
+        one, two = right(x).chunk(2)
+        terms = {"main": (one.sin().mean() + size * two.sin().mean()) / 2}
+        gan_step(
+            net=(terms | {"extra": two.cos().mean() if has_extra else None}, optimizers[1]), clip_norm="auto"
+        )
+    assert_replicas_equal(network)
+    assert_weights(weights(right), network)
+    assert max(w.abs().max() for w in weights(network)) < 1
+
+
+@scenario("spike", "overflow", "nan", "zero")
+def every_rank_hears_of_bad_health(fault):
+    network, x = mlp().float(), data(8).float()
+    wrapper, optimizer = DDP(network), torch.optim.Adam(network.parameters())
+
+    def turn(size):
+        out = wrapper(*mine(x))
+        return gan_step(net=({"a": 1 + size * out.mean(), "b": 0 * out.mean()}, optimizer))
+
+    for _ in range(24):  # one rank without a gradient is no fault
+        turn(0 if fault == "zero" or second() else 1)
+    before = weights(network)
+    size, warning, text = {
+        "spike": (1e5, safetrain.GradientSpikeWarning, "auto"),
+        "overflow": (1e24, safetrain.NonFiniteWarning, "state of Adam"),
+        "nan": (torch.nan, safetrain.NonFiniteWarning, "term 'a'" if second() else "on some rank, so"),
+        "zero": (0, safetrain.ZeroGradientWarning, "stopped learning"),
+    }[fault]
+    with pytest.warns(warning, match=text):
+        turn(size if second() else 0)
+    assert all(map(torch.equal, before, weights(network))) == (fault != "spike")
+    assert_replicas_equal(network)
+
+
 def sgd_of_shards(network):
     """Between forward and backward, the root module shows its gathered parameters."""
     network.reshard()

@@ -31,11 +31,14 @@ from safetrain._errors import (
     ChainedGeneratorWarning,
     DeadTermWarning,
     DeviceError,
+    GradientSpikeWarning,
+    LearningRateWarning,
     LeftoverGradientWarning,
     NonFiniteWarning,
     SafeTrainError,
     SafeTrainWarning,
     SharedParameterWarning,
+    ZeroGradientWarning,
 )
 from safetrain._guards import mode_rules
 from safetrain._guards.base import watching
@@ -50,9 +53,12 @@ _MOST_PASSES = 1000  # With no step between them.
 _FAULTS = (
     ChainedGeneratorWarning,
     DeadTermWarning,
+    GradientSpikeWarning,
+    LearningRateWarning,
     LeftoverGradientWarning,
     NonFiniteWarning,
     SharedParameterWarning,
+    ZeroGradientWarning,
 )
 _OTHER_PROCESSES = (
     "The script trains in other processes, which check can't see, so it was stopped. Run it on one device, "

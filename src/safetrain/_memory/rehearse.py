@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import gc
 import math
 import random
 import sys
@@ -79,9 +78,11 @@ class Backup:
     def before_step(self, optimizer: Optimizer) -> str:
         """Copy what this step is about to change to the host, and return the optimizer's name."""
         if optimizer not in self._optimizers:
-            named = self._tracked.reach.places.get(id(optimizer))
+            reach = self._tracked.reach
             self._optimizers[optimizer] = (
-                name_of(named) if named else f"optimizer {len(self._optimizers) + 1}"
+                name_of(reach.place_of(optimizer))
+                if optimizer in reach.optimizers
+                else f"optimizer {len(self._optimizers) + 1}"
             )
             groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
             tensors = [
@@ -310,7 +311,6 @@ class _Stage:
         options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
         guard, outcome = GuardState(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
         guard.rehearse(plan, self._known, outcome.causes, measured=measured)
-        gc.collect()
         call = self._make_call(guard)
         with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
             if seed is not None:

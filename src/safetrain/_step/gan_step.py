@@ -54,6 +54,7 @@ from safetrain._step.updates import (
     read_updates,
 )
 from safetrain._torch import nodes, parallel
+from safetrain._torch.calls import without_user_code_modes
 
 if TYPE_CHECKING:
     from torch.amp.grad_scaler import GradScaler
@@ -124,6 +125,7 @@ class _Step:
 
     __slots__ = (
         "adapters",
+        "device",
         "distributed",
         "failed",
         "group",
@@ -143,49 +145,35 @@ class _Step:
         self.retained = RetainedNodes()
         self.report = StepReport({}, {})
         self.failed = self.stepping = False
+        self.device = "cpu"  # the latest loss's type of device
         self.distributed = ranks.in_a_group()
         self.group = ranks.group_for(_parameters(adapters)) if self.distributed else None
 
     def run(self, updates: list[Update], rest: Sequence[list[Update]]) -> None:
         """One phase. `rest` are those after it."""
-        piece = self.piece
+        piece, passes = self.piece, len(updates[0].passes)
         applied = None if piece is None else piece.begin(self.group, [update.name for update in updates])
         sums = GradientSum() if piece is None else piece.tally
         given = (
             sums.report if piece is None else StepReport()
         )  # this piece's losses, not weighted by its share
         addends: list[Addend] = []
-        leaves: set[int] = set()
-        device = "cpu"
 
-        passes = len(updates[0].passes)
-        for index in range(passes):
+        for index in range(passes):  # one, or one for each callable term
             is_last, start = index == passes - 1, nodes.now()
             graphs = self._graphs(updates, index)
             later = _stepped_later(graphs, rest)
             if passes > 1:
                 self.retained.share(graphs, None if is_last else start)
-            if applied is None:
-                for graph in graphs:
-                    check_graph(graph)
-                for update in updates:
-                    discard_gradients(update.adapters)
-                summaries = examine(graphs, later) if graphs else []
-                for graph, summary in zip(graphs, summaries, strict=True):
-                    device = graph.loss.device.type
-                    if passes > 1:
-                        addends += summary.addends
-                        leaves.update(graph.leaves)
-                    elif summary.addends:
-                        warn_of_dead_terms(graph.update, summary.addends)
+            summaries = self._check(updates, graphs, later, addends) if applied is None else []
             if piece is not None:
                 piece.weigh(_by_term(graphs))
             if applied is None:
-                with _without_autocast(device):
+                with without_user_code_modes(), _without_autocast(self.device):
                     self._differentiate(graphs, summaries, later, sums, given, is_last=is_last)
             else:
                 self.retained.free_without_backward(graphs, later)
-            graphs = graph = None  # type: ignore[assignment]  # or the next term would run beside this one's graph
+            del graphs  # before the next term or the optimizer allocates
             if piece is not None and not is_last:
                 piece.next_term()
 
@@ -195,16 +183,17 @@ class _Step:
             return
         if passes > 1 and given.losses:
             if not any(addend.is_live for addend in addends):
-                raise unreachable_error(updates[0], leaves)
+                raise unreachable_error(updates[0], [key for addend in addends for key in addend.parameters])
             warn_of_dead_terms(updates[0], addends)
 
         phase = Phase(updates, sums, self.options)
         try:
-            with _without_autocast(device):
-                if piece is None or piece.last:
+            if piece is None or piece.last:
+                optimizers = [adapter.optimizer for adapter in self.adapters]
+                with without_user_code_modes(optimizers), _without_autocast(self.device):
                     phase.finish(self.scaling, self._sync(updates, rest), piece)
-                else:
-                    phase.measure()
+            else:
+                phase.measure()
         finally:
             self.stepping = phase.stepping
             # The phase's own report has the whole batch's losses, and the call's has this piece's.
@@ -215,6 +204,26 @@ class _Step:
             )
         if piece is not None:
             piece.end(phase.report, phase.moved)
+
+    def _check(
+        self, updates: list[Update], graphs: list[LossGraph], later: set[int], addends: list[Addend]
+    ) -> list[Summary]:
+        """Raise and warn before backward. Callable terms are judged together, so theirs are added to `addends`."""
+        for graph in graphs:
+            check_graph(graph)
+        with without_user_code_modes():
+            for update in updates:
+                discard_gradients(update.adapters)
+            if not graphs:
+                return []
+            self.device = "cpu" if graphs[0].loss.is_cpu else graphs[0].loss.device.type
+        summaries = examine(graphs, later)
+        for graph, summary in zip(graphs, summaries, strict=True):
+            if len(graph.update.passes) > 1:
+                addends += summary.addends
+            elif summary.addends:
+                warn_of_dead_terms(graph.update, summary.addends)
+        return summaries
 
     def _graphs(self, updates: list[Update], index: int) -> list[LossGraph]:
         """The graph of each update's loss, for one backward pass. A callable runs now."""
