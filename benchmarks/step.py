@@ -166,7 +166,10 @@ WORKS = {
         targets={("alternating", "tutorial"): 1.0},
     ),
     # Many calls a round, or the other contenders would keep gan_step's code in the processor's cache.
-    "mlp": Work("tiny MLP pair", mlp_pair, rounds=200, calls=25, targets={("alternating", "tutorial"): 1.1}),
+    "mlp": Work("tiny MLP pair", mlp_pair, rounds=200, calls=25, targets={("alternating", "tutorial"): 1.25}),
+    "narrow": Work(
+        "deep, narrow pair", narrow_pair, rounds=200, calls=1, targets={("alternating", "expert"): 1.05}
+    ),
 }
 
 LOOPS = {

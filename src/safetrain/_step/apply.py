@@ -33,11 +33,13 @@ class Phase:
     def __init__(self, updates: Sequence[Update], sums: GradientSum, options: StepOptions) -> None:
         self.options = options
         self.turns = sums.turns
-        self.updates = [update for update in updates if update.name in sums.turns]
+        self.updates: list[Update] = []
         self.gradients: dict[OptimizerAdapter, Gradients] = {}
         self.report = report = StepReport({}, {})
-        for update in self.updates:
-            name = update.name
+        for update in updates:
+            if (name := update.name) not in sums.turns:
+                continue
+            self.updates.append(update)
             report.losses[name] = sums.report.losses[name]
             if name in sums.report.terms:
                 report.terms[name] = self.turns[name].terms = dict(sums.report.terms[name])
@@ -65,12 +67,12 @@ class Phase:
                 _check_layouts(adapter, found)
 
     def _take_norms(self, of_sums: Mapping[OptimizerAdapter, Tensor]) -> None:
-        self.norms = {
-            e: norm / (e.record.count + 1) if e.record.count else norm for e, norm in of_sums.items()
-        }
+        self.norms = norms = {}
+        for adapter, norm in of_sums.items():
+            norms[adapter] = norm / (adapter.record.count + 1) if adapter.record.count else norm
         for update in self.updates:
             self.report.grad_norms[update.name] = gradients.joint_norm(
-                [self.norms[e] for e in update.adapters]
+                [*map(norms.__getitem__, update.adapters)]
             )
 
     def finish(self, scaler: Scaling | None, sync: PhaseSync | None, piece: Piece | None) -> None:
@@ -100,12 +102,16 @@ class Phase:
         self, scaler: Scaling | None, sync: PhaseSync | None, piece: Piece | None, *, is_checked: bool
     ) -> float | None:
         """Average over the ranks, and fetch all that the host needs to know, at once. Returns the scaler's scale."""
-        turns = [self.turns[update.name] for update in self.updates]
-        kinds: Sequence[float] = [sum(turn.kinds) for turn in turns]
+        turns = list(map(self.turns.__getitem__, self.report.losses))
+        kinds: list[float] = []
+        own: list[Tensor] = []
+        for turn in turns:
+            kinds.append(sum(turn.kinds))
+            if turn.terms or turn.activations:
+                own += turn.scalars()
         shared = [*self.report.losses.values()]
         if scaler is not None and shared:
             shared.append(scaler.scale(shared[0].device))
-        own = [each for turn in turns if turn.terms or turn.activations for each in turn.scalars()]
         for adapter in self.gradients:
             for group in adapter.optimizer.param_groups:
                 if type(rate := group.get("lr")) is Tensor and not rate.is_cpu and not rate.dim():
@@ -115,7 +121,7 @@ class Phase:
         if sync is None:
             self.measure()
             if is_checked:
-                values = gradients.gather([*self.norms.values(), *shared, *own]).tolist()
+                values = gradients.fetch([*self.norms.values(), *shared, *own])
         else:
             self._check_layouts()
             # The ranks' graphs may differ, but they must agree on the kind, or they would clip differently.
@@ -167,7 +173,7 @@ class Phase:
             self._take_norms(norms)
             return values
         self._take_norms({adapter: gradients.wide_norm(found) for adapter, found in self.gradients.items()})
-        return gradients.gather(list(self.norms.values())).tolist()
+        return gradients.fetch(list(self.norms.values()))
 
     def _skip(self, fault: Fault, piece: Piece | None) -> None:
         if piece is not None:
@@ -204,8 +210,10 @@ class Phase:
                 update = self._blame(adapter)
                 return nonfinite.overflow_fault(update, self.turns[update.name], adapter, self.sizes[adapter])
 
-        hooked = [adapter for adapter in due if adapter.has_hooks and self._run_hooks(adapter, sync)]
+        hooked = []
         for adapter in due:
+            if adapter.has_hooks and self._run_hooks(adapter, sync):
+                hooked.append(adapter)
             health.warn_of_rates(adapter, self.values)
         notes = [self._judge(update, due, hooked) for update in self.updates] if is_watched else []
         for adapter, factor in factors.items():
@@ -278,9 +286,15 @@ class Phase:
         return update, 0, kind, norm
 
     def _kind(self, update: Update) -> Kind:
-        return update.name, sum({kind for adapter in update.adapters for _, _, kind in self.sources[adapter]})
+        kinds = set()
+        for adapter in update.adapters:
+            for _, _, kind in self.sources[adapter]:
+                kinds.add(kind)
+        return update.name, sum(kinds)
 
     def _names(self, adapters: list[OptimizerAdapter]) -> tuple[str, ...]:
+        if len(adapters) == len(self.gradients):
+            return tuple(self.report.losses)
         chosen = set(adapters)
         return tuple([update.name for update in self.updates if not chosen.isdisjoint(update.adapters)])
 

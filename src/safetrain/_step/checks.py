@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence, Set
 from typing import NamedTuple
@@ -30,6 +31,8 @@ from safetrain._step.terms import Addend, addends_of
 from safetrain._step.updates import Update
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Node
+
+_NODE = operator.itemgetter(0)  # of an edge
 
 
 def check_graph(graph: LossGraph) -> None:
@@ -80,24 +83,33 @@ def check_fresh(graph: LossGraph) -> None:
     those that a checkpoint or FSDP fetches again in backward. So each node's sequence number, its age, is compared
     with the number at which each optimizer last stepped.
     """
-    for stepped, moved, old in steps_after(graph):
-        weights, users = set(graph.leaves_of(moved)), old
-        if not weights:
-            stale = _reruns_frozen_weights(graph, old, moved, graph.needed)
-        elif weights.isdisjoint([child for node in old for child, _ in graph.edges[node]]):
-            continue
+    for stepped, moved, old in steps_after(graph, only_users=True):
+        if graph.leaves.keys().isdisjoint(moved):
+            users, stale = old, _reruns_frozen_weights(graph, old, moved, graph.needed)
         else:
-            users = graph.layers(moved) & old
+            users = graph.layers(moved) & old if _uses(graph, old, moved) else set()
             stale = _needs_a_user(users, moved, graph.needed())
         if stale:
             raise stale_error(graph, users, f"the weights of {stepped!r} were stepped")
 
 
-def steps_after(graph: Graph) -> Iterator[tuple[str, frozenset[int], set[Node]]]:
-    """The steps that came after a part of this graph: whose, of which parameters, and the nodes that came before."""
+def _uses(graph: Graph, old: Iterable[Node], moved: frozenset[int]) -> bool:
+    """Whether one of these nodes takes one of these parameters."""
+    operands = itertools.chain.from_iterable(map(graph.edges.__getitem__, old))
+    return not set(map(graph.leaves.get, graph.leaves.keys() & moved)).isdisjoint(map(_NODE, operands))
+
+
+def steps_after(graph: Graph, *, only_users: bool = False) -> Iterator[tuple[str, frozenset[int], set[Node]]]:
+    """The steps that came after a part of this graph: whose, of which parameters, and the nodes that came before.
+
+    With `only_users`, a step is left out if its parameters are in the graph, but only in the newer part. That is D's
+    step in every alternating loop, so it has to be quick.
+    """
     ages = list(map(nodes.age, graph.operations))
     for stepped, moved, moved_at in steps_since(min(ages)) if ages else ():
-        old = {node for node, age in zip(graph.operations, ages, strict=False) if age < moved_at}
+        old = set(itertools.compress(graph.operations, map(moved_at.__gt__, ages)))
+        if only_users and not graph.leaves.keys().isdisjoint(moved) and not _uses(graph, old, moved):
+            continue
         if old := old - _from_other_threads(graph, old, range(moved_at, nodes.now())):
             yield stepped, moved, old
 

@@ -4,14 +4,17 @@ An *update* is a named loss and its optimizers. A *phase* is the updates that ar
 stepped together: first all those whose loss is a tensor, then each callable by itself.
 
     for phase in phases:                                  # updates.py
-        graphs = [walk(loss) for loss in phase]           # graph.py; a callable loss runs now
-        raise or warn if a graph is faulty                # checks.py
-        for graph in graphs:
-            loss.backward(inputs=its own parameters)      # backward.py
-            move the gradients from .grad to a sum        # gradients.py
+        for each callable term, or just once:
+            graphs = [walk(loss) for loss in phase]       # graph.py, terms.py; a callable runs now
+            raise or warn if a graph is faulty            # checks.py
+            for graph in graphs:
+                loss.backward(inputs=its own parameters)  # backward.py
+                move the gradients from .grad to a sum    # gradients.py
         average the sums over the ranks                   # ranks.py
         read the norms and losses: the one wait for the device
-        skip, or hold for `accumulate`, or clip and step  # apply.py; nothing has changed before this
+        if any is NaN or infinite: skip the phase         # nonfinite.py
+        warn of a spike, zeros or a bad learning rate     # health.py; nothing has changed so far
+        hold for `accumulate`, or clip and step           # apply.py
     scaler.update()                                       # scaling.py
 
 Under oom_guard the call may get one *piece* of a batch at a time. Then only the last piece steps, and a phase that
@@ -22,12 +25,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Never, TypeVar
+from typing import TYPE_CHECKING, Never, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from safetrain._errors import UnsupportedError
 from safetrain._explain.notes import annotate
@@ -82,32 +87,36 @@ def gan_step(
     any optimizer steps. Each callable loss then runs in turn, and sees the weights as stepped so far. A loss of None
     leaves its update out. Nothing needs `detach` or freezing.
 
+    A loss may also be a mapping of named terms, which are summed. Terms that are callables are computed,
+    differentiated and freed one at a time, and the optimizer then steps once.
+
     Example:
         The usual schedule, in which G plays against the D that has just stepped::
 
             fake = G(z)
             report = gan_step(
-                D=(softplus(-D(real)).mean() + softplus(D(fake)).mean(), opt_d),
+                D=({"real": softplus(-D(real)).mean(), "fake": softplus(D(fake)).mean()}, opt_d),
                 G=(lambda: softplus(-D(fake)).mean(), opt_g),
             )
-            print(report.losses["G"], report.stepped)  # tensor(0.6931) ('D', 'G')
+            print(report.terms["D"]["real"], report.stepped)  # tensor(0.6931) ('D', 'G')
 
     Args:
         updates: The updates in one mapping, for names that can't be keywords.
         accumulate: Step an optimizer on the mean of this many losses.
-        clip_norm: The largest 2-norm of an update's gradient: one number, or a mapping by name.
+        clip_norm: The largest 2-norm of an update's gradient: a number, "auto" to clip only what is far above its
+            recent norms, or a mapping of those by name.
         scaler: The GradScaler for float16. Pass unscaled losses, and call none of its methods.
         nonfinite: On a NaN or infinity, "skip" the phase with a warning, "raise", or "ignore" it unchecked.
         named: The updates, by keyword.
 
     Returns:
-        A `StepReport` with the detached losses, the gradients' norms, and the names that stepped or were skipped.
+        A `StepReport` with the detached losses and terms, the gradients' norms, and what stepped or was skipped.
 
     Raises:
         SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.
     """
     phases, adapters = read_updates(updates, misplaced, named)
-    names = (update.name for phase in phases for update in phase)
+    names = () if clip_norm is None else [update.name for phase in phases for update in phase]
     call = _Step(adapters, read_options(names, accumulate, clip_norm, nonfinite), scaler)
     try:
         for index, phase in enumerate(phases):
@@ -129,6 +138,7 @@ class _Step:
         "distributed",
         "failed",
         "group",
+        "is_plain",
         "options",
         "piece",
         "report",
@@ -146,6 +156,7 @@ class _Step:
         self.report = StepReport({}, {})
         self.failed = self.stepping = False
         self.device = "cpu"  # the latest loss's type of device
+        self.is_plain = True  # whether no autocast or function mode is on
         self.distributed = ranks.in_a_group()
         self.group = ranks.group_for(_parameters(adapters)) if self.distributed else None
 
@@ -165,11 +176,11 @@ class _Step:
             later = _stepped_later(graphs, rest)
             if passes > 1:
                 self.retained.share(graphs, None if is_last else start)
-            summaries = self._check(updates, graphs, later, addends) if applied is None else []
+            summaries = self._check(updates, graphs, later, addends) if applied is None else {}
             if piece is not None:
                 piece.weigh(_by_term(graphs))
             if applied is None:
-                with without_user_code_modes(), _without_autocast(self.device):
+                with self._plainly():
                     self._differentiate(graphs, summaries, later, sums, given, is_last=is_last)
             else:
                 self.retained.free_without_backward(graphs, later)
@@ -189,8 +200,7 @@ class _Step:
         phase = Phase(updates, sums, self.options)
         try:
             if piece is None or piece.last:
-                optimizers = [adapter.optimizer for adapter in self.adapters]
-                with without_user_code_modes(optimizers), _without_autocast(self.device):
+                with self._plainly(steps=True):
                     phase.finish(self.scaling, self._sync(updates, rest), piece)
             else:
                 phase.measure()
@@ -207,18 +217,20 @@ class _Step:
 
     def _check(
         self, updates: list[Update], graphs: list[LossGraph], later: set[int], addends: list[Addend]
-    ) -> list[Summary]:
+    ) -> dict[LossGraph, Summary]:
         """Raise and warn before backward. Callable terms are judged together, so theirs are added to `addends`."""
         for graph in graphs:
             check_graph(graph)
-        with without_user_code_modes():
+        if graphs:
+            self.device = "cpu" if graphs[0].loss.is_cpu else graphs[0].loss.device.type
+        self.is_plain = not has_torch_function_unary(None) and not _in_autocast(self.device)
+        with self._plainly():
             for update in updates:
                 discard_gradients(update.adapters)
-            if not graphs:
-                return []
-            self.device = "cpu" if graphs[0].loss.is_cpu else graphs[0].loss.device.type
-        summaries = examine(graphs, later)
-        for graph, summary in zip(graphs, summaries, strict=True):
+        if not graphs:
+            return {}
+        summaries = dict(zip(graphs, examine(graphs, later), strict=True))
+        for graph, summary in summaries.items():
             if len(graph.update.passes) > 1:
                 addends += summary.addends
             elif summary.addends:
@@ -237,13 +249,12 @@ class _Step:
             # FSDP's ranks meet before backward, and DDP's after it.
             self.group.next = ranks.Next.NOTHING if self.group.shards else ranks.Next.USER_CODE
         aliases = ranks.sharded_aliases() if self.distributed else None
-        found = (graph_of(update, loss, aliases) for update, loss in zip(updates, losses, strict=True))
-        return [graph for graph in found if graph is not None]
+        return [*filter(None, map(graph_of, updates, losses, itertools.repeat(aliases)))]
 
     def _differentiate(
         self,
         graphs: list[LossGraph],
-        summaries: list[Summary],
+        summaries: Mapping[LossGraph, Summary],
         later: set[int],
         sums: GradientSum,
         given: StepReport,
@@ -263,7 +274,7 @@ class _Step:
             held = sums.take(graph.update) if piece is not None or len(graph.update.passes) > 1 else {}
             if held and scaling is not None:
                 gradients.scale(held, scaling.scale(graph.loss.device))
-            places = summaries[graphs.index(graph)].probes if is_probed else ()
+            places = summaries[graph].probes if is_probed else ()
             hooks = nonfinite.probe_terms(graph, places, sums.turns[graph.update.name]) if places else ()
             try:
                 return backward(graph, self._seed(graph.loss, share), held, retain=retain)
@@ -272,9 +283,11 @@ class _Step:
                     hook.remove()
 
         with _NOTHING if group is None else group.in_user_code():
-            for graph, summary in zip(graphs, summaries, strict=True):
-                _note_loss(graph, summary, sums, given, share, is_probed=is_probed)
-            live = [graph for graph in graphs if graph.reached or graph.own_checkpoints()]
+            live = []
+            for graph in graphs:
+                _note_loss(graph, summaries[graph], sums, given, share, is_probed=is_probed)
+                if graph.reached or graph.own_checkpoints():
+                    live.append(graph)
             for done, (graph, found) in enumerate(self.retained.differentiate(live, run, later), 1):
                 update = graph.update
                 # A CUDA graph, which comes as a Python Function, writes its gradients to the same memory every time.
@@ -287,6 +300,9 @@ class _Step:
                 sums.add(update, found)
         if group is not None and not is_last:
             group.next = ranks.Next.USER_CODE
+
+    def _plainly(self, *, steps: bool = False) -> contextlib.AbstractContextManager[None]:
+        return _NOTHING if self.is_plain else _without_modes(self.device, self.adapters if steps else ())
 
     def _sync(self, updates: list[Update], rest: Sequence[list[Update]]) -> PhaseSync | None:
         if self.group is None:
@@ -365,7 +381,8 @@ def _note_loss(
     """Keep what the report and the warnings need of this loss, before backward frees its graph."""
     name = graph.update.name
     turn = sums.turns.get(name) or sums.turns.setdefault(name, Turn())
-    turn.kinds.add(summary.kind)
+    if summary.kind not in turn.kinds:
+        turn.kinds += (summary.kind,)
     if given is sums.report and not graph.terms:
         given.losses[name] = _value(graph.loss)
     else:
@@ -391,11 +408,18 @@ def _value(loss: Tensor) -> Tensor:
     return value.reshape(()) if value.dim() else value
 
 
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    """A backward pass or an optimizer that runs inside an autocast region would lose precision."""
-    if _has_autocast(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return _NOTHING
+def _in_autocast(device: str) -> bool:
+    return _has_autocast(device) and torch.is_autocast_enabled(device)
+
+
+@contextlib.contextmanager
+def _without_modes(device: str, stepping: Sequence[OptimizerAdapter]) -> Iterator[None]:
+    """Under autocast, backward and the optimizers would lose precision. Under the guards, they would only be slow."""
+    with (
+        without_user_code_modes([adapter.optimizer for adapter in stepping]),
+        torch.autocast(device, enabled=False) if _in_autocast(device) else _NOTHING,
+    ):
+        yield
 
 
 def _unscale(name: str, found: gradients.Gradients, scale: Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -15,6 +16,7 @@ from safetrain._torch import shortcuts
 
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
+_IS_CPU = attrgetter("is_cpu")
 _NARROW = (torch.float16, torch.bfloat16)
 _SMALL = 2**16  # values. Copying this many takes a CPU about as long as launching ten kernels.
 
@@ -136,6 +138,13 @@ def wide_norm(gradients: Gradients) -> Tensor:
 
 def joint_norm(norms: Sequence[Tensor]) -> Tensor:
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(gather(norms))
+
+
+def fetch(scalars: Sequence[Tensor]) -> list[float]:
+    """Their values, in one wait for the device."""
+    if all(map(_IS_CPU, scalars)):
+        return list(map(Tensor.item, scalars))
+    return gather(scalars).tolist()
 
 
 def gather(scalars: Sequence[Tensor]) -> Tensor:

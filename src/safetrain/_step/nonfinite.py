@@ -56,7 +56,7 @@ def probe_forward(graph: LossGraph, turn: Turn) -> None:
         kind = describe_term(node)
         for tensor in nodes.saved_here(node) if "Attention" not in kind else ():  # masks hold -inf on purpose
             if _is_plain(tensor) and tensor.is_floating_point() and tensor.numel():
-                turn.activations.append((kind, tensor.dtype, tensor.detach().abs().amax()))
+                turn.activations += ((kind, tensor.dtype, tensor.detach().abs().amax()),)
 
 
 def last_nodes(graph: LossGraph) -> tuple[tuple[str, int], ...]:
@@ -81,7 +81,7 @@ def probe_terms(graph: LossGraph, places: Iterable[tuple[str, int]], turn: Turn)
 def _probe_node(turn: Turn, term: str, found: Sequence[Tensor | None], _: object) -> None:
     for gradient in found:
         if gradient is not None and _is_plain(gradient):
-            turn.probes.append((term, gradients.norm({0: gradient})))
+            turn.probes += ((term, gradients.norm({0: gradient})),)
             return
 
 
@@ -89,7 +89,7 @@ def probe_sum(graph: LossGraph, found: Gradients, turn: Turn) -> None:
     """After one of several backward passes, take the norm so far. The first that isn't finite names the term."""
     gradients.coalesce(found)
     norm = gradients.norm({key: gradients.local(gradient) for key, gradient in found.items()})
-    turn.probes.append((next(iter(graph.terms)) if len(graph.terms) == 1 else None, norm))
+    turn.probes += ((next(iter(graph.terms)) if len(graph.terms) == 1 else None, norm),)
 
 
 def _is_plain(tensor: Tensor) -> bool:

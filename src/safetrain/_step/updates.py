@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral, Real
+from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -40,24 +41,26 @@ class Update:
     parameters: dict[int, Tensor]
 
 
-@dataclass(slots=True, eq=False)
 class Turn:
-    """What a phase has learned of one update's loss, over its backward passes and the pieces of a batch."""
+    """What a phase has learned of one update's loss, over its backward passes and the pieces of a batch.
 
-    terms: dict[str, Tensor] = field(default_factory=dict)
+    Most turns set only `kinds` and `value`, so the defaults are shared, and are replaced and not changed.
+    """
+
+    terms: Mapping[str, Tensor] = MappingProxyType({})
     constants: tuple[str, ...] = ()
     """The terms that have no graph."""
-    kinds: set[int] = field(default_factory=set)
+    kinds: tuple[int, ...] = ()
     """A number for each kind of graph. See health.py."""
-    in_float16: bool = False
-    probes: list[tuple[str | None, Tensor]] = field(default_factory=list)
+    in_float16 = False
+    probes: tuple[tuple[str | None, Tensor], ...] = ()
     """Norms of the terms' gradients. See nonfinite.py."""
-    activations: list[tuple[str, torch.dtype, Tensor]] = field(default_factory=list)
+    activations: tuple[tuple[str, torch.dtype, Tensor], ...] = ()
     """For tensors that the forward pass saved, in order: the operation, the dtype and the largest value."""
 
-    value: float = 0.0
+    value = 0.0
     """The loss, once the phase has waited for the device."""
-    values: Mapping[int, float] | None = None
+    values: Mapping[int, float] = MappingProxyType({})
 
     def scalars(self) -> list[Tensor]:
         """What the wait is to fetch, apart from the loss."""
@@ -69,7 +72,6 @@ class Turn:
 
     def read(self, scalar: Tensor) -> float:
         """One of `scalars`, after the wait."""
-        assert self.values is not None
         return self.values[id(scalar)]
 
 
