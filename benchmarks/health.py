@@ -185,6 +185,17 @@ def hinge(trial: Trial, wrap: Any = nn.utils.parametrizations.spectral_norm) -> 
         trial.gan_step(D=(_hinge(D, real, fake), opt_d), G=(lambda fake=fake: -D(fake).mean(), opt_g))
 
 
+def d_wins(trial: Trial) -> None:
+    """D learns far faster than G, so its gradient falls by orders of magnitude, and comes back now and then."""
+    G, D = network(100, _PIXELS), network(_PIXELS, 1)
+    opt_g, opt_d = adam(G), adam(D)
+    opt_g.param_groups[0]["lr"], opt_d.param_groups[0]["lr"] = 5e-5, 2e-2
+    for real in trial.batches(lambda: images(2)):
+        score = D(G(torch.randn(2, 100)))
+        d_loss = F.softplus(score).mean() + F.softplus(-D(real)).mean()
+        trial.gan_step(D=(d_loss, opt_d), G=(F.softplus(-score).mean(), opt_g))
+
+
 def lazy_r1(trial: Trial) -> None:
     """The penalty is a term of D's own update on every 16th step, and has 16 times its weight."""
     G, D = network(100, _PIXELS), network(_PIXELS, 1)
@@ -250,6 +261,7 @@ RUNS: dict[str, Callable[[Trial], None]] = {
     **{name: globals()[name] for name in RECIPES},
     "hinge": hinge,
     "hinge_unnormalised": functools.partial(hinge, wrap=lambda layer: layer),
+    "d_wins": d_wins,
     "lazy_r1": lazy_r1,
     "late_d": late,
     "late_d_by_weight": functools.partial(late, by_weight=True),
@@ -315,7 +327,7 @@ def spike_trials(name: str, seed: int) -> dict[str, Trial]:
         'spike, clip_norm="auto"': {"spike_at": SPIKE_AT, "clip_norm": "auto"},
     }
     return {
-        label: Trial(1000, measure_every=20, **chosen).run(name, seed) for label, chosen in options.items()
+        label: Trial(600, measure_every=20, **chosen).run(name, seed) for label, chosen in options.items()
     }
 
 
@@ -359,7 +371,7 @@ def main(arguments: Sequence[str] = ()) -> None:
             label: torch.tensor([each[label].errors for each in seeds]).mean(0) for label in seeds[0]
         }
         rows.append([name, *(f"{errors[-10:].mean():.3f}" for errors in curves[name].values())])
-    print(table(["Mean error over steps 820 to 1,000", *curves[name]], rows))
+    print(table(["Mean error over steps 420 to 600", *curves[name]], rows))
     if options.plot:
         plot(curves, options.plot)
 

@@ -66,6 +66,13 @@ def test_auto_brings_spikes_to_a_usual_norm_and_leaves_the_rest(options):
     assert dial.report.grad_norms["G"] == 2
 
 
+@pytest.mark.parametrize("clip_norm", [None, "auto"])
+def test_a_return_to_an_earlier_level_is_no_spike(clip_norm, monkeypatch):
+    monkeypatch.setattr("safetrain._step.health.NORMS_KEPT", 12)
+    monkeypatch.setattr("safetrain._step.health.FORGETTING", 0.1)
+    assert Dial(clip_norm=clip_norm).turns(*ORDINARY, *[1e-6] * 12, 5.0)[-1] == 5
+
+
 def test_auto_accepts_a_lasting_rise():
     applied = Dial(clip_norm="auto").turns(*ORDINARY * 9, *[1000.0] * 7)[-7:]
     assert max(applied[:-1]) <= 2

@@ -29,9 +29,15 @@ SPIKE = 1000.0
 FORGETTING = 0.99
 
 # "auto" keeps this many norms, and clips what is FAR times the largest but a twentieth of them. Up to five spikes
-# among them don't raise the limit, and a lasting rise is accepted on its seventh step.
+# among them don't raise the limit, and a lasting rise is accepted on its seventh step. FAR is several times any swing
+# that was measured, and a spike just below it halves Adam's steps at worst.
 NORMS_KEPT = 100
 FAR = 50.0
+
+# While a discriminator is winning its gradient shrinks, and a hard batch brings it back. That is no spike, and Adam
+# still remembers the earlier level. So a spike must also be this many times a level that fades as Adam's memory does.
+ABOVE_LEVEL = 10.0
+LEVEL_FORGETTING = 0.999
 
 # Until a kind of turn has had this many steps, too little is known of it, and only a rise of FAR_AT_FIRST counts.
 WARM_UP = 10
@@ -78,8 +84,11 @@ def count_zeros(update: Update, turn: Turn) -> int:
 
 def warn_of_spike(update: Update, turn: Turn, kind: Kind, norm: float) -> None:
     record = update.adapters[0].record
-    count, peak = record.peaks.get(kind) or (0, (_latest(record.peaks, kind) or (0, math.inf))[1])
-    if norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST):
+    count, peak, level = record.peaks.get(kind) or (
+        0,
+        *(_latest(record.peaks, kind) or (0, math.inf, 0.0))[1:],
+    )
+    if norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST) and norm > level * ABOVE_LEVEL:
         record.warn_once(
             GradientSpikeWarning,
             update.name,
@@ -100,28 +109,32 @@ def note_turn(update: Update, zeros: int, kind: Kind | None, norm: float) -> Non
     elif record.zeros:
         record.zeros.pop(update.name, None)
     if kind is not None:
-        count, peak = record.peaks.get(kind, (0, 0.0))
-        remember(record.peaks, kind, (count + 1, max(norm, peak * FORGETTING)))
+        count, peak, level = record.peaks.get(kind, (0, 0.0, 0.0))
+        level = max(min(norm, peak), level * LEVEL_FORGETTING)  # one spike doesn't make a level
+        remember(record.peaks, kind, (count + 1, max(norm, peak * FORGETTING), level))
 
 
 def clip_automatically(norms: Mapping[Kind, Tensor], kind: Kind, norm: Tensor) -> tuple[Tensor, Tensor]:
-    """The factor for a gradient of this norm, and the recent norms with this one added.
+    """The factor for a gradient of this norm, and what to remember with this one added.
 
-    It is all worked out on the norm's device, so it needs no wait, and gives the same on every rank. Zeros in the
-    list are empty places.
+    That is a vector of the level and then the recent norms, in which zeros are empty places. It is all worked out on
+    the norm's device, so it needs no wait, and gives the same on every rank.
     """
     own = norms.get(kind)
     known = _latest(norms, kind) if own is None else own
-    recent = norm.new_zeros(NORMS_KEPT) if known is None else known.to(norm)
+    before = norm.new_zeros(1 + NORMS_KEPT) if known is None else known.to(norm)
+    level, recent = before[0], before[1:]
     count = torch.count_nonzero(recent)
     high, usual = recent.sort(descending=True).values.gather(0, torch.stack([count // 20, count // 2]))
-    limit = high * FAR_AT_FIRST
-    if own is None:
-        recent = torch.zeros_like(recent)
-    else:
-        limit = torch.where(count >= WARM_UP, high * FAR, limit)
+    is_warm = count >= (math.inf if own is None else WARM_UP)
+    limit = torch.maximum(high * torch.where(is_warm, FAR, FAR_AT_FIRST), level * ABOVE_LEVEL)
     factor = torch.where((norm > limit) & (count > 0), usual / norm, 1.0)
-    return factor, torch.where((norm > 0) & (norm < math.inf), torch.cat([recent[1:], norm[None]]), recent)
+
+    if own is None:
+        before = torch.zeros_like(before)
+    level = torch.maximum(usual * is_warm, before[0] * LEVEL_FORGETTING)
+    after = torch.cat([level[None], before[2:], norm[None]])
+    return factor, torch.where((norm > 0) & (norm < math.inf), after, before)
 
 
 def _latest(table: Mapping[Kind, T], kind: Kind) -> T | None:

@@ -257,8 +257,8 @@ class OptimizerRecord:
     """A bit for each of an update's recent turns, set if it was non-finite."""
     zeros: dict[str, int] = field(default_factory=dict)
     """How many turns in a row have given an update no gradient."""
-    peaks: dict[Kind, tuple[int, float]] = field(default_factory=dict)
-    """The number of steps, and the recent peak of the norm."""
+    peaks: dict[Kind, tuple[int, float, float]] = field(default_factory=dict)
+    """The number of steps, the recent peak of the norm, and its earlier level."""
     norms: dict[Kind, Tensor] = field(default_factory=dict)
     """The recent norms, for clip_norm="auto"."""
 
