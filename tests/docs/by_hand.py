@@ -107,3 +107,13 @@ def stylegan2(G, D, G_ema, opt_g, opt_d, loader, r1_every, path_every):
             update(opt_g, 2 * path_every * (lengths - mean_length).square().mean())
         for average, weight in zip(G_ema.parameters(), G.parameters(), strict=True):
             average.data = 0.999 * average.data + 0.001 * weight.data
+
+
+def with_ema(G, D, G_ema, opt_g, opt_d, loader):
+    for real in loader:
+        fake = G(torch.randn(len(real), 100))
+        update(opt_d, bce(D(real), 1) + bce(D(fake.detach()), 0))
+        update(opt_g, bce(D(fake), 1))
+        opt_g.param_groups[0]["lr"] *= 0.9
+        for average, weight in zip(G_ema.parameters(), G.parameters(), strict=True):
+            average.data = 0.999 * average.data + 0.001 * weight.data

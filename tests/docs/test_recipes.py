@@ -1,8 +1,10 @@
 """Each recipe, taken from its page, against the hand-written loop."""
 
+import contextlib
 import copy
 import random
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -91,7 +93,12 @@ def stylegan2(coupled):
     return G, D, copy.deepcopy(G), adam(G), adam(D), images(), 3, 2
 
 
-GUARDED = [pix2pix, cyclegan, wgan_gp, stylegan2]
+def with_ema(coupled):
+    G, D = from_noise(*([nn.BatchNorm2d(4)] if coupled else [])), convs(3, 1)
+    return G, D, copy.deepcopy(G), adam(G), adam(D), images()
+
+
+GUARDED = [pix2pix, cyclegan, wgan_gp, stylegan2, with_ema]
 
 
 def trained(loop, make, coupled=True):
@@ -160,9 +167,36 @@ def test_a_passing_shortage_changes_nothing(make, fraction):
 
 
 @pytest.mark.usefixtures("unwatched")
-def test_the_pool_needs_its_state_rolled_back():
-    with pytest.raises(AssertionError, match="not close"):
-        assert_like_the_hand_written_loop(recipe(cyclegan, short_of_memory([], 1, 0.8), state=()), cyclegan)
+@pytest.mark.parametrize("make", [cyclegan, with_ema])
+def test_nor_does_running_the_step_again(make):
+    assert_like_the_hand_written_loop(recipe(make, short_of_memory([], 1, 0.8)), make)
+
+
+def test_a_model_class_under_the_with_form():
+    names, memory = pages.run(pages.ROOT / "docs/recipes.md", {"__name__": "recipes"}), []
+
+    def loop(budget, G, D, opt_g, opt_d, loader):
+        with Allocations(budget) as allocations:
+            names["train_model"](names["Pix2Pix"](G, D, opt_g, opt_d), loader)
+        memory.append(allocations)
+
+    trained(partial(loop, None), pix2pix)
+    assert_like_the_hand_written_loop(partial(loop, int(0.9 * memory[0].peak)), pix2pix)
+    assert memory[1].failures
+
+
+def test_a_model_class_that_is_split():
+    names = pages.run(pages.ROOT / "docs/recipes.md", {"__name__": "recipes"})
+
+    def loop(G, D, opt_g, opt_d, loader):
+        model = names["Pix2Pix"](G, D, opt_g, opt_d)
+        model.step.load_state_dict({**model.step.state_dict(), "plans": [{"micro_batch": 4}]})
+        assert [len(model.step(batch)) for batch in loader] == [BATCH] * STEPS
+
+    assert_like_the_hand_written_loop(names["train_split_model"], pix2pix)
+    with pytest.warns(safetrain.SplitWarning) as caught:
+        assert_like_the_hand_written_loop(loop, pix2pix, coupled=False)
+    assert any("`self.fake` holds the last 4 of 8" in str(each.message) for each in caught)
 
 
 def planned(plan, spare=()):
@@ -182,7 +216,9 @@ def test_recomputing_changes_nothing(make):
 @pytest.mark.parametrize("make", GUARDED)
 def test_splitting_changes_nothing_unless_samples_are_coupled(make):
     loop = recipe(make, planned({"micro_batch": 4}, spare=["path_step"]), rungs=["split"])
-    assert_like_the_hand_written_loop(loop, make, coupled=False)
+    pools = pytest.warns(safetrain.SplitWarning, match="`pool_a.images` changes once a piece")
+    with pools if make is cyclegan else contextlib.nullcontext():
+        assert_like_the_hand_written_loop(loop, make, coupled=False)
 
 
 def test_wgan_gp_finds_its_own_way_into_a_smaller_memory():

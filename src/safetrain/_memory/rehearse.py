@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import math
 import random
 import sys
@@ -298,12 +299,15 @@ class _Stage:
             outcome = self._run(plan, measured=True)
             outcome.seconds = self._run(plan, measured=False).seconds
         except OutOfMemoryError:
-            return "it doesn't fit in memory"
+            pass
         except Exception as error:
             if is_plain or isinstance(error, RankError):
                 raise
             return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        return outcome
+        else:
+            return outcome
+        gc.collect()  # what the failed run held mustn't count against the next rung
+        return "it doesn't fit in memory"
 
     def _run(self, plan: Plan, *, measured: bool, seed: int | None = None) -> _Outcome:
         """Measuring slows a call down, so each plan runs a second time for its seconds."""

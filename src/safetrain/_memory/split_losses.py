@@ -218,7 +218,7 @@ def kind_of(term: Term, count: int, other: tuple[Term, int] | None) -> str:
     if other is None:
         return term.kind
     ours, theirs = term.factor, other[0].factor
-    if ours.computed != theirs.computed:
+    if term.kind == "sum" and ours.computed != theirs.computed:
         return ""
     if not (ours.over and theirs.over and theirs.times):
         return term.kind
@@ -227,7 +227,9 @@ def kind_of(term: Term, count: int, other: tuple[Term, int] | None) -> str:
         return "mean"
     if term.kind == "mean" and math.isclose(ratio, count / other[1], rel_tol=1e-4):
         return "sum"
-    return term.kind if math.isclose(ratio, 1, rel_tol=1e-4) else ""
+    # A weight on a mean may change from run to run, and it is still a mean.
+    is_steady = math.isclose(ratio if term.kind == "sum" else ours.over / theirs.over, 1, rel_tol=1e-4)
+    return term.kind if is_steady else ""
 
 
 _MOST_SHAPES = 256  # A graph that is new in every call mustn't grow this set for ever.
