@@ -4,7 +4,6 @@ PINS ?= --constraint constraints.txt
 REPORT ?= runs/gpu-report.md
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
-KEEP_HEAP := MALLOC_TRIM_THRESHOLD_=2000000000 MALLOC_MMAP_THRESHOLD_=33000000
 
 .PHONY: test test-cpu test-standin sweep gpu lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
@@ -46,9 +45,7 @@ demo-vid2vid: $(VENV)/.installed
 
 # Each in its own process, so that none inherits another's heap or hooks.
 bench: $(VENV)/.installed
-	for name in step memory dials guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
-	@echo; echo "Again, with malloc keeping freed memory as CUDA's allocator does:"
-	for name in step lightning; do echo; $(KEEP_HEAP) $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in step host memory dials guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
 
 scoreboard: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.scoreboard

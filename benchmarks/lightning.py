@@ -7,8 +7,10 @@ all that Lightning does for a batch.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import itertools
 import logging
+import platform
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,6 +27,7 @@ from benchmarks.guards import LATENT, dcgan
 from benchmarks.timing import DEVICE, Timings, race, table, verdict
 from safetrain.lightning import GANStep, guards
 
+_M_ARENA_MAX = -8
 WARM_UP = 10  # the steps in which guards() checks every torch call
 
 
@@ -125,6 +128,8 @@ def race_trainers(setups: Mapping[str, tuple[Alternating, list[Any]]], real: Ten
     """Time a batch of each module, in a Trainer with these callbacks."""
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
+    if platform.libc_ver()[0] == "glibc":  # The threads stand for main threads, so they share the main heap.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     contenders: dict[str, Turns] = {}
     with ThreadPoolExecutor(len(setups)) as pool:
         try:

@@ -23,7 +23,7 @@ from safetrain._doctor.binaries import (
     parse_capabilities,
     read_binary,
 )
-from safetrain._memory.limit import host_room
+from safetrain._host import host_room
 from safetrain._text import count, format_size, paragraph
 from safetrain._torch.shortcuts import architectures
 

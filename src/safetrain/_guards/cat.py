@@ -72,8 +72,18 @@ def cat(
 ) -> Tensor:
     """Concatenate a sequence of tensors, or a dict's values, skipping `None`.
 
-    A mismatch raises `DeviceError` or `ShapeError` with a list of the operands, which a dict's keys name.
-    With `device`, the operands are first moved there, differentiably.
+    A mismatch raises `DeviceError` or `ShapeError` with a list of the operands.
+
+    Example:
+        The input of a conditional discriminator::
+
+            image, labels = torch.zeros(2, 3, 8, 8), torch.zeros(2, 1, 8, 8)
+            cat({"image": image, "labels": labels, "edges": None}, dim=1).shape  # (2, 4, 8, 8)
+
+    Args:
+        tensors: The operands. A dict's keys name them in errors.
+        dim: As in `torch.cat`.
+        device: Move the operands there first, differentiably.
     """
     if not isinstance(tensors, _PLAIN):
         if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):

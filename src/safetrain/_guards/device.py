@@ -222,8 +222,18 @@ class DeviceWatch(CallWatch):
 class device_guard(CallGuard):
     """Raise `DeviceError` before any torch call whose operands are on different devices.
 
-    A context manager and a decorator. `first=n` checks only the first n steps, and `every=k` every k-th
-    after those. A step is one outermost entry or decorated call, so make the guard once, outside the loop.
+    It is a context manager and a decorator.
+
+    Example:
+        A label that was left on the CPU::
+
+            with device_guard():
+                torch.cat([image.cuda(), label], 1)  # DeviceError: cat got tensors on different devices, at ...
+
+    Args:
+        first: Check only this many steps. A step is one outermost `with` or decorated call, so make the guard once,
+            outside the loop.
+        every: After those, check every so many.
     """
 
     _watch = DeviceWatch

@@ -20,7 +20,18 @@ _MAX_VALUES = 8
 def check_labels(labels: Any, num_classes: int, ignore: int | Iterable[int] | None = None) -> None:
     """Raise `RangeError` unless every label is a whole number from 0 to `num_classes - 1`, or in `ignore`.
 
-    `labels` is a tensor, array or list of any shape, of integers or floats. This waits for the device.
+    This waits for the device.
+
+    Example:
+        A label map with a void class::
+
+            check_labels(torch.tensor([0, 34, 255]), 35, ignore=255)  # passes
+            check_labels(torch.tensor([0, 34, 255]), 35)  # RangeError, which gives the value 255 and its place
+
+    Args:
+        labels: A tensor, array or list of any shape, of integers or floats.
+        num_classes: How many classes there are.
+        ignore: One or several further values that are allowed.
     """
     count = _whole(num_classes, "num_classes")
     if count < 1:

@@ -389,6 +389,18 @@ class mode_guard(_ModuleScope):
     - A backward pass that trains a part whose BatchNorm, dropout layer or spectral norm ran in eval mode
       raises `ModeError`. A gradient that only passes through a part is no fault.
     - The `frozen` parts are held in eval mode, whoever calls `train()`, and may be trained that way.
+
+    Example:
+        A model that validation left in eval mode::
+
+            G.eval()
+            with mode_guard(G, frozen=[G.backbone]):
+                loss = G(z).mean()
+            loss.backward()  # ModeError: Generator.norm (BatchNorm2d) ran in eval mode at train.py:3, so ...
+
+    Args:
+        modules: The networks to watch. On a module's method the default is `self`.
+        frozen: Parts of them that are meant to stay in eval mode.
     """
 
     _watch: ClassVar[ModeWatch] = ModeWatch()
@@ -402,7 +414,18 @@ class mode_guard(_ModuleScope):
 
 
 class evaluating(_ModuleScope):
-    """Eval mode and no gradients; afterwards each submodule has its own flag back. Also a decorator."""
+    """Eval mode and no gradients; afterwards each submodule has its own flag back. Also a decorator.
+
+    Example:
+        Sampling in the middle of training::
+
+            with evaluating(G):
+                samples = G(fixed_noise)
+            assert G.training  # and a BatchNorm that was in eval mode still is
+
+    Args:
+        modules: The networks to put in eval mode. On a module's method the default is `self`.
+    """
 
     def _over(self, modules: list[nn.Module]) -> AbstractContextManager[object]:
         return in_eval_mode(modules)

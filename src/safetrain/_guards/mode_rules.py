@@ -232,7 +232,11 @@ def nodes_of(output: object) -> list[Node]:
 
 @dataclass
 class _Role:
-    """Shared by one layer's live marks: a loss that passes through D(fake) may also hold D(real)."""
+    """Whether a layer's gradient may be a by-product, as D's is in G's backward pass.
+
+    Then it is only reported if an optimizer uses it. All of the layer's marks share this, since a loss that passes
+    through D(fake) may also hold D(real).
+    """
 
     may_be_discarded: bool = False
 

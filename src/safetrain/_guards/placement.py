@@ -30,8 +30,16 @@ def check_devices(*things: object, devices: Device | Iterable[Device] | None = N
     """Raise `DeviceError` unless these modules, optimizers and batches are ready to train together.
 
     It finds stray parameters, buffers, batch tensors and optimizer state, layers kept in a plain list or dict,
-    and optimizers that hold parameters that the modules don't. For a model that is split on purpose, list its
-    `devices`. It reads no values, so it never waits for a device.
+    and optimizers that hold parameters that the modules don't. It reads no values, so it never waits for a device.
+
+    Example:
+        After building or resuming::
+
+            check_devices(G, D, opt_g, opt_d, next(iter(loader)))  # DeviceError: 2 of 40 tensors are not on cuda:0
+
+    Args:
+        things: Modules, optimizers and batches, in any nesting.
+        devices: Where a model that is split on purpose may be.
     """
     if faults := placement_faults(things, devices):
         raise DeviceError("\n\n".join(map(str, faults)))

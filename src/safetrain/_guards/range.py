@@ -362,9 +362,18 @@ class RangeWatch(CallWatch):
 class range_guard(CallGuard):
     """Raise `RangeError` before a scatter, gather, index, embedding, one-hot, class loss or BCE goes wrong.
 
-    A context manager and a decorator. Each check waits for the device: `first=n` checks only the first n
-    steps, and `every=k` every k-th after those. A step is one outermost entry or decorated call, so make the
-    guard once, outside the loop.
+    It is a context manager and a decorator. Each check waits for the device, so most runs check only some steps.
+
+    Example:
+        On a GPU this label would end the process with a device-side assert::
+
+            with range_guard():
+                cross_entropy(torch.zeros(1, 10), torch.tensor([10]))  # RangeError: ... must be from 0 to 9 ...
+
+    Args:
+        first: Check only this many steps. A step is one outermost `with` or decorated call, so make the guard once,
+            outside the loop.
+        every: After those, check every so many.
     """
 
     _watch = RangeWatch

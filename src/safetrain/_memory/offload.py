@@ -17,7 +17,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from safetrain._memory.limit import host_room
+from safetrain._host import host_room
 from safetrain._out_of_memory import is_out_of_memory
 from safetrain._text import format_size
 

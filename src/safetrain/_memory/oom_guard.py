@@ -50,22 +50,35 @@ def oom_guard(
 ) -> Guard:
     """Survive running out of memory. Put it around your loop, or on a function of one batch.
 
-        with oom_guard():
-            for batch in loader: ...
+    Both forms retry the one operation that failed, after moving saved activations out of the way, so the result is
+    the same as with more memory. The `with` form never runs your code twice, and takes only `memory_limit` and
+    `rungs`. The decorator also plans later calls, and as a last resort undoes the call and runs it again, in pieces
+    if need be. Then the result is exact, or a `SplitWarning` names what differs. Its results are detached.
 
-        @oom_guard(G, D)
-        def train_step(x, real): ...
+    Example:
+        Around a loop that stays as it is::
 
-    Both move saved activations out of the way, and retry the one operation that failed. The `with` form takes only
-    `memory_limit` and `rungs`. The decorator also plans later calls, and as a last resort undoes the call and runs it
-    again, with each rung in turn. Its results are detached.
+            with oom_guard():
+                for batch in loader:
+                    model.set_input(batch)
+                    model.optimize_parameters()
+
+        On a function of one batch::
+
+            @oom_guard(G, D)
+            def train_step(x, real):
+                fake = G(x)
+                return gan_step(D=(d_loss(fake, real), opt_d), G=(lambda: g_loss(fake), opt_g))
+
+            train_step(x, real)
+            print(train_step.plan.describe())  # recomputing 1.2 GiB of activations
 
     Args:
-        modules: The networks that it runs, besides those in its arguments. On a method the default is `self`'s.
+        modules: Networks that it runs. It finds those that the function reaches through its variables by itself.
         rungs: Which of "recompute", "offload", "split" and "resolution" to use, in order. Listing "split" accepts
             that BatchNorm and the like will see smaller batches.
         memory_limit: A cap such as "11GiB" on the training device, or on a CPU on the process's resident memory.
-        state: Further objects to roll back, with `state_dict` and `load_state_dict`: an image pool, say.
+        state: Objects to put back with their own `state_dict` and `load_state_dict`, such as another library's.
         batch_dim: Where the samples are, or a mapping by argument name in which None passes an argument whole.
         min_batch: The smallest piece.
         batch_multiple: Pieces keep groups of this many samples whole.

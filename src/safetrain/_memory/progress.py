@@ -80,7 +80,7 @@ class Applied:
 
 @dataclass
 class BatchProgress:
-    """Samples that share their updates."""
+    """A batch, over all its attempts. If the function calls optimizer.step() itself, each piece has its own."""
 
     tracked: TrackedState
     span: Span | None = None

@@ -68,7 +68,7 @@ class RankSync:
         self.obstacle = self.obstacle or obstacle
 
     def check_collectives(self, *, ours: bool = False) -> None:
-        """Note whether the function has communicated since the last time. If `ours`, only gan_step has run."""
+        """Record whether the user's code has called a collective, such as all_reduce. `ours` ignores gan_step's."""
         if self._count is not None:
             before, self._count = self._count, parallel.collectives()
             self._spoke |= self._count != before and not ours

@@ -30,6 +30,7 @@ from torch import Tensor
 
 from safetrain._errors import UnsupportedError
 from safetrain._explain.notes import annotate
+from safetrain._host import keep_heap
 from safetrain._step import gradients, ranks
 from safetrain._step.apply import Phase
 from safetrain._step.backward import RetainedNodes
@@ -157,6 +158,8 @@ class _Step:
                 discard_gradients(update.adapters)
         if graphs:
             warn_about(graphs, later)
+            if graphs[0].loss.is_cpu:
+                keep_heap(graphs[0].update.adapters[0].optimizer)
         if piece is not None:
             piece.weigh((graph.update.name, graph) for graph in graphs)
         with _without_autocast(graphs):

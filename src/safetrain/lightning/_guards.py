@@ -43,6 +43,9 @@ class ModeGuard(Layer):
 
     Args:
         frozen: Parts to hold in eval mode: modules, or their names, such as "G.backbone".
+
+    Example:
+        ``Trainer(callbacks=[ModeGuard(frozen="G.backbone")])``
     """
 
     _depth = 2
@@ -85,6 +88,9 @@ class RangeGuard(_CallLayer):
     Args:
         first: Check only this many steps.
         every: After those, check every so many.
+
+    Example:
+        ``Trainer(callbacks=[RangeGuard(first=10, every=100)])``
     """
 
     _depth = 1
@@ -99,6 +105,9 @@ class DeviceGuard(_CallLayer):
         every: After those, check every so many.
         devices: Where a module that is split on purpose may be.
         hidden: Networks that are kept in a plain list or dict on purpose: modules, or the attributes' names.
+
+    Example:
+        ``Trainer(callbacks=[DeviceGuard(first=10, hidden=["vgg"])])``
     """
 
     _depth = 0
@@ -141,5 +150,8 @@ def guards() -> list[Any]:
     """`OOMGuard`, `ModeGuard`, `DeviceGuard` and `RangeGuard`, set to cost next to nothing.
 
     The last two look at every torch call, so they check the first 10 steps of each kind and then every 100th.
+
+    Example:
+        ``Trainer(callbacks=[GANStep(G=0, D=1), *guards()])``
     """
     return [OOMGuard(), ModeGuard(), DeviceGuard(first=10, every=100), RangeGuard(first=10, every=100)]

@@ -163,9 +163,13 @@ class _StandIn(torch.autograd.Function):
 class OOMGuard(Layer):
     """Make the training, validation, test and predict steps survive running out of memory.
 
-    It takes the options of `oom_guard`, and each kind of step has its own plan. A step may run several times for
-    one batch. `self.log`, torchmetrics and schedulers still count it once; other side effects belong in
-    `on_train_batch_end` and its like, or in `state`, which also takes names of the module's attributes.
+    The module needs no change, and each kind of step has its own plan. If a step has to run again for one batch,
+    `self.log`, torchmetrics, schedulers and the module's attributes still count it once, or a warning names them.
+
+    Example:
+        ``Trainer(callbacks=[OOMGuard(memory_limit="11GiB")])``
+
+    The arguments are those of `oom_guard`. `state` also takes names of the module's attributes.
     """
 
     _depth = 3
