@@ -34,3 +34,9 @@ def quick_guard(monkeypatch):
 def unwatched(monkeypatch):
     """Each call starts as one far into a run does, so a failure is answered by running the function again."""
     monkeypatch.setattr("safetrain._memory.guard_state.GuardState.should_watch", lambda *_: False)
+
+
+@pytest.fixture(params=["sample", pytest.param("all", marks=pytest.mark.sweep)])
+def stride(request):
+    """`stride(n)` is n in `make test`, and 1 in `make sweep`, which then tries every case."""
+    return lambda sampled: sampled if request.param == "sample" else 1

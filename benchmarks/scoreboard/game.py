@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,7 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-if TYPE_CHECKING:
-    from benchmarks.scoreboard.tools import Plain
+Tool = Any  # a `tools.Plain`, which runs the game and so can't be imported here
 
 Batch = dict[str, Tensor]
 Losses = dict[str, Callable[[], Tensor]]
@@ -115,7 +114,7 @@ class Game(nn.Module):
         fake = self.generate(batch)
         return {"D": lambda: self.d_loss(batch, fake), "G": lambda: self.g_loss(batch, fake)}
 
-    def loop(self, tool: Plain, batch: Batch) -> None:
+    def loop(self, tool: Tool, batch: Batch) -> None:
         """One iteration, as its author writes it without gan_step."""
         for name, loss in self.losses(batch).items():
             with tool.turn(name):
@@ -124,7 +123,7 @@ class Game(nn.Module):
                 tool.step(name)
             self.record(tool, value)
 
-    def record(self, tool: Plain, loss: Tensor) -> None:
+    def record(self, tool: Tool, loss: Tensor) -> None:
         """Keep a loss for the plots."""
 
     def between(self, batch: Batch) -> None:

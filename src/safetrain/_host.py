@@ -97,10 +97,10 @@ def _lines(path: Path) -> list[str]:
 
 # ---- Keeps glibc from handing the heap back to the system between two steps on a CPU.
 #
-# gan_step leaves no gradient behind, so the top of the heap is free when it ends. glibc returns that to the system, and
-# the next step pays a page fault for every 4 KiB of its activations: a fifth of a conv GAN's time. The usual loop escapes
-# by luck, since its leftover gradients sit high in the heap. So one small block is kept there on purpose, for as long as
-# the optimizer lives. No setting of malloc's changes, and `trim` still gives the free pages back.
+# gan_step leaves no gradient behind, so the top of the heap is free when it ends. glibc returns that to the system,
+# and the next step pays a page fault for every 4 KiB of its activations: a fifth of a conv GAN's time. The usual loop
+# escapes by luck, since its leftover gradients sit high in the heap. So one small block is kept there on purpose, for
+# as long as the optimizer lives. No setting of malloc's changes, and `trim` still gives the free pages back.
 
 
 _BLOCK = 120 * 1024  # just under 128 KiB, from where malloc may leave the heap and map a block of its own

@@ -54,44 +54,48 @@ def fail_in_turn(schedule, expected, *, coupled, plan, stride=1, again=False):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_one_failure_while_watching(schedule):
-    stride = 1 if schedule == "alternating" else 5
+def test_one_failure_while_watching(schedule, stride):
     assert "refused" not in fail_in_turn(
-        schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride
+        schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(13)
     )
 
 
 @pytest.mark.usefixtures("unwatched")
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_one_failure(schedule):
-    stride = 1 if schedule == "alternating" else 5
-    outcomes = fail_in_turn(schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride)
+def test_one_failure(schedule, stride):
+    outcomes = fail_in_turn(
+        schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(13)
+    )
     assert "refused" in outcomes  # momentum is allocated in the first step
     assert not any(getattr(plan, "recompute", False) for plan in outcomes)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
 @pytest.mark.usefixtures("unwatched")
-def test_a_second_failure_comes_while_watching(schedule):
-    fail_in_turn(schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=7, again=True)
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES[:2])
-@pytest.mark.usefixtures("unwatched")
-def test_while_recomputing(schedule):
-    fail_in_turn(schedule, by_hand(schedule, coupled=True), coupled=True, plan={"recompute": True}, stride=11)
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.usefixtures("unwatched")
-def test_while_split(schedule):
+def test_a_second_failure_comes_while_watching(schedule, stride):
     fail_in_turn(
-        schedule, by_hand(schedule, coupled=False), coupled=False, plan={"micro_batch": 3}, stride=37
+        schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(31), again=True
     )
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
 @pytest.mark.usefixtures("unwatched")
-def test_while_split_with_coupled_samples(schedule):
+def test_while_recomputing(schedule, stride):
+    fail_in_turn(
+        schedule, by_hand(schedule, coupled=True), coupled=True, plan={"recompute": True}, stride=stride(41)
+    )
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.usefixtures("unwatched")
+def test_while_split(schedule, stride):
+    fail_in_turn(
+        schedule, by_hand(schedule, coupled=False), coupled=False, plan={"micro_batch": 3}, stride=stride(101)
+    )
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES[:2])
+@pytest.mark.usefixtures("unwatched")
+def test_while_split_with_coupled_samples(schedule, stride):
     """The numbers differ from the whole batch's, but not from the split batch's without a failure."""
-    fail_in_turn(schedule, None, coupled=True, plan={"micro_batch": 4}, stride=29)
+    fail_in_turn(schedule, None, coupled=True, plan={"micro_batch": 4}, stride=stride(83))

@@ -74,7 +74,7 @@ def test_it_moves_no_more_than_it_takes_and_then_stops_failing(device, caplog):
 
 @every_device
 @pytest.mark.parametrize("penalty", [False, True])
-def test_refusing_any_one_allocation_changes_nothing(device, penalty):
+def test_refusing_any_one_allocation_changes_nothing(device, penalty, stride):
     def run(fail_at):
         model = Model(device, depths=(1, 1), width=4, penalty=penalty)
         with memory_of(device, fail_at=fail_at) as memory, oom_guard():
@@ -82,7 +82,7 @@ def test_refusing_any_one_allocation_changes_nothing(device, penalty):
         return memory.count, memory.failures, model.state()
 
     count, _, expected = run(0)
-    for index in range(1, count + 1, 3 if penalty else 1):
+    for index in range(1, count + 1, stride(17 if penalty else 7)):
         _, failures, found = run(index)
         assert failures == 1
         assert_identical(found, expected)
