@@ -332,7 +332,9 @@ def test_a_long_ordinary_run_raises_no_alarm_and_would_not_be_clipped(name, seed
     trial = health.Trial().run(name, seed)
     assert not trial.warned
     clipped = sum(sum(health.by_auto(norms)) for norms in trial.norms.values())
-    assert clipped <= (40 if name == "d_wins" else 0)  # a collapsed D's gradient does jump by 10,000 times and more
+    assert clipped <= (
+        40 if name == "d_wins" else 0
+    )  # a collapsed D's gradient does jump by 10,000 times and more
 
 
 @pytest.mark.sweep

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence, Set
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from safetrain._errors import (
     StaleGraphError,
     UnsupportedError,
 )
-from safetrain._step.graph import Graph, LossGraph, is_glue, parameters_in
+from safetrain._step.graph import Graph, LossGraph, is_glue, node_of, parameters_in
 from safetrain._step.nonfinite import last_nodes
 from safetrain._step.optimizers import (
     RECORDS,
@@ -31,8 +30,6 @@ from safetrain._step.terms import Addend, addends_of
 from safetrain._step.updates import Update
 from safetrain._torch import nodes
 from safetrain._torch.nodes import Node
-
-_NODE = operator.itemgetter(0)  # of an edge
 
 
 def check_graph(graph: LossGraph) -> None:
@@ -96,7 +93,7 @@ def check_fresh(graph: LossGraph) -> None:
 def _uses(graph: Graph, old: Iterable[Node], moved: frozenset[int]) -> bool:
     """Whether one of these nodes takes one of these parameters."""
     operands = itertools.chain.from_iterable(map(graph.edges.__getitem__, old))
-    return not set(map(graph.leaves.get, graph.leaves.keys() & moved)).isdisjoint(map(_NODE, operands))
+    return not set(map(graph.leaves.get, graph.leaves.keys() & moved)).isdisjoint(map(node_of, operands))
 
 
 def steps_after(graph: Graph, *, only_users: bool = False) -> Iterator[tuple[str, frozenset[int], set[Node]]]:

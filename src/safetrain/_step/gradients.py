@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -16,7 +16,8 @@ from safetrain._torch import shortcuts
 
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
-_IS_CPU = attrgetter("is_cpu")
+_IS_CPU, _IS_SPARSE, _BYTES = map(operator.attrgetter, ("is_cpu", "is_sparse", "nbytes"))
+_PLAIN = frozenset({Tensor})
 _NARROW = (torch.float16, torch.bfloat16)
 _SMALL = 2**16  # values. Copying this many takes a CPU about as long as launching ten kernels.
 
@@ -33,8 +34,19 @@ def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False)
             held.add_(gradient)
 
 
+def _are_plain(gradients: list[Tensor]) -> bool:
+    """Whether none is sparse or sharded. This and its callers run for every parameter, so they loop in C."""
+    return _PLAIN.issuperset(map(type, gradients)) and not any(map(_IS_SPARSE, gradients))
+
+
 def separate(gradients: Gradients) -> None:
     """Make the gradients safe to change in place. torch can give two parameters one, as in `a[None] + b[None]`."""
+    values = list(gradients.values())
+    if _are_plain(values):
+        starts = list(map(Tensor.data_ptr, values))
+        ends = sorted(map(operator.add, starts, map(_BYTES, values)))
+        if all(map(operator.le, ends, sorted(starts)[1:])):
+            return
     spans = []
     for key, gradient in gradients.items():
         if gradient.is_sparse:
@@ -67,11 +79,12 @@ def _grouped(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def coalesce(gradients: Gradients) -> bool:
     """Sum the repeated rows of sparse gradients, as `norm` and `scale` need. Says whether there are any."""
-    sparse = False
+    if not any(map(_IS_SPARSE, gradients.values())):
+        return False
     for key, gradient in gradients.items():
         if gradient.is_sparse:
-            gradients[key], sparse = gradient.coalesce(), True
-    return sparse
+            gradients[key] = gradient.coalesce()
+    return True
 
 
 def scale(gradients: Gradients, factor: Tensor | float) -> None:
@@ -101,12 +114,11 @@ def whole(tensor: Any) -> Tensor:
 
 def _is_small(gradients: list[Tensor]) -> bool:
     """A CPU takes the norms of a list one by one, so for few values it is quicker to join them first."""
-    size = 0
-    for gradient in gradients:
-        size += gradient.numel()
-        if size > _SMALL or type(gradient) is not Tensor or not gradient.is_cpu or gradient.is_sparse:
-            return False
-    return size > 0
+    return (
+        all(map(_IS_CPU, gradients))
+        and _are_plain(gradients)
+        and 0 < sum(map(Tensor.numel, gradients)) <= _SMALL
+    )
 
 
 def norm(gradients: Gradients) -> Tensor:

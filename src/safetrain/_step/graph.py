@@ -6,6 +6,8 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain, compress, repeat
+from operator import is_, itemgetter, not_
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,6 +36,8 @@ _TRANSPARENT = frozenset(
 # Which operand is the weight.
 _WEIGHT_SLOT = {"ConvolutionBackward0": 1, "AddmmBackward0": 2, "MmBackward0": 1}
 
+node_of = itemgetter(0)  # an edge is a node, and which of its results is used
+
 _BUILT_IN: set[type] = set()  # the kinds of node seen so far that aren't Python Functions
 
 
@@ -45,31 +49,26 @@ class Graph:
     def __init__(self, outputs: Iterable[Tensor], aliases: Mapping[int, int] | None = None) -> None:
         """`aliases` maps the id of a leaf to that of the parameter that it stands in for."""
         self.roots: list[Node] = [output.grad_fn or get_gradient_edge(output).node for output in outputs]
-        # This loop runs for every node of every step.
+        # This loop runs for every node of every step, so all else is left to `map` and its like, which run in C.
         edges: dict[Node, tuple[tuple[Node, int], ...]] = {None: ()}
-        leaves: dict[int, Node] = {}
-        kinds, operations = [], []
-        todo = [tuple([(root, 0) for root in self.roots])]
+        todo = [tuple(zip(self.roots, repeat(0)))]
         for pairs in todo:
             for node, _ in pairs:
-                kinds.append(kind := type(node))
-                if node in edges:
-                    continue
-                if kind is Leaf:
-                    edges[node] = ()
-                    leaves[id(node.variable)] = node
-                else:
+                if node not in edges:
                     edges[node] = below = node.next_functions
-                    todo.append(below)
-                    operations.append(node)
+                    if below:
+                        todo.append(below)
         del edges[None]
+        is_leaf = list(map(is_, map(type, edges), repeat(Leaf)))
+        ends = list(compress(edges, is_leaf))
+        leaves = dict(zip(map(id, map(nodes.variable, ends)), ends, strict=True))
         self.edges = edges
         """Each node's operands, which are None where they need no gradient."""
-        self.operations: list[Node] = operations
+        self.operations: list[Node] = list(compress(edges, map(not_, is_leaf)))
         """The nodes that aren't leaves."""
         self.leaves = {aliases.get(key, key): node for key, node in leaves.items()} if aliases else leaves
         """The node that accumulates each parameter's gradient, by the parameter's id."""
-        self.shape = tuple(kinds)
+        self.shape = tuple(map(type, map(node_of, chain.from_iterable(todo))))
         """The kind of node at the end of every edge."""
         self.custom: list[Node] = []
         """The nodes of Python Functions, compiled code among them."""
