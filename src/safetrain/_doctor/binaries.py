@@ -1,6 +1,9 @@
-"""Reads which GPU code a compiled file holds, without loading it.
+"""Reads which GPU code a compiled file holds, without loading it, and knows which GPUs can run that code.
 
-nvcc puts one *fat binary* for each source file in a section of the host file. A fat binary is a 16-byte
+A GPU's generation is its compute capability, here a number: 86 stands for 8.6. Code comes in two kinds. Machine
+code (`sm_86`) runs on one major version. PTX (`compute_86`) is compiled by the driver, so it runs on later ones too.
+
+nvcc puts one *fat binary* for each source file in a section of the library. A fat binary is a 16-byte
 header and a run of entries, each with a header of its own that gives its kind and architecture. Those
 headers are never compressed. The layout isn't documented: the tests hold it against `cuobjdump`.
 """
@@ -19,10 +22,10 @@ from safetrain._errors import UsageError
 
 _ELF, _PE, _FATBIN = b"\x7fELF", b"MZ", b"\x50\xed\x55\xba"
 _LINKED, _RELOCATABLE = (b".nv_fatbin", b".nv_fatb"), (b"__nv_relfatbin", b"__nv_rel")  # PE keeps 8 letters
-_PTX, _MACHINE_CODE = 1, 2
-_SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
-_EM_CUDA = 190
-_NOBITS = 8
+_PTX, _MACHINE_CODE = 1, 2  # The kinds of entry in a fat binary.
+_SUFFIXES = {1 << 20: "a", 1 << 21: "f"}  # Bits of an entry's flags, for code such as sm_90a and sm_100f.
+_EM_CUDA = 190  # ELF's machine number for a file that holds only GPU code.
+_NOBITS = 8  # ELF's type for a section that takes no room in the file, such as .bss.
 _NO_KERNELS = 2048  # Machine code with no functions takes 1.4 to 1.7 KB; with one, 2.5 KB and up.
 _TORCH_LIBRARIES = (b"libc10", b"libtorch", b"c10.dll", b"torch_cpu.dll")
 _FOREIGN = {
@@ -74,7 +77,7 @@ class Code:
         return built // 10 == gpu // 10 and built <= gpu
 
 
-def best(codes: Iterable[Code], capability: int) -> Code | None:
+def code_to_load(codes: Iterable[Code], capability: int) -> Code | None:
     """What the driver would load: the newest machine code that runs, or else the newest PTX."""
     usable = [code for code in codes if code.runs_on(capability)]
     return max(usable, key=lambda code: (not code.ptx, code.architecture, code.suffix), default=None)
@@ -111,7 +114,7 @@ def arch_list(capabilities: Iterable[int], toolkit: str | None) -> str:
 
 
 class Unreadable(Exception):
-    """The message completes a sentence that starts with the file's name."""
+    """A file can't be read. The message is shown after its name, as in "ext.so: is empty"."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class Binary:
 
 @dataclass(frozen=True)
 class _Span:
-    """A stretch of the file. Every read is checked against its end."""
+    """A range of the file's bytes. Reading past its end raises `Unreadable`, since the file may be damaged."""
 
     data: mmap.mmap
     start: int
@@ -215,7 +218,7 @@ def _units(section: _Span) -> Iterator[frozenset[Code]]:
         if magic != _FATBIN or header < 16:
             raise Unreadable("has GPU code that is damaged, or in a format that safetrain doesn't know")
         entries = list(_entries(section.part(offset + header, size)))
-        # nvcc adds a unit with no kernels when it links, for its default architecture. It proves nothing.
+        # nvcc adds a unit with no kernels when it links, for its default architecture. Nothing runs from it.
         if not all(empty for _, empty in entries):
             yield frozenset(code for code, _ in entries)
         offset += header + size + -size % 8

@@ -1,4 +1,8 @@
-"""Runs the doctor's checks, and words the results."""
+"""Runs the doctor's checks, and words the results.
+
+In order: can each GPU run a kernel, does torch see every GPU that it should, do torch and each extension hold code
+for these GPUs, do copies between GPUs arrive intact, and is there enough host and shared memory?
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from safetrain._doctor.binaries import (
     Code,
     Unreadable,
     arch_list,
-    best,
+    code_to_load,
     dotted,
     parse_capabilities,
     read_binary,
@@ -30,7 +34,10 @@ from safetrain._torch.builds import architectures
 
 Verdict = Literal["ok", "note", "fault", "unreadable"]
 _STATUS = {"ok": 0, "note": 0, "fault": 1, "unreadable": 2}
-_GIB = 1 << 30
+_LEAST_HOST_MEMORY = 1 << 30  # Importing a CUDA build of torch can take most of this.
+_LEAST_SHARED_MEMORY = (
+    1 << 29
+)  # A few workers' prefetched batches of images. Docker's default is an eighth of it.
 
 
 @dataclass(frozen=True)
@@ -67,12 +74,15 @@ def examine(paths: Sequence[Path], capabilities: Sequence[str]) -> Report:
     """Judge torch and the extensions at `paths`, or the installed ones, for these GPUs or those present."""
     asked = [number for text in capabilities for number in parse_capabilities(text)]
     visible = machine.visible_gpus()
-    missing, unseen = ([], []) if asked else _missing(len(visible))
+    missing, unseen = ([], []) if asked else _unseen_gpus(len(visible))
     targets = sorted(set(asked or [capability for _, capability in visible] + unseen))
     rebuild = arch_list(targets, torch.version.cuda) if targets else None
-    files = list(_given(paths, targets, rebuild) if paths else _installed(targets, rebuild))
+    files = list(
+        _given_extensions(paths, targets, rebuild) if paths else _installed_extensions(targets, rebuild)
+    )
     results = [*_gpus(visible), *missing, _torch(targets), *files, *_copies(len(visible)), *_host_memory()]
 
+    # Whoever names files asks about those files, perhaps for another machine, so only they set the status.
     decisive = files if paths else results
     status = max(_STATUS[result.verdict] for result in decisive)
     faults = sum(result.verdict == "fault" for result in decisive)
@@ -95,7 +105,7 @@ def _gpus(visible: list[tuple[str, int]]) -> Iterator[Result]:
             yield Result("gpu", str(device), "fault", f"{card}, can't run a kernel: {fault}", fix)
 
 
-def _missing(seen: int) -> tuple[list[Result], list[int]]:
+def _unseen_gpus(seen: int) -> tuple[list[Result], list[int]]:
     """What is wrong if torch sees fewer GPUs than it should, and the capabilities of those that it misses."""
     wanted = machine.gpus_asked_for()
     if torch.version.hip is not None or (seen and len(wanted or ()) <= seen):
@@ -139,7 +149,7 @@ def _torch(targets: list[int]) -> Result:
     return _judge("torch", subject, [codes], targets, fix)
 
 
-def _given(paths: Sequence[Path], targets: list[int], rebuild: str | None) -> Iterator[Result]:
+def _given_extensions(paths: Sequence[Path], targets: list[int], rebuild: str | None) -> Iterator[Result]:
     for path in paths:
         in_folder = path.is_dir()
         results = [
@@ -152,10 +162,10 @@ def _given(paths: Sequence[Path], targets: list[int], rebuild: str | None) -> It
         yield from results or [Result("extension", str(path), "unreadable", nothing)]
 
 
-def _installed(targets: list[int], rebuild: str | None) -> Iterator[Result]:
+def _installed_extensions(targets: list[int], rebuild: str | None) -> Iterator[Result]:
     found = []
     for path in machine.installed_libraries():
-        # Other packages' files, which may be linker scripts or for another machine, are not the question.
+        # An unreadable file among other packages is no fault: it may be a linker script, or for another machine.
         with suppress(Unreadable):
             if read_binary(path).uses_torch:
                 found.append(_extension(path, targets, rebuild))
@@ -183,7 +193,7 @@ def _judge(
     targets: list[int],
     fix: str,
 ) -> Result:
-    judged = [_fit(units, target) for target in targets] or [("note", "compared with no GPU")]
+    judged = [_judge_for_gpu(units, target) for target in targets] or [("note", "compared with no GPU")]
     verdicts = [verdict for verdict, _ in judged]
     verdict: Verdict = "fault" if "fault" in verdicts else "note" if "note" in verdicts else "ok"
     names = [str(code) for code in sorted(frozenset().union(*units))]
@@ -192,9 +202,10 @@ def _judge(
     )
 
 
-def _fit(units: Sequence[frozenset[Code]], target: int) -> tuple[Verdict, str]:
+def _judge_for_gpu(units: Sequence[frozenset[Code]], target: int) -> tuple[Verdict, str]:
+    """Whether a file runs on one GPU. `units` has the code of each source file, and each must have some for it."""
     gpu = dotted(target)
-    chosen = [best(unit, target) for unit in units]
+    chosen = [code_to_load(unit, target) for unit in units]
     lacking = [unit for unit, code in zip(units, chosen, strict=True) if code is None]
     if len(lacking) == len(units):
         return "fault", f"has no code that runs on capability {gpu}"
@@ -231,7 +242,7 @@ def _copies(gpus: int) -> Iterator[Result]:
 def _host_memory() -> Iterator[Result]:
     free = host_room()
     message = f"{format_size(free)} free for this process, of {format_size(psutil.virtual_memory().total)}"
-    if free < _GIB:
+    if free < _LEAST_HOST_MEMORY:
         yield Result(
             "memory", "host memory", "fault", message, "Close other programs, or raise the job's limit."
         )
@@ -239,7 +250,7 @@ def _host_memory() -> Iterator[Result]:
         yield Result("memory", "host memory", "ok", message)
     with suppress(OSError):
         shared = shutil.disk_usage("/dev/shm").free
-        if shared < _GIB // 2:
+        if shared < _LEAST_SHARED_MEMORY:
             message = (
                 f"{format_size(shared)} free, and DataLoader workers die with a bus error when it is full"
             )

@@ -1,4 +1,4 @@
-"""What is installed and plugged in."""
+"""Asks the machine for facts: its GPUs, its driver, and the compiled libraries that are installed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from safetrain._doctor.binaries import parse_capabilities
 from safetrain._errors import UsageError
 
 _LIBRARY = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
-# torch is asked directly, NVIDIA's libraries come with it, and `build` holds leftovers that nothing loads.
+# Folders that aren't searched. torch reports its own architectures, NVIDIA's libraries and Triton come with it,
+# and `build` holds leftovers that nothing loads.
 _NOT_EXTENSIONS = frozenset({"torch", "nvidia", "triton", "build", "node_modules", "site-packages"})
 _NO_DEVICES = 6  # nvidia-smi's exit status for "No devices were found"
 _NO_GPU = ("", "NoDevFiles")  # The second is Slurm's, in a job that asked for no GPU.
@@ -83,7 +84,7 @@ def kernel_fault(device: torch.device) -> str | None:
 
 
 def libraries_under(folder: Path, skip: frozenset[str] = frozenset()) -> Iterator[Path]:
-    """Every shared library in a folder's tree. Hidden files, such as macOS's `._` twins, are passed over."""
+    """Every shared library in a folder's tree. Hidden files, such as macOS's `._ext.so`, are skipped."""
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if name not in skip and not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(files) if _LIBRARY.search(name) and name[0] != ".")
@@ -94,8 +95,8 @@ def installed_libraries() -> list[Path]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_extensions")
     roots = [*map(Path, sys.path), *_editable_roots(), Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache)]
     # `python -m` puts the working folder first on the path, and it may be a whole disk of data.
-    passed_over = {Path(os.__file__).parent, Path(), *map(Path, sys.path[:1])}
-    folders = dict.fromkeys(root for root in roots if root not in passed_over)
+    skipped = {Path(os.__file__).parent, Path(), *map(Path, sys.path[:1])}
+    folders = dict.fromkeys(root for root in roots if root not in skipped)
     found = (path.resolve() for root in folders for path in libraries_under(root, _NOT_EXTENSIONS))
     return list(dict.fromkeys(found))
 

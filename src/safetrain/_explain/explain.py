@@ -43,9 +43,25 @@ class Explanation:
 
 
 def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
-    """The first cause of a PyTorch training error, or `None` if it isn't a known one.
+    """Say what caused a PyTorch training error, and how to fix it.
 
-    Takes an exception, whose chain of causes is read too, or the text of a log.
+    Args:
+        error_or_text: An exception, or a log as text or bytes. The exceptions that led to this one are read too.
+            In a log, the first cause wins over the errors that follow from it.
+
+    Returns:
+        An `Explanation`, which prints as the cause, the fix and the safetrain call that prevents it. Its `certain`
+        is false if the text allows several causes. `None` if the error isn't a known one.
+
+    Example:
+        >>> log = "RuntimeError: grad can be implicitly created only for scalar outputs"
+        >>> found = safetrain.explain(log)
+        >>> found.id, found.certain
+        ('not-scalar', True)
+        >>> found.fix
+        'Call `loss.mean().backward()`.'
+        >>> safetrain.explain("KeyError: 'colour'") is None
+        True
     """
     if isinstance(error_or_text, BaseException):
         error_or_text = "\n".join(reversed([headline(error) for error in _chain(error_or_text, set())]))
