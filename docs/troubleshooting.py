@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from safetrain._explain.known import OWN, Case, Known
 from safetrain._explain.table import SECTIONS
 from safetrain._text import paragraph
 
@@ -32,14 +33,28 @@ Most faults in a GAN's loop raise nothing. [`safetrain check train.py`](cli.md#c
 | Memory creeps up | Stored losses keep their graphs. |"""
 
 
+def _advice(row: Known | Case) -> list[str]:
+    parts = {"": row.cause, "**Fix.** ": row.fix, "**Prevent.** ": row.prevent}
+    return [paragraph(label + text, indent=0) for label, text in parts.items() if text]
+
+
 def render() -> str:
     blocks = [_OPENING]
     for title, rows in SECTIONS.items():
         blocks.append(f"## {title}")
         for row in rows:
-            blocks += [f"### {row.symptom}", paragraph(row.cause, indent=0)]
-            parts = {"Fix": row.fix, "Prevent": row.prevent}
-            blocks += [paragraph(f"**{label}.** {text}", indent=0) for label, text in parts.items() if text]
+            blocks += ["### " + row.symptom.replace("__", r"\_\_"), *_advice(row)]
+            for case in row.cases:
+                blocks += [f"#### {case.title}", *_advice(case)]
+    blocks += [
+        "## safetrain's own errors and warnings",
+        "Each one's message names what is at fault, and says what to change.",
+    ]
+    blocks.append(
+        "\n".join(
+            ["| Class | Meaning |", "| --- | --- |", *(f"| `{row.symptom}` | {row.cause} |" for row in OWN)]
+        )
+    )
     return "\n\n".join(blocks)
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import gzip
 import io
 import json
+import os
 import sys
 import zlib
 from collections.abc import Sequence
@@ -133,7 +134,12 @@ def _show(
         text = json.dumps({"format": _JSON_FORMAT, **data}, indent=2)
     # A terminal that can't show a log's or a path's characters gets escapes, not a crash.
     encoding = getattr(out, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
+    except BrokenPipeError:
+        # The reader has seen enough, as with `| head`. Python flushes again at exit, which must not fail too.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), out.fileno())
 
 
 def _explain(options: argparse.Namespace) -> int:

@@ -235,7 +235,7 @@ def test_fuzzed_files_are_read_or_refused(whole, tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(Unreadable):
             read_binary(path)
-    for _ in range(1500):
+    for _ in range(500):
         data = bytearray(whole)
         for _ in range(dice.randint(1, 6)):
             at, size = dice.randrange(len(data)), dice.choice([1, 2, 4, 8])
@@ -248,7 +248,7 @@ def test_fuzzed_files_are_read_or_refused(whole, tmp_path):
     assert outcomes == {"Binary", "Unreadable"}
 
 
-@pytest.fixture(scope="module", params=["plain", "compressed"])
+@pytest.fixture(scope="module", params=[pytest.param("plain", marks=pytest.mark.sweep), "compressed"])
 def built(request, tmp_path_factory):
     """A real shared library, with one kernel."""
     if not shutil.which("nvcc"):

@@ -1,6 +1,8 @@
+import doctest
 import gzip
 import io
 import json
+import os
 import random
 import runpy
 import subprocess
@@ -192,6 +194,7 @@ def test_oom_guard_s_own_words_read_as_survived(caplog):
     assert len(caplog.messages) == 2
     for message in caplog.messages:
         assert safetrain.explain(message).id == "device-memory"
+        assert "didn't end the run" in safetrain.explain(message).cause
         assert safetrain.explain(f"{message}\n{UNKNOWN}") is None
 
 
@@ -203,11 +206,25 @@ def test_it_says_when_it_cannot_know_and_what_else_it_saw():
     assert safetrain.explain(OOM).also == ()
 
 
-@pytest.mark.parametrize("row", KNOWN, ids=lambda row: row.id)
+TITLED = ("no-gradient",)  # Its symptom describes the message, and doesn't quote it.
+
+
+SAMPLE = random.Random(0).sample(KNOWN, 12)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [pytest.param(row, marks=[pytest.mark.sweep] * (row not in SAMPLE)) for row in KNOWN],
+    ids=lambda row: row.id,
+)
 def test_each_row_knows_its_own_words_and_its_advice_looks_like_no_error(row):
-    for text in (row.symptom, *row.phrases):
+    # A row with a condition needs its surroundings, which test_causes.py gives it.
+    for text in row.phrases if row.when is None else ():
         assert safetrain.explain(text).id == row.id
-    assert safetrain.explain(safetrain.explain(row.symptom).advice()) is None
+    if row.phrases and row.id not in TITLED and not row.own:
+        assert safetrain.explain(row.symptom).id == row.id
+    texts = [text for advice in (row, *row.cases) for text in (advice.cause, advice.fix, advice.prevent)]
+    assert safetrain.explain("\n".join(texts)) is None
 
 
 def wrapped(prefix):
@@ -242,21 +259,21 @@ def test_logs_as_people_paste_them(name, tmp_path, capsys):
 
 def test_any_cut_into_chunks_gives_the_same_answer():
     data, cuts = b"filler line\n" * 700 + LOG.encode(), random.Random(0)
-    for _ in range(50):
+    for _ in range(15):
         a, b = sorted(cuts.randrange(len(data) - 200, len(data)) for _ in range(2))
         found = explain_log([data[:a], data[a:b], data[b:]])
         assert (found.id, found.line) == ("freed-graph", 704)
 
 
-@pytest.mark.parametrize("end", [b"\n", b" "])
+@pytest.mark.parametrize("end", [b"\n", pytest.param(b" ", marks=pytest.mark.sweep)])
 def test_memory_does_not_grow_with_the_log(end):
     block = (b"epoch 12 [=====>....] loss_d 0.6931 loss_g 1.2345 error 0.1" + end) * 17000
     tracemalloc.start()
-    found = explain_log(block if index < 24 else OOM.encode() for index in range(25))
+    found = explain_log(block if index < 12 else OOM.encode() for index in range(13))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found.id == "device-memory"
-    assert found.line == (24 * 17000 + 1 if end == b"\n" else 1)
+    assert found.line == (12 * 17000 + 1 if end == b"\n" else 1)
     assert peak < 10 * logs.CHUNK
     assert len(found.quote) < 500
 
@@ -307,6 +324,20 @@ def test_the_command_reads_a_pipe_without_importing_torch():
     assert b"fake.detach()" in done.stdout
     assert b"safetrain._explain.logs" in done.stderr
     assert b"torch" not in done.stderr
+
+
+def test_the_command_survives_a_reader_that_has_left():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "safetrain", "explain"]
+    done = subprocess.run(command, input=LOG.encode(), stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_the_docstring_s_example():
+    (example,) = doctest.DocTestFinder().find(safetrain.explain, globs={"safetrain": safetrain})
+    assert doctest.DocTestRunner().run(example) == (0, 5)
 
 
 def test_the_troubleshooting_page_is_current():

@@ -35,9 +35,8 @@ from safetrain._torch.builds import architectures
 Verdict = Literal["ok", "note", "fault", "unreadable"]
 _STATUS = {"ok": 0, "note": 0, "fault": 1, "unreadable": 2}
 _LEAST_HOST_MEMORY = 1 << 30  # Importing a CUDA build of torch can take most of this.
-_LEAST_SHARED_MEMORY = (
-    1 << 29
-)  # A few workers' prefetched batches of images. Docker's default is an eighth of it.
+# A few workers' prefetched batches of images. Docker's default is an eighth of it.
+_LEAST_SHARED_MEMORY = 1 << 29
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
 
 from safetrain._errors import UsageError
 from safetrain._explain import logs
+from safetrain._explain.known import Depth
+from safetrain._explain.logs import Log, Sighting
 from safetrain._text import paragraph
 
 
@@ -15,8 +18,9 @@ from safetrain._text import paragraph
 class Explanation:
     """The first cause in a log. `str()` lays it out for reading.
 
-    `certain` is false where the message allows several causes. `line` and `quote` show where it stands,
-    and `also` lists the symptoms of the other known errors in the log, with their lines.
+    `id` names the error, and the texts are for the cause that the frames, shapes and sizes around it point to.
+    `certain` is false where the log allows several causes. `line` and `quote` show where it stands, and `also`
+    lists the symptoms of the other known errors in the log, with their lines.
     """
 
     id: str
@@ -36,6 +40,8 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [paragraph(self.quote, f"Line {self.line}: ", indent=0), self.advice()]
+        if not self.certain:
+            lines.append("The log alone doesn't prove this cause.")
         if self.also:
             lines.append("Also in the log, and perhaps survived or only a consequence:")
             lines += [paragraph(symptom, f"line {line}: ") for symptom, line in self.also]
@@ -64,7 +70,7 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
         True
     """
     if isinstance(error_or_text, BaseException):
-        error_or_text = "\n".join(reversed([headline(error) for error in _chain(error_or_text, set())]))
+        error_or_text = "\n".join(reversed([describe(error) for error in _chain(error_or_text, set())]))
     if isinstance(error_or_text, str):
         error_or_text = error_or_text.encode(errors="replace")
     if not isinstance(error_or_text, bytes):
@@ -76,21 +82,50 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
 
 
 def explain_log(chunks: Iterable[bytes]) -> Explanation | None:
-    """The first cause in a log that comes in chunks of UTF-8. An error that the run survived is none."""
+    """The first cause in a log that comes in chunks of UTF-8. An error that the run survived is no cause."""
     log = logs.scan(chunks)
-    fatal = [sighting for sighting in log.sightings if not log.survived(sighting)]
+    fatal = [sighting for sighting in log.sightings if not _was_survived(sighting, log)]
     if not fatal:
         return None
     first = min(fatal, key=lambda sighting: sighting.known.depth)
+    if not first.lasting:
+        # safetrain raises its own error from torch's, and knows more than a log can show.
+        own = (s for s in fatal if s.known.own and s.known.depth is Depth.CAUSE)
+        first = next(own, first)
     row = first.known
-    others: dict[str, int] = {}
+    others: dict[str, tuple[str, int]] = {}
     for other in log.sightings:
-        if other.known is not row and other.line != first.line:
-            others.setdefault(other.known.symptom, other.line)
-    also = tuple(others.items())
+        if other.known.id != row.id and other.line != first.line:
+            others.setdefault(other.known.id, (other.known.symptom, other.line))
+    certain = row.certain and not _may_have_been_caught(first, log)
+    also = tuple(others.values())
     return Explanation(
-        row.id, row.symptom, row.cause, row.fix, row.prevent, row.certain, first.line, first.quote, also
+        row.id, row.symptom, row.cause, row.fix, row.prevent, certain, first.line, first.quote, also
     )
+
+
+def _was_survived(sighting: Sighting, log: Log) -> bool:
+    """Whether the run went on after this error, and was ended by something else."""
+    if sighting.lasting:
+        return False
+    later = [other for other in log.sightings if other.line > sighting.line]
+    if sighting.warned:
+        return log.traceback > sighting.offset or any(not other.warned for other in later)
+    causes = [other for other in later if other.raised and other.known.depth is Depth.CAUSE]
+    # Progress alone proves nothing. It is also printed after a fatal error: from a buffer, or by another rank.
+    return any(not sighting.raised or other.progress > sighting.offset for other in causes)
+
+
+def _may_have_been_caught(sighting: Sighting, log: Log) -> bool:
+    """Whether the log ends with an unknown error, which may be the one that ended the run."""
+    ends_unknown = log.traceback > log.sightings[-1].offset
+    return ends_unknown and not sighting.lasting and (not sighting.raised or log.progress > sighting.offset)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as Python prints it, without its notes or the exceptions that led to it."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{headline(error)}" if frames else headline(error)
 
 
 def headline(error: BaseException) -> str:

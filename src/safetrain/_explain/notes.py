@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from safetrain._errors import SafeTrainError
-from safetrain._explain.explain import explain, headline
+from safetrain._explain.explain import describe, explain
 
 HEADING = "safetrain knows this error:"
 
@@ -17,7 +17,7 @@ def annotate(error: BaseException) -> None:
     """Add one note with the cause and the fix, if `error` is a known one. Its type and message stay."""
     if isinstance(error, SafeTrainError) or is_annotated(error):
         return
-    # Only its own message counts: an error raised while another was handled may have nothing to do with it.
-    explanation = explain(headline(error))
+    # Only its own message and frames count: an error raised while another was handled may have nothing to do with it.
+    explanation = explain(describe(error))
     if explanation is not None:
         error.add_note(f"{HEADING}\n{explanation.advice()}")

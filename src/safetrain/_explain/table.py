@@ -1,42 +1,29 @@
-"""The table of known errors. It feeds `explain`, the notes on exceptions and docs/troubleshooting.md."""
+"""The table of known errors, as data. It feeds `explain`, the notes on exceptions and docs/troubleshooting.md.
+
+known.py says what a row's fields mean. After a change, run `python docs/troubleshooting.py > docs/troubleshooting.md`.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import IntEnum
-
+from safetrain._explain import clues
+from safetrain._explain.clues import both, either, inside, on_line, says, unless
+from safetrain._explain.known import OWN, Case, Depth, Known
 from safetrain._shortage import BAD_ACCESS, DEVICE_ASSERT, DEVICE_SHORTAGE, HOST_SHORTAGE
 
-
-class Depth(IntEnum):
-    """How near a message is to what went wrong. A nearer one wins, wherever it stands in a log."""
-
-    CAUSE = 0
-    SYMPTOM = 1
-    AFTERMATH = 2
-
-
-@dataclass(frozen=True)
-class Known:
-    """An error, and what to tell whoever meets it.
-
-    `phrases` are compared by their letters alone, so numbers, punctuation, case and line breaks in a log
-    don't matter. `pattern` is a regular expression, for a message too short to be known by its letters.
-    A `lasting` error leaves the process broken, so it explains what follows even if it was caught.
-    The texts must not quote any row's phrases: they end up in logs, as notes on exceptions.
-    """
-
-    id: str
-    symptom: str
-    phrases: tuple[str, ...]
-    cause: str
-    fix: str
-    prevent: str = ""
-    depth: Depth = Depth.CAUSE
-    certain: bool = True
-    pattern: str = ""
-    lasting: bool = False
-
+_OUT_OF_PLACE = (
+    "Write that operation out of place: `inplace=False`, and `x = x + y` for `x += y`. "
+    "`torch.autograd.set_detect_anomaly(True)` shows the layer that needed the old value."
+)
+_FORWARD_AGAIN = (
+    "Run the network that stepped, usually the discriminator, on the fake again after its `step()`. Don't just "
+    "move both `step()` calls to the end: the generator's loss then leaks into the discriminator's update."
+)
+_STEP_ORDER = (
+    "`safetrain.gan_step` differentiates every loss before any optimizer steps, and `safetrain check train.py` "
+    "names the step that came between."
+)
+_OWN_BUFFERS = "Wrap each network with `DistributedDataParallel(net, broadcast_buffers=False)`"
+_PENALTY = "A gradient penalty differentiates the backward pass, and"
 
 _GRAPHS = (
     Known(
@@ -69,27 +56,192 @@ _GRAPHS = (
         "stale-graph",
         "One of the variables needed for gradient computation has been modified by an inplace operation",
         ("modified by an inplace operation",),
-        cause="A tensor changed between the forward pass and its backward pass. If the message gives the "
-        "shape of a weight, an optimizer stepped in between: typically the discriminator's, before the "
-        "generator's `backward()`. Before torch 1.5 such a loop ran, with wrong gradients. If it gives the "
-        "shape of an activation, an in-place operation (`+=`, `inplace=True`) overwrote it.",
-        fix="For a weight, run the discriminator on the fake again after it has stepped. Don't just move "
-        "both `step()` calls to the end: the generator's loss then leaks into the discriminator's update. "
-        "For an activation, write the operation out of place; "
-        "`torch.autograd.set_detect_anomaly(True)` shows which.",
-        prevent="`safetrain.gan_step` differentiates every loss before any optimizer steps, and "
-        "`safetrain check train.py` names the step that came between.",
+        cause="A tensor changed between the forward pass and its backward pass. Either it is an activation, "
+        "which an in-place operation (`+=`, `inplace=True`) overwrote, or it is a weight, and an optimizer "
+        "stepped in between. If the message gives a shape, look for a weight of that shape; a Linear "
+        "layer's is shown transposed.",
+        fix=f"For an activation: {_OUT_OF_PLACE} For a weight: {_FORWARD_AGAIN}",
+        prevent="`safetrain check train.py` names the step that came between, if one did.",
+        certain=False,
+        cases=(
+            Case(
+                'The tensor is "output 0 of" an operation such as ReLU or add',
+                clues.changed_is("activation"),
+                cause="An in-place operation (`inplace=True`, `+=`, `x[i] = ...`) overwrote an activation "
+                "that the backward pass needs. The message names the last operation that wrote to it. Often "
+                "a residual block starts with an in-place ReLU, while its skip connection reads the same "
+                "input.",
+                fix=_OUT_OF_PLACE,
+            ),
+            Case(
+                "Version 0 was expected",
+                clues.changed_is("unwritten"),
+                cause="An in-place operation (`inplace=True`, `+=`, `copy_`) overwrote an activation or an "
+                "input that the backward pass needs. It is unlikely to be a weight, since nothing had "
+                "written to it before.",
+                fix=f"{_OUT_OF_PLACE} If the shape is a weight's after all, `safetrain check train.py` names "
+                "what changed it.",
+                certain=False,
+            ),
+            Case(
+                "The tensor is a vector, and the run uses DDP",
+                clues.ddp_rewrote_buffer,
+                cause="DDP rewrites BatchNorm's running statistics at the start of each forward pass. A "
+                "discriminator runs twice before `backward()`, on real and fake, so the second call changes "
+                "what the first one saved.",
+                fix=f"{_OWN_BUFFERS}. Converting it with `nn.SyncBatchNorm.convert_sync_batchnorm(net)` also "
+                "works, on GPUs.",
+                certain=False,
+            ),
+            Case(
+                "The tensor is a vector",
+                clues.changed_is("vector"),
+                cause="A vector changed before the backward pass that needs it. With the batch's length, it "
+                "is labels that were reused with `label.fill_()`. With a layer's number of channels, it is "
+                "BatchNorm's: its statistics, which DDP rewrites at each forward pass, or its weight, after "
+                "an optimizer stepped.",
+                fix="For labels, make a new tensor for each loss: `torch.ones_like(score)`. For statistics: "
+                f"{_OWN_BUFFERS}. For a weight, run that network again after its `step()`.",
+                certain=False,
+            ),
+            Case(
+                "The tensor has a weight's shape, and is no operation's output",
+                clues.changed_is("weight"),
+                cause="An optimizer stepped between the forward pass and its backward pass: typically the "
+                "discriminator's, before the generator's `backward()`. Before torch 1.5 such a loop ran, "
+                "with wrong gradients.",
+                fix=_FORWARD_AGAIN,
+                prevent=_STEP_ORDER,
+            ),
+        ),
+    ),
+    Known(
+        "write-to-view",
+        "Output 0 of SplitBackward0 is a view and is being modified inplace",
+        (
+            "is a view and is being modified inplace",
+            "another view of its base has been modified inplace",
+            "view was created in no_grad mode and is being modified inplace",
+        ),
+        cause="An in-place operation wrote to a view that autograd can't follow, such as a result of "
+        "`chunk`, of a custom function, or of a module with a backward hook.",
+        fix="Use `inplace=False` and `x = x + y`, or call `.clone()` on the view first.",
+    ),
+    Known(
+        "write-to-leaf",
+        "A leaf Variable that requires grad is being used in an in-place operation",
+        ("leaf Variable that requires grad ... used in an in-place operation",),
+        cause="Code writes in place to a parameter, or to an input that requires grad. Typical places are "
+        "weight clipping, an EMA, and a first layer with `inplace=True` under a gradient penalty.",
+        fix="Change parameters inside `with torch.no_grad():`. For an input, write the operation out of place.",
+    ),
+    Known(
+        "not-leaf",
+        "Only Tensors created explicitly by the user support the deepcopy protocol",
+        (
+            "created explicitly by the user ... support the deepcopy protocol",
+            "can only change requires_grad flags of leaf variables",
+            "can't optimize a non-leaf Tensor",
+        ),
+        cause="A tensor that was computed from others, and so has a graph, is treated as a parameter. "
+        "`.to(device)` counts as computing, and the old `spectral_norm` and `weight_norm` keep such a "
+        "tensor in their layer.",
+        fix="Make a fresh tensor: `x.detach().requires_grad_()`. To copy a network, build a second one and "
+        "call `load_state_dict`, or use `torch.nn.utils.parametrizations`.",
     ),
     Known(
         "no-graph",
         "Element 0 of tensors does not require grad and does not have a grad_fn",
-        ("does not require grad and does not have a grad_fn", "differentiated Tensors does not require grad"),
+        (
+            "does not require grad and does not have a grad_fn",
+            "differentiated Tensors does not require grad",
+            "differentiated Tensor at index 0 does not require grad",
+            "no graph nodes that require computing gradients",
+        ),
         cause="What is differentiated has no graph. It was computed under `no_grad`, from detached tensors, "
         "through `.item()` or NumPy, or by a network that is still frozen.",
         fix="Remove the `detach` or `no_grad` on the way to the loss, or unfreeze the network. A gradient "
         "penalty needs `requires_grad_()` on its input and `create_graph=True`. Don't call "
         "`requires_grad_()` on the loss: that runs, and trains nothing.",
         prevent="`safetrain.gan_step` needs no freezing, and names the loss that has no graph.",
+        cases=(
+            Case(
+                'The message speaks of "differentiated Tensors"',
+                says("differentiated Tensor"),
+                cause="`torch.autograd.grad` was asked for the gradient of a tensor that doesn't require "
+                "one: a penalty's input, or a frozen parameter.",
+                fix="Call `x = x.detach().requires_grad_()` before `D(x)`, and outside `torch.no_grad()`. "
+                "Leave frozen parameters out of `inputs`.",
+            ),
+        ),
+    ),
+    Known(
+        "unused-input",
+        "One of the differentiated Tensors appears to not have been used in the graph",
+        ("appears to not have been used in the graph",),
+        cause="`torch.autograd.grad` got an input that the output wasn't computed from. In a gradient "
+        "penalty, the discriminator saw another tensor: the input was detached, sliced, reshaped or moved "
+        "on the way to only one of the two.",
+        fix="Give both the very same tensor: `x = x.detach().requires_grad_()`, then "
+        "`torch.autograd.grad(D(x).sum(), x, create_graph=True)`. `allow_unused=True` only hides the fault: "
+        "the gradient is then `None`.",
+    ),
+    Known(
+        "missing-derivative",
+        "Derivative for an operation is not implemented",
+        (
+            "derivative for ... is not implemented",
+            "d_backward is not implemented",
+            "does not currently support double backward",
+            "Double backwards is not supported for CuDNN RNNs",
+            "differentiate twice a function that was marked",
+            "is not differentiable twice",
+        ),
+        cause="An operation has no derivative in this version of torch. If its name ends in `_backward`, or "
+        "it is a custom function, the second derivative is missing, which a gradient penalty needs.",
+        fix="Write that layer with plainer operations, or try a newer torch. If no gradient should pass "
+        "through it, detach its input.",
+        cases=(
+            Case(
+                "It names `scaled_dot_product` or `flash_attention`",
+                says(r"derivative for \S*(?:scaled_dot_product|attention)"),
+                cause=f"{_PENALTY} the fused attention kernels have no second derivative. "
+                "`nn.MultiheadAttention` and the Transformer layers use them.",
+                fix="Run the penalty's forward pass inside `with sdpa_kernel(SDPBackend.MATH):`, both from "
+                "`torch.nn.attention`.",
+            ),
+            Case(
+                "It names `grid_sampler`",
+                says(r"grid_sampler\w*backward"),
+                cause=f"{_PENALTY} `grid_sample` has no second derivative in this version of torch. "
+                "Augmentations such as ADA use it.",
+                fix="Use torch 2.13 or later. Or take the penalty after the augmentation: `x = "
+                "augment(real).detach().requires_grad_()`, which penalises the slope at the augmented "
+                "image. In StyleGAN2-ADA, `grid_sample_gradfix.py` supplies the derivative, but its check "
+                "of the version turns it off after torch 1.9; StyleGAN3's copy has no such check.",
+            ),
+            Case(
+                "It names `_cudnn_rnn_backward`",
+                says(r"rnn_backward|CuDNN RNNs"),
+                cause=f"{_PENALTY} cuDNN's LSTM, GRU and RNN have no second derivative. On a CPU the same code runs.",
+                fix="Run the penalty's forward pass inside `with torch.backends.cudnn.flags(enabled=False):`.",
+            ),
+            Case(
+                "It names `torch.compile` or `aot_autograd`",
+                says("support double backward"),
+                cause=f"{_PENALTY} compiled code has no second derivative.",
+                fix="Run the penalty's forward pass inside `with "
+                'torch.compiler.set_stance("force_eager"):`. The other passes stay compiled.',
+            ),
+            Case(
+                "It names `target` or `weight`",
+                says(r"derivative for '(?:target|weight)'"),
+                cause="A loss's target or weight requires grad, as a network's output does, and this loss "
+                "can't send a gradient there.",
+                fix="Pass `target.detach()`, and check that the prediction comes first: "
+                "`criterion(prediction, target)`.",
+            ),
+        ),
     ),
     Known(
         "not-scalar",
@@ -101,11 +253,73 @@ _GRAPHS = (
         prevent="`safetrain.gan_step` names the loss and its shape.",
     ),
     Known(
-        "donated-buffer",
-        "This backward function was compiled with non-empty donated buffers",
-        ("compiled with non-empty donated buffers",),
-        cause="A compiled module's backward pass was built to run once, and is now asked to keep its graph.",
-        fix="Set `torch._functorch.config.donated_buffer = False` before the first forward pass.",
+        "not-one-number",
+        "A Tensor with 2 elements cannot be converted to Scalar",
+        (
+            "elements cannot be converted to Scalar",
+            "only one element tensors can be converted to Python scalars",
+        ),
+        cause="A tensor with several elements is used as one number. `DataParallel` returns one loss for each GPU.",
+        fix="Take `.mean()` before `.item()`. To join a list of tensors, use `torch.stack`.",
+    ),
+    Known(
+        "gradient-shape",
+        "Mismatch in shape: grad_output[0] has a shape of torch.Size([1]) and output[0] has a shape of torch.Size([])",
+        ("Mismatch in shape: grad_output", "invalid gradient at index 0 - expected shape"),
+        when=unless(says("returned an invalid")),
+        cause="The gradient given to `backward()` or `grad_outputs=` doesn't have the output's shape. Old "
+        "WGAN code passes `torch.FloatTensor([1])` for a loss that is now a scalar.",
+        fix="Write `loss.backward()` and `(-loss).backward()`, or pass `torch.tensor(1.0)`. In a penalty, "
+        "use `grad_outputs=torch.ones_like(score)`.",
+    ),
+    Known(
+        "reentrant-checkpoint",
+        "Checkpointing is not compatible with .grad()",
+        ("Checkpointing is not compatible with .grad()", "checkpoint is incompatible with .grad()"),
+        cause="The old, reentrant form of activation checkpointing works only with a plain `backward()`, so "
+        "a gradient penalty can't pass through it.",
+        fix="Call `checkpoint(..., use_reentrant=False)`.",
+    ),
+    Known(
+        "no-parameters",
+        "Optimizer got an empty parameter list",
+        ("optimizer got an empty parameter list",),
+        cause="The network has no registered parameters, as when its layers are in a plain list. Or the "
+        "iterator from `parameters()` was already used up, or a filter left nothing.",
+        fix="Keep layers in `nn.ModuleList` or `nn.Sequential`, and call `parameters()` anew for each use.",
+    ),
+    Known(
+        "no-gradient",
+        "'NoneType' object has no attribute, on a line that reads .grad",
+        ("'NoneType' object has no attribute",),
+        when=inside(r"\.grad\.[^\n]*[\s~^]*$"),
+        cause="A tensor's `.grad` is `None`. It got no gradient, or it isn't a leaf, or `zero_grad()` has "
+        "run: since torch 2.0 that sets gradients to `None`.",
+        fix="Skip parameters whose `grad is None`. If this one should be trained, check that the loss depends on it.",
+        certain=False,
+    ),
+    Known(
+        "inference-tensor",
+        "Inference tensors cannot be saved for backward",
+        (
+            "Inference tensors cannot be saved for backward",
+            "Inplace update to inference tensor outside InferenceMode",
+        ),
+        cause="A tensor that was made under `torch.inference_mode()`, as in Lightning's validation, is used "
+        "in training.",
+        fix="Make it under `torch.no_grad()` instead, or `.clone()` it. In Lightning, pass "
+        "`Trainer(inference_mode=False)`.",
+    ),
+    Known(
+        "to-numpy",
+        "Can't call numpy() on Tensor that requires grad",
+        (
+            "Can't call numpy() on ... that requires grad",
+            "can't convert ... tensor to numpy",
+            "unsupported ScalarType BFloat16",
+        ),
+        cause="NumPy, or a plot, got a tensor that has a graph, is on a GPU, or is bfloat16.",
+        fix="Pass `x.detach().float().cpu().numpy()`. Don't do that inside a loss: no gradient passes through NumPy.",
     ),
     Known(
         "rnn-eval",
@@ -123,6 +337,26 @@ _GRAPHS = (
         prevent="`with safetrain.mode_guard(model):` makes an RNN in eval mode differentiable, and "
         "`safetrain.evaluating(model)` restores the mode after sampling.",
     ),
+    Known(
+        "lightning-optimizers",
+        "Training with multiple optimizers is only supported with manual optimization",
+        (
+            "multiple optimizers is only supported with manual optimization",
+            "Automatic gradient clipping is not supported for manual optimization",
+            "Automatic gradient accumulation is not supported for manual optimization",
+            "optimizer_idx ... argument from training_step",
+        ),
+        cause="Lightning steps only one optimizer by itself. With two, the loop is manual, and the Trainer's "
+        "`gradient_clip_val` and `accumulate_grad_batches` no longer apply.",
+        fix="Set `self.automatic_optimization = False`, remove those Trainer arguments, and clip and "
+        "accumulate in `training_step`.",
+        prevent="The callback `safetrain.lightning.GANStep(G=0, D=1, clip_norm=1.0, accumulate=4)` does all "
+        "of it.",
+    ),
+)
+
+
+_PRECISION_AND_COMPILE = (
     Known(
         "scaler-order",
         "unscale_() has already been called on this optimizer since the last update()",
@@ -147,24 +381,542 @@ _GRAPHS = (
         prevent="`safetrain.check_devices(model, optimizer)` finds replaced parameters.",
     ),
     Known(
-        "lightning-optimizers",
-        "Training with multiple optimizers is only supported with manual optimization",
+        "scaler-unused",
+        "Attempted step but _scale is None",
+        ("but _scale is None",),
+        cause="The `GradScaler` is asked to step or update, and has scaled no loss.",
+        fix="Call `scaler.scale(loss).backward()` in place of `loss.backward()`, with the scaler that steps.",
+        prevent="`safetrain.gan_step(..., scaler=scaler)` does both.",
+    ),
+    Known(
+        "scale-collapsed",
+        "Gradient overflow. Skipping step, loss scaler 0 reducing loss scale to 1e-10",
+        (),
+        patterns=(r"reducing loss scale to (?:0\.0\b|[\d.]+e-\d)",),
+        cause="The gradients are NaN or infinite at every scale, so the fault is in the forward pass: it "
+        "overflows float16, or the weights are NaN already.",
+        fix="Resume from an earlier checkpoint, in bfloat16 or float32, and compute penalties and "
+        "normalisations in float32.",
+        certain=False,
+        lasting=True,
+    ),
+    Known(
+        "half-weights",
+        "Attempting to unscale FP16 gradients",
         (
-            "multiple optimizers is only supported with manual optimization",
-            "Automatic gradient clipping is not supported for manual optimization",
-            "Automatic gradient accumulation is not supported for manual optimization",
+            "Attempting to unscale FP16 gradients",
+            "non_finite_check_and_unscale ... not implemented for 'BFloat16'",
         ),
-        cause="Lightning steps only one optimizer by itself. With two, the loop is manual, and the Trainer's "
-        "`gradient_clip_val` and `accumulate_grad_batches` no longer apply.",
-        fix="Set `self.automatic_optimization = False`, remove those Trainer arguments, and clip and "
-        "accumulate in `training_step`.",
-        prevent="The callback `safetrain.lightning.GANStep(G=0, D=1, clip_norm=1.0, accumulate=4)` does all "
-        "of it.",
+        cause="The weights themselves are in half precision. A `GradScaler` needs float32 weights, and "
+        "leaves the casting to autocast.",
+        fix="Remove `.half()`, or call `model.float()` before building the optimizer, and run the forward "
+        "pass under `torch.autocast`. bfloat16 needs no scaler.",
+    ),
+    Known(
+        "bce-autocast",
+        "binary_cross_entropy and BCELoss are unsafe to autocast",
+        ("are unsafe to autocast",),
+        cause="`BCELoss` takes probabilities, and their gradients overflow float16, so autocast refuses it.",
+        fix="Remove the discriminator's last sigmoid, and give its logits to `BCEWithLogitsLoss`.",
+    ),
+    Known(
+        "dtype-mismatch",
+        "Expected scalar type Half but found Float",
+        (
+            "expected scalar type ... but found",
+            "Expected object of scalar type ... but got scalar type",
+            "Found dtype ... but expected",
+            "Input type ... type ... should be the same",
+            "Expected object of type torch ... but found type",
+            "must have the same dtype",
+            "to have the same dtype, but got",
+            "can't be cast to the desired output type",
+            "requires the source and destination dtypes match",
+            "to have one of the following scalar types",
+        ),
+        when=unless(clues.names_two_devices),
+        cause="Two operands have different dtypes. NumPy makes float64, image files give uint8, and "
+        "`torch.full(size, 1)` gives integers.",
+        fix="Convert where the tensor is made: `.float()` for images, noise and a BCE or MSE target, and "
+        "`.long()` for class numbers and indices.",
+        cases=(
+            Case(
+                "One of them is Half or BFloat16",
+                says("Half|BFloat16|float16"),
+                cause="One operand's dtype is half precision and the other's isn't. The model was converted "
+                "with `.half()`, a result of autocast is used outside it, or a custom operation doesn't "
+                "know autocast.",
+                fix="Keep the weights in float32, and run the whole forward pass under `torch.autocast`. "
+                'Call a custom operation with `x.float()`, inside `with torch.autocast("cuda", '
+                "enabled=False):`. For a model that is meant to be half, convert its input with `x.half()`.",
+            ),
+        ),
+    ),
+    Known(
+        "half-unsupported",
+        "An operation is not implemented for 'Half'",
+        (
+            "not implemented for 'Half'",
+            "not implemented for 'BFloat16'",
+            "not implemented for 'ComplexHalf'",
+            "powers of two when computing in half precision",
+            "Unsupported dtype Half",
+            "Unsupported dtype BFloat16",
+            "converted to type at::Half without overflow",
+            "converted to type c10::Half without overflow",
+            "Device does not support bfloat16",
+        ),
+        cause="This operation, or this constant, doesn't work in half precision on this device. A CPU has "
+        "fewer such kernels than a GPU, and float16 ends at 65,504.",
+        fix='Give that operation `x.float()`, inside `with torch.autocast("cuda", enabled=False):`. On a '
+        "CPU, leave out `.half()`. For a mask, use `torch.finfo(x.dtype).min`.",
+    ),
+    Known(
+        "donated-buffer",
+        "This backward function was compiled with non-empty donated buffers",
+        ("compiled with non-empty donated buffers",),
+        cause="A compiled module's backward pass was built to run once, and is now asked to keep its graph.",
+        fix="Set `torch._functorch.config.donated_buffer = False` before the first forward pass. That isn't "
+        "enough for a gradient penalty, since compiled code has no second derivative: run its forward pass "
+        'inside `with torch.compiler.set_stance("force_eager"):`.',
+    ),
+    Known(
+        "cudagraphs-output",
+        "Accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run",
+        ("output of CUDAGraphs that has been overwritten",),
+        cause="Under `mode='reduce-overhead'` or `'max-autotune'`, each call reuses the memory of the last "
+        "call's output. A GAN keeps outputs across calls: the fake, and the scores of real and fake.",
+        fix="Clone each output outside the compiled code, as in `fake = G(z).clone()`, and call "
+        "`torch.compiler.cudagraph_mark_step_begin()` at the start of each iteration. Or compile in the "
+        "default mode.",
+    ),
+    Known(
+        "compile-setup",
+        "Cannot find a working triton installation",
+        (
+            "Cannot find a working triton installation",
+            "Windows not yet supported for torch.compile",
+            "too old to be supported by the triton GPU compiler",
+            "No working C++ compiler found",
+            "Failed to find C compiler",
+            "Compiler: cl is not found",
+            "Dynamo is not supported on Python",
+            "not yet supported for torch.compile",
+            "Python.h: No such file or directory",
+        ),
+        cause="`torch.compile` can't work on this machine. It needs a Python that torch supports, with its "
+        "headers, and a C++ compiler. On a GPU it also needs Triton and capability 7.0 or later.",
+        fix="Install what the message names, or run uncompiled with `TORCHDYNAMO_DISABLE=1`.",
+    ),
+    Known(
+        "compile-failed",
+        "torch._dynamo.exc.BackendCompilerFailed",
+        (
+            "exc.BackendCompilerFailed",
+            "BackendCompilerFailed: backend",
+            "exc.InductorError",
+            "torch._dynamo.exc.Unsupported",
+            "exc.InternalTorchDynamoError",
+            "torch._dynamo.exc.TorchRuntimeError",
+        ),
+        cause="`torch.compile` couldn't trace or compile this code. The fault may be the compiler's or the model's.",
+        fix="Run once with `TORCHDYNAMO_DISABLE=1`. If that fails too, its error is the one to fix. If not, "
+        "remove `fullgraph=True`, put `@torch.compiler.disable` on the function in the traceback, or try a "
+        "newer torch.",
+        depth=Depth.SYMPTOM,
+        certain=False,
     ),
 )
 
+_RGB = (
+    "Load every image with `Image.open(path).convert('RGB')`. For grey data, use `'L'`, build the networks for "
+    "1 channel, and use `Normalize((0.5,), (0.5,))`."
+)
+_MULTIPLE = "Crop or pad images to a multiple of the network's total stride, such as 256 for pix2pix's U-Net."
+
+_SHAPES = (
+    Known(
+        "concat-shapes",
+        "Sizes of tensors must match except in dimension 1",
+        ("Sizes of tensors must match except in dimension", "Tensors must have same number of dimensions"),
+        cause="The operands of a concat differ in shape. The usual causes are a short last batch beside "
+        "noise or labels of a fixed size, and a skip connection on a side that doesn't halve evenly.",
+        fix="Size noise and labels by `len(real)`, and crop or pad pictures to a multiple of the network's "
+        "total stride.",
+        prevent="`safetrain.cat` lists every operand's shape and marks the odd one.",
+    ),
+    Known(
+        "operand-shapes",
+        "The size of tensor a (32) must match the size of tensor b (31) at non-singleton dimension 3",
+        (
+            "must match the size of tensor b",
+            "must match the existing size",
+            "doesn't match the broadcast shape",
+        ),
+        cause="Two operands differ in shape. In dimension 0 it is usually a short last batch beside noise "
+        "or labels of a fixed size. In dimension 1 it is the channels. In a later one it is an image's "
+        "side, which didn't come back to its size after halving and doubling, or a wrong scale factor.",
+        fix=f"Size noise and labels by `len(real)`, or pass `drop_last=True`. {_MULTIPLE} Check that inputs "
+        "and targets have the channels and the scale that the network was built for.",
+        certain=False,
+        cases=(
+            Case(
+                "It came from `optimizer.step()`",
+                clues.in_optimizer,
+                cause="The optimizer's saved state doesn't have its parameters' shapes. It was loaded from "
+                "another network's optimizer, or from a model with other sizes or another order of layers.",
+                fix="Check that each optimizer loads its own entry of the checkpoint. If the model has "
+                "changed, load only the weights, and start a new optimizer.",
+            ),
+            Case(
+                "The sizes are 3 against 1 or 4 channels",
+                says(
+                    r"shape \[[14], \d+, \d+\] doesn't match the broadcast shape \[3,"
+                    r"|\([134]\) must match [a-z ]+\([134]\) at non-singleton dimension 0"
+                ),
+                cause="An image is grey, or has an alpha channel, where RGB is expected. One such file in "
+                "the dataset is enough. If these numbers are batch sizes, it is a short last batch.",
+                fix=f"{_RGB} For a short batch, pass `drop_last=True`.",
+                certain=False,
+            ),
+        ),
+    ),
+    Known(
+        "channels",
+        "Expected input to have 3 channels, but got 1 channels instead",
+        ("channels, but got 1 channels instead", "running_mean should contain 1 elements not"),
+        cause="A layer got another number of channels than it was built for. The layer before it has "
+        "another width, labels or a mask were concatenated to the input, or the image has its channels "
+        "last.",
+        fix="Make the layer's `in_channels` or `num_features` match what it gets, in the options too "
+        "(`input_nc`, `label_nc`). Images must be (batch, channels, height, width).",
+        cases=(
+            Case(
+                "It has 1, 3 or 4 channels, and wants another of these",
+                says(r"to have [134] channels, but got [134] channels"),
+                cause="The images and the network disagree about channels: grey has 1, RGB has 3, and RGB "
+                "with alpha or a mask has 4. One odd file in the dataset is enough.",
+                fix=f"{_RGB} If a mask or a label is concatenated, count it in `in_channels`.",
+            ),
+        ),
+    ),
+    Known(
+        "linear-shapes",
+        "mat1 and mat2 shapes cannot be multiplied",
+        (
+            "mat1 and mat2 shapes cannot be multiplied",
+            "size mismatch, m1",
+            "mat1 dim 1 must match mat2 dim 0",
+        ),
+        cause="A Linear layer got another number of features than it was built for. After a flatten, that "
+        "number depends on the images' size and channels.",
+        fix="Resize the images to the size that the network was written for, or set `in_features` to the "
+        "first shape's second number.",
+    ),
+    Known(
+        "reshape",
+        "Shape '[-1, 512]' is invalid for input of size 1000",
+        ("is invalid for input of size", "is invalid for input with"),
+        cause="A `view` or `reshape` has a fixed size that doesn't fit. The images' size or channels aren't "
+        "what the network was written for, or the batch is short, or doesn't divide into the groups of a "
+        "minibatch standard deviation.",
+        fix="Use the image size that the network expects, write `x.view(len(x), -1)`, and pass "
+        "`drop_last=True`. For StyleGAN, make each GPU's batch a multiple of the group size, usually 4.",
+    ),
+    Known(
+        "view-strides",
+        "View size is not compatible with input tensor's size and stride",
+        ("view size is not compatible with input tensor's size and stride",),
+        cause="`view` needs contiguous memory, and this tensor, often a penalty's gradient, is laid out otherwise.",
+        fix="Use `.reshape(...)` in place of `.view(...)`.",
+    ),
+    Known(
+        "dimensions",
+        "Expected 3D (unbatched) or 4D (batched) input to conv2d",
+        (
+            "(unbatched) or 4D (batched) input to",
+            "Expected 4-dimensional input for 4-dimensional weight",
+            "expected 4D input (got 2D input)",
+            "expected 2D or 3D input (got 4D input)",
+        ),
+        cause="A layer got a tensor with too few or too many dimensions.",
+        fix="A convolutional generator takes noise of shape `(batch, nz, 1, 1)`, and one image needs "
+        "`x.unsqueeze(0)`. A bare `.squeeze()` also removes a batch of 1, so name the dimension.",
+    ),
+    Known(
+        "target-shape",
+        "Using a target size that is different to the input size",
+        (
+            "that is different to the input size",
+            "Target size ... must be the same as input size",
+            "Target and input must have the same number of elements",
+            "Expected input batch_size ... to match target batch_size",
+        ),
+        cause="A loss's prediction and target differ in shape: (N, 1) against (N,), a short last batch, or "
+        "a discriminator that gives a grid of scores because the images are larger than it was built for. "
+        "Where this is only a warning, the loss broadcasts, and is wrong.",
+        fix="Make real and fake labels with `torch.ones_like(score)` and `torch.zeros_like(score)`. If one "
+        "score for each image is meant, use the image size that the discriminator was built for.",
+    ),
+    Known(
+        "image-too-small",
+        "Kernel size can't be greater than actual input size",
+        (
+            "Kernel size can't be greater than actual input size",
+            "Output size is too small",
+            "Padding size should be less than the corresponding input dimension",
+            "Expected more than 1 spatial element when training",
+        ),
+        cause="The input is too small for the network: after its strides, too few pixels are left for a layer.",
+        fix="Use larger images or crops, or a network with fewer downsampling layers.",
+    ),
+    Known(
+        "batchnorm-one-value",
+        "Expected more than 1 value per channel when training",
+        ("Expected more than 1 value per channel when training",),
+        cause="BatchNorm in train mode got one sample of one pixel, which has no variance. Usually the last "
+        "batch, or one GPU's share of it, has a single sample.",
+        fix="Pass `drop_last=True` to the DataLoader, with at least 2 samples for each GPU. To generate one "
+        "sample, call `model.eval()` first. To train on single samples, use larger images, or no norm in "
+        "that layer.",
+    ),
+    Known(
+        "sample-shapes",
+        "Stack expects each tensor to be equal size",
+        (
+            "stack expects each tensor to be equal size",
+            "Trying to resize storage that is not resizable",
+            "each element in list of batch should be of equal size",
+        ),
+        cause="Tensors that are stacked, usually the samples of a batch, differ in size or in channels.",
+        fix="Give every image one size, with `Resize((h, w))` or a crop; `Resize(n)` sets only the shorter "
+        "side. Load each with `.convert('RGB')`.",
+    ),
+    Known(
+        "too-many-elements",
+        "Input tensor must fit into 32-bit index math",
+        ("must fit into 32-bit index math", "with less than INT_MAX elements", "canUse32BitIndexMath"),
+        cause="This kernel can't handle a tensor of more than 2**31 elements.",
+        fix="Use a smaller batch, or process the image in tiles.",
+    ),
+)
+
+_LOAD_ON_CPU = (
+    "Load with `torch.load(path, map_location='cpu')`, and let `load_state_dict` copy the weights over."
+)
+
+_NO_PICKLE = r"Unsupported operand (?:60|118)\b"  # "<" starts a web page, and "v" a Git LFS pointer.
+
+_FILES = (
+    Known(
+        "state-dict",
+        "Error(s) in loading state_dict",
+        (
+            "Error(s) in loading state_dict",
+            "Missing key(s) in state_dict",
+            "Unexpected key(s) in state_dict",
+            "copying a param with shape",
+            "copying a param of",
+            "unexpected key ... in state_dict",
+            "While copying the parameter named",
+        ),
+        cause="The checkpoint's layers aren't this model's. It was saved from another network, with other "
+        "options, or by another version of the code.",
+        fix="Build the model with the options and the code that the checkpoint was trained with, and check "
+        "that it is the right file and entry. `strict=False` only hides the fault: missing layers stay "
+        "random.",
+        cases=(
+            Case(
+                "The keys start with `module.` or `_orig_mod.`",
+                says(r"key(?:\(s\) in state_dict:)? \W*(?:module|_orig_mod)\."),
+                cause="The checkpoint and the model differ by a wrapper. DataParallel and DDP put `module.` "
+                "before each key, and `torch.compile` puts `_orig_mod.`.",
+                fix="Load before wrapping, and strip the prefix: "
+                "`{k.removeprefix('module.').removeprefix('_orig_mod.'): v for k, v in state.items()}`. "
+                "`strict=False` would load nothing.",
+            ),
+            Case(
+                "The unexpected keys are such as `state_dict`, `params` or `epoch`",
+                says(
+                    r"Unexpected key\(s\) in state_dict: \W*"
+                    r"(?:state_dict|model|params|params_ema|generator|g|g_ema|epoch|iteration)[\"']"
+                ),
+                cause="The checkpoint is a dictionary that holds the weights under one of its keys.",
+                fix="Print `checkpoint.keys()`, and load that entry, as in "
+                "`model.load_state_dict(checkpoint['state_dict'])`.",
+            ),
+            Case(
+                "The shapes differ",
+                says(r"^(?!.*key\(s\)).*copying (?:a|the) param"),
+                cause="The checkpoint's layers have other sizes than this model's. An option differs from "
+                "the run that saved it: the width, the image size, the channels or the number of classes.",
+                fix="Build the model with that run's options. To fine-tune with new sizes, delete those "
+                "keys from the checkpoint, and pass `strict=False`.",
+            ),
+        ),
+    ),
+    Known(
+        "checkpoint-entry",
+        "KeyError while resuming",
+        (),
+        patterns=(r"KeyError(?=: )",),
+        when=clues.reads_checkpoint,
+        cause="The checkpoint has no entry of this name. Released files often hold only the generator's "
+        "weights, without the discriminator or the optimizers.",
+        fix="Print `torch.load(path, map_location='cpu').keys()`. Resume from a file that the training "
+        "script saved, or load the entries that are there and start the others anew.",
+        certain=False,
+    ),
+    Known(
+        "optimizer-state",
+        "Loaded state dict contains a parameter group that doesn't match the size of optimizer's group",
+        (
+            "parameter group that doesn't match the size of optimizer's group",
+            "loaded state dict has a different number of parameter groups",
+        ),
+        cause="The saved optimizer held other parameters than this one. The model has changed, other layers "
+        "are frozen, or the generator's and the discriminator's states were swapped.",
+        fix="Build the optimizer exactly as the run that saved it did, and give each its own state. If the "
+        "model has changed, load only the weights, and start a new optimizer.",
+    ),
+    Known(
+        "state-on-gpu",
+        "If capturable=False, state_steps should not be CUDA tensors",
+        ("state_steps should not be CUDA tensors", "RNG state must be a torch.ByteTensor"),
+        cause="Resuming put something on the GPU that must stay on the CPU: Adam's count of steps, or a "
+        "random generator's state.",
+        fix=f"{_LOAD_ON_CPU} torch 1.12.0 moves Adam's count by itself; 1.12.1 doesn't.",
+    ),
+    Known(
+        "scheduler-resume",
+        "Param 'initial_lr' is not specified in param_groups when resuming an optimizer",
+        ("param 'initial_lr' is not specified",),
+        cause="A scheduler was built with `last_epoch`, for an optimizer whose state wasn't loaded.",
+        fix="Build the scheduler without `last_epoch`, and then load the optimizer's and the scheduler's `state_dict`.",
+    ),
+    Known(
+        "weights-only",
+        "Weights only load failed",
+        ("Weights only load failed",),
+        when=unless(clues.followed_by(_NO_PICKLE)),
+        cause="Since torch 2.6, `torch.load` accepts only tensors and plain containers. This checkpoint "
+        "holds other objects, such as its options or a whole model.",
+        fix="Allow the class that the message names, with `torch.serialization.add_safe_globals([...])`. "
+        "Pass `weights_only=False` only for a file that you trust, since it can then run any code.",
+    ),
+    Known(
+        "damaged-checkpoint",
+        "PytorchStreamReader failed reading zip archive",
+        (
+            "PytorchStreamReader failed reading",
+            "invalid load key",
+            "pickle data was truncated",
+            "unexpected EOF, expected 1 more bytes",
+            "Invalid magic number; corrupt file",
+            "storage has wrong size",
+        ),
+        patterns=(_NO_PICKLE,),
+        cause="The file isn't a whole checkpoint. Its download or its save was cut short, or it is a web "
+        "page, a Git LFS pointer or another program's format.",
+        fix="Compare its size with the original's, and download it again or use the checkpoint before it. "
+        "Save to a temporary name from one rank, and then rename.",
+    ),
+    Known(
+        "missing-checkpoint",
+        "FileNotFoundError or EOFError in torch.load",
+        (),
+        patterns=(r"FileNotFoundError(?=:)", r"EOFError(?=:|\s*$)"),
+        when=either(clues.in_load, says(r"No such file[^,]{0,200}\.(?:pth|pt|ckpt)['\"]")),
+        cause="The checkpoint isn't at this path, or the file is empty.",
+        fix="Check the run's name, the epoch and the working folder against the files that are there. "
+        "Download pretrained weights first. To start from scratch, leave out the option that resumes.",
+    ),
+    Known(
+        "pickled-code",
+        "ModuleNotFoundError, AttributeError or UnicodeDecodeError in torch.load",
+        (),
+        patterns=(r"No module named", r"Can't get attribute", r"UnicodeDecodeError(?=:)"),
+        when=clues.in_unpickling,
+        cause="The checkpoint holds Python objects, and the code that defines them can't be imported from here.",
+        fix="Load it with the project that saved it on `PYTHONPATH`, and save its `state_dict()` for other programs.",
+        cases=(
+            Case(
+                "It is a UnicodeDecodeError",
+                says("UnicodeDecodeError"),
+                cause="The checkpoint was saved by Python 2.",
+                fix="Load it with `torch.load(path, encoding='latin1')`.",
+                certain=False,
+            ),
+        ),
+    ),
+    Known(
+        "newer-checkpoint",
+        "The checkpoint is a zip archive (did you mean to use torch.jit.load()?)",
+        (
+            "is a zip archive (did you mean to use torch.jit.load",
+            "the maximum supported version for reading is",
+        ),
+        cause="The checkpoint was saved by a newer torch than the one that reads it.",
+        fix="Upgrade torch, or save the file again from the newer one, with `_use_new_zipfile_serialization=False`.",
+    ),
+    Known(
+        "disk-full",
+        "PytorchStreamWriter failed writing file",
+        (
+            "PytorchStreamWriter failed writing",
+            "[Errno 28] No space left on device",
+            "Disk quota exceeded",
+            "inline_container ... unexpected pos",
+        ),
+        cause="A file couldn't be written, nearly always because the disk or your quota is full.",
+        fix="Check with `df -h`, and keep fewer checkpoints and samples. Don't resume from the file that "
+        "was being written.",
+    ),
+    Known(
+        "empty-dataset",
+        "num_samples should be a positive integer value, but got num_samples=0",
+        (
+            "num_samples should be a positive integ",
+            "Found 0 files in subfolders",
+            "Found 0 images in",
+            "Couldn't find any class folder in",
+            "Found no valid file for the classes",
+        ),
+        when=unless(on_line(r"(?i)Found [1-9]")),
+        cause="The dataset is empty: the path is wrong, the files have another extension, or they aren't in "
+        "the folders that the loader expects.",
+        fix="Print `len(dataset)` and the path. `ImageFolder` needs the images in a subfolder, as in `root/all/1.png`.",
+    ),
+    Known(
+        "bad-image",
+        "Cannot identify image file",
+        ("cannot identify image file", "image file is truncated", "broken data stream when reading image"),
+        cause="A file in the dataset is damaged, or isn't an image.",
+        fix="Call `Image.open(path).load()` on each file once, and remove those that fail.",
+    ),
+    Known(
+        "fid-root",
+        "ValueError: Imaginary component",
+        ("ValueError: Imaginary component",),
+        cause="FID's matrix square root failed. The features' covariance is singular when there are fewer "
+        "images than its 2,048 dimensions, or when they are all alike.",
+        fix="Compute FID on at least 2,048 different images on each side. If you do, try another version of SciPy.",
+        certain=False,
+    ),
+)
 
 _RANGE_GUARD = "`with safetrain.range_guard():` stops at the call, and names the values."
+
+_NAN_SOURCES = (
+    "Common sources are `log`, `sqrt` or a division at zero (a penalty's norm, a blank image that is normalised), "
+    "float16 overflow, a bad sample, and too high a learning rate."
+)
+_FIND_NAN = (
+    "Resume from a checkpoint from before the first NaN. Take losses from logits, add a small constant under "
+    "`sqrt` and `log`, try float32 or bfloat16, and lower the learning rate. If it is there from the first step, "
+    "check the data with `x.isfinite().all()`. `torch.autograd.set_detect_anomaly(True)` shows the operation."
+)
+_SKIP_NAN = "`safetrain.gan_step` skips such a step, so the weights survive it, and names the loss."
 
 _VALUES = (
     Known(
@@ -219,6 +971,17 @@ _VALUES = (
         "outside 0 to 1, or NaN from a network that has diverged.",
         fix="Use `BCEWithLogitsLoss` on raw scores. If it fails only after many steps, look for NaN.",
         prevent=_RANGE_GUARD,
+        cases=(
+            Case(
+                "The losses were NaN before it",
+                clues.after_nan,
+                cause="Training had already diverged: the losses before this error are NaN, and a NaN is no "
+                "probability or index.",
+                fix=_FIND_NAN,
+                prevent=_SKIP_NAN,
+                certain=False,
+            ),
+        ),
     ),
     Known(
         "non-finite",
@@ -227,12 +990,31 @@ _VALUES = (
             "returned nan values in its",
             "is non-finite, so it cannot be clipped",
             "probability tensor contains either `inf`, `nan`",
+            "cannot convert float NaN to integer",
+            "autodetected range of [nan, nan] is not finite",
+            "must not contain infs or NaNs",
+            "Input contains NaN",
+            "NaN or Inf found in input tensor",
+            "Nan in summary histogram",
+            "Audio buffer is not finite everywhere",
+            "to satisfy the constraint ... but found invalid values: tensor([nan",
         ),
-        cause="A value or gradient became NaN or infinite. The log doesn't say why. Common sources are "
-        "`log`, `sqrt` or a division at zero, float16 overflow, a bad sample, and too high a learning rate.",
-        fix="Take losses from logits, add a small constant under `sqrt` and `log`, and resume from a "
-        "checkpoint whose weights are finite.",
-        prevent="`safetrain.gan_step` skips such a step, so the weights survive it.",
+        cause=f"A value or gradient became NaN or infinite. The log doesn't say why. {_NAN_SOURCES}",
+        fix=_FIND_NAN,
+        prevent=_SKIP_NAN,
+        certain=False,
+    ),
+    Known(
+        "nan-loss",
+        "No error, but the log shows loss: nan",
+        (),
+        patterns=tuple(rf"{word}(?<![A-Za-z_]{word})(?![a-z_])" for word in ("nan", "NaN", "inf")),
+        when=clues.is_lasting_nan,
+        cause="A loss became NaN or infinite, and stayed so. One such step ruins the weights, and torch "
+        f"raises no error. {_NAN_SOURCES}",
+        fix=_FIND_NAN,
+        prevent=_SKIP_NAN,
+        depth=Depth.AFTERMATH,
         certain=False,
     ),
     Known(
@@ -248,6 +1030,17 @@ _VALUES = (
         depth=Depth.SYMPTOM,
         certain=False,
         lasting=True,
+        cases=(
+            Case(
+                "The losses were NaN before it",
+                clues.after_nan,
+                cause="Training had already diverged: the losses before this error are NaN, and a NaN is no "
+                "probability or index.",
+                fix=_FIND_NAN,
+                prevent=_SKIP_NAN,
+                certain=False,
+            ),
+        ),
     ),
 )
 
@@ -269,15 +1062,12 @@ _DEVICES = (
             "Expected object of backend CPU but got backend CUDA",
             "Expected object of device type cuda but got device type cpu",
             "Expected object of device type cpu but got device type cuda",
-            "Expected a Tensor of type torch.cuda.FloatTensor but found a type torch.FloatTensor",
-            "Expected a Tensor of type torch.FloatTensor but found a type torch.cuda.FloatTensor",
-            "Expected object of type torch.cuda.FloatTensor but found type torch.FloatTensor",
-            "Expected object of type torch.FloatTensor but found type torch.cuda.FloatTensor",
-            "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor)",
-            "Input type (torch.cuda.HalfTensor) and weight type (torch.FloatTensor)",
-            "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor)",
-            "Input type (MPSFloatType) and weight type (torch.FloatTensor)",
+            "Expected a Tensor of type ... but found a type",
+            "Expected object of type torch ... but found type",
+            "Input type ... type ... should be the same",
+            "device type for generator but found",
         ),
+        when=either(unless(says(r"(?:Input|of) type (?!cuda|cpu)")), clues.names_two_devices),
         cause="One operand is on another device. At a concat, it is usually labels or noise made on the CPU. "
         "In a layer, that layer sits in a plain list or dict, which `.to()` doesn't see. In "
         "`optimizer.step()`, the optimizer's state was loaded before the model moved.",
@@ -285,16 +1075,6 @@ _DEVICES = (
         "the model first, then build the optimizer, then load its state.",
         prevent="`safetrain.check_devices(model, optimizer, batch)` and `safetrain.cat` name the stray "
         "tensor; `with safetrain.device_guard():` checks every call.",
-    ),
-    Known(
-        "concat-shapes",
-        "Sizes of tensors must match except in dimension 1",
-        ("Sizes of tensors must match except in dimension", "Tensors must have same number of dimensions"),
-        cause="The operands of a concat differ in shape. The usual causes are a short last batch beside "
-        "noise or labels of a fixed size, and a skip connection on a side that doesn't halve evenly.",
-        fix="Size noise and labels by `len(real)`, and crop or pad pictures to a multiple of the network's "
-        "total stride.",
-        prevent="`safetrain.cat` lists every operand's shape and marks the odd one.",
     ),
     Known(
         "illegal-access",
@@ -341,9 +1121,19 @@ _DEVICES = (
             "driver version is insufficient for CUDA runtime version",
             "PTX was compiled with an unsupported toolchain",
         ),
-        cause="The driver is older than the CUDA toolkit that torch or an extension was built with.",
+        cause="The driver is older than the CUDA toolkit that torch, Triton or an extension uses.",
         fix="Update the driver, or use builds for a CUDA version no newer than `nvidia-smi` shows.",
         lasting=True,
+    ),
+    Known(
+        "invalid-kernel",
+        "Device kernel image is invalid",
+        ("device kernel image is invalid",),
+        cause="The driver can't load a kernel. Usually the driver is older than the CUDA toolkit that "
+        "Triton or an extension compiled it with.",
+        fix="Update the driver, or install a torch for a CUDA version no newer than `nvidia-smi` shows. "
+        "Then delete `~/.triton` and rebuild extensions.",
+        certain=False,
     ),
     Known(
         "no-cuda",
@@ -354,12 +1144,170 @@ _DEVICES = (
             "No CUDA GPUs are available",
             "Attempting to deserialize object on a CUDA device",
             "invalid device ordinal",
+            "no CUDA-capable device is detected",
+            "module 'torch._C' has no attribute '_cuda_setDevice'",
+            "Invalid device id",
         ),
         cause="The program asks for a GPU that this process can't see: torch is a CPU build, there is no "
         "driver, or the GPU's number is too high. `CUDA_VISIBLE_DEVICES` renumbers GPUs from 0.",
         fix="Install a CUDA build of torch, or choose a device that exists. Load checkpoints with "
         "`map_location='cpu'`.",
         prevent="`safetrain doctor` shows the build and the GPUs that it sees.",
+    ),
+    Known(
+        "cuda-start",
+        "CUDA driver initialization failed",
+        (
+            "CUDA driver initialization failed",
+            "CUDA unknown error",
+            "Unexpected error from cudaGetDeviceCount",
+            "Driver/library version mismatch",
+            "cuda runtime error (999) : unknown error",
+            "forward compatibility was attempted on non supported HW",
+        ),
+        cause="CUDA couldn't start. Often the driver was updated while the machine was running, the machine "
+        "woke from sleep, or a container's libraries don't suit the host's driver.",
+        fix="Reboot. If `nvidia-smi` still fails, install the driver again. Set `CUDA_VISIBLE_DEVICES` "
+        "before torch is imported.",
+        prevent="`safetrain doctor` tests the driver.",
+        certain=False,
+    ),
+    Known(
+        "gpu-busy",
+        "CUDA-capable device(s) is/are busy or unavailable",
+        ("is/are busy or unavailable", "devices are busy or unavailable"),
+        cause="Another process has the GPU to itself, or the driver has lost it.",
+        fix="Look for the other job with `nvidia-smi`, and choose a free GPU with `CUDA_VISIBLE_DEVICES`. "
+        "If there is none, reboot.",
+        prevent="`safetrain doctor` runs a kernel on each GPU.",
+        certain=False,
+    ),
+    Known(
+        "kernel-timeout",
+        "The launch timed out and was terminated",
+        ("launch timed out and was terminated",),
+        cause="This GPU also drives a screen, so the system ends any kernel that runs for more than a few seconds.",
+        fix="Use a smaller batch or another GPU. On Windows, raise `TdrDelay` in the registry.",
+        lasting=True,
+    ),
+    Known(
+        "toolkit-version",
+        "nvcc fatal: Unsupported gpu architecture 'compute_86'",
+        (
+            "Unsupported gpu architecture",
+            "is not defined for option 'gpu-architecture'",
+            "invalid value for --gpu-architecture",
+            "Unknown CUDA arch",
+            "mismatches the version that was used to compile PyTorch",
+        ),
+        cause="The CUDA toolkit that compiles the code doesn't know this GPU, or isn't the version that "
+        "torch was built with.",
+        fix="Install a toolkit and a torch for the same CUDA version, new enough for the GPU; `nvcc "
+        "--version` and `torch.version.cuda` show them. Remove fixed `-gencode` flags from `setup.py`.",
+        prevent="`safetrain doctor --json` gives the `TORCH_CUDA_ARCH_LIST` to build with.",
+    ),
+    Known(
+        "no-compiler",
+        "Could not find MSVC/GCC/CLANG installation on this computer",
+        (
+            "Could not find MSVC/GCC/CLANG installation",
+            "Command '['where', 'cl']' returned non-zero",
+            "Microsoft Visual C++ 14.0 ... is required",
+            "Cannot find compiler 'cl.exe'",
+            "CUDA_HOME environment variable is not set",
+            "nvcc: not found",
+            "nvcc: No such file",
+            "Ninja is required to load C++ extensions",
+            "unsupported GNU version",
+            "unsupported Microsoft Visual Studio version",
+        ),
+        cause="A CUDA extension is compiled at first use, and a tool for that is missing or has the wrong "
+        "version. torch's own package has no compiler.",
+        fix="Install `ninja`, the CUDA toolkit of `torch.version.cuda` with `CUDA_HOME` pointing to it, and "
+        "a C++ compiler that this toolkit supports. On Windows that is Visual Studio's C++ tools; start "
+        "from their x64 Native Tools prompt.",
+    ),
+    Known(
+        "extension-build",
+        "Error building extension",
+        (
+            "Error building extension",
+            "Error compiling objects for extension",
+            "Failed to build CUDA kernels for",
+            "Command '['ninja', '-v']' returned non-zero",
+            "ninja: build stopped",
+            "No module named ... _plugin'",
+            "No module named 'fused'",
+            "No module named 'upfirdn2d'",
+            "torch_extensions ... cannot open shared object file",
+        ),
+        patterns=(r'_plugin"\.\.\. Failed',),
+        cause="A CUDA extension, such as StyleGAN's, didn't compile or load. Usually `nvcc` or the C++ "
+        "compiler is missing, or doesn't suit this torch, or a failed build is still in the cache.",
+        fix="Read the compiler's first `error` line. Check that `nvcc --version` agrees with "
+        "`torch.version.cuda`, and that `g++` (on Windows, `cl`) and `ninja` run. Then delete the "
+        "`torch_extensions` folder, in `~/.cache` or `AppData`.",
+        depth=Depth.SYMPTOM,
+        certain=False,
+    ),
+    Known(
+        "library-mismatch",
+        "ImportError: undefined symbol, or DLL load failed",
+        (
+            "undefined symbol",
+            "DLL load failed",
+            "[WinError 126] ... Error loading",
+            "[WinError 127] ... Error loading",
+            "libcu ... cannot open shared object file",
+            "Could not load library libcudnn",
+            "Could not locate cudnn",
+            "operator torchvision::nms does not exist",
+            "GLIBCXX_3.4 not found",
+        ),
+        # TensorFlow and torchvision warn in these words of parts that they can do without.
+        when=unless(on_line(r"dlerror|Warning|warn\(")),
+        cause="A compiled library doesn't suit those that it loads. An extension or torchvision was built "
+        "for another torch or CUDA, or a library is missing from the path.",
+        fix="Install torch and torchvision together, in a fresh environment, and rebuild each extension "
+        "after deleting its `build` folder and `torch_extensions`. On Windows, install the Visual C++ "
+        "Redistributable.",
+        depth=Depth.SYMPTOM,
+        certain=False,
+    ),
+    Known(
+        "two-openmp",
+        "OMP: Error #15: Initializing libiomp5md.dll, but found it already initialized",
+        ("OMP: Error #15: Initializing",),
+        cause="Two packages each bring their own OpenMP, usually conda's NumPy and pip's torch.",
+        fix="Install NumPy and torch with the same tool, in a fresh environment.",
+    ),
+    Known(
+        "numpy-version",
+        "RuntimeError: Numpy is not available",
+        (
+            "RuntimeError: Numpy is not available",
+            "numpy.dtype size changed",
+            "numpy.core.multiarray failed to import",
+        ),
+        cause="NumPy is missing, or torch or another package was built for NumPy 1 and finds NumPy 2.",
+        fix='Upgrade that package, or run `pip install "numpy<2"`.',
+    ),
+    Known(
+        "native-crash",
+        "Segmentation fault (core dumped)",
+        (
+            "Segmentation fault (core dumped)",
+            "Fatal Python error: Segmentation fault",
+            "terminated with signal SIGSEGV",
+            "Signal 11 (SIGSEGV) received",
+        ),
+        patterns=(r"0xC0000005",),
+        cause="Compiled code crashed, and the log doesn't say which. Often it is an extension that was "
+        "built with another compiler or torch.",
+        fix="Run `python -X faulthandler train.py`, which prints the Python line. Rebuild the extension that it shows.",
+        depth=Depth.SYMPTOM,
+        certain=False,
+        lasting=True,
     ),
     Known(
         "library-failure",
@@ -371,12 +1319,17 @@ _DEVICES = (
                 for status in ("EXECUTION_FAILED", "INTERNAL_ERROR", "MAPPING_ERROR", "NOT_INITIALIZED")
             ),
             "CUDNN_STATUS_NOT_SUPPORTED",
+            "CUDNN_STATUS_BAD_PARAM",
+            "CUBLAS_STATUS_INVALID_VALUE",
+            "CUFFT_INTERNAL_ERROR",
+            "cublas runtime error",
+            "CUDA error: unknown error",
             "Unable to find a valid cuDNN algorithm",
             "unable to find an engine to execute this computation",
         ),
-        cause="cuDNN or cuBLAS failed, and the cause can't be told from this message. It is often only the "
-        "first call after an earlier kernel died on a bad label. Other candidates are a nearly full GPU, and "
-        "a build that doesn't suit the GPU or the driver.",
+        cause="cuDNN or another CUDA library failed, and the cause can't be told from this message. It is "
+        "often only the first call after an earlier kernel died on a bad label. Other candidates are a "
+        "nearly full GPU, and a build that doesn't suit the GPU or the driver.",
         fix="Run `safetrain check --sync train.py`, then `safetrain doctor`, then try half the batch.",
         depth=Depth.AFTERMATH,
         certain=False,
@@ -385,33 +1338,141 @@ _DEVICES = (
 
 
 _LESS_MEMORY = (
-    "If it fails in the first steps, lower the batch or the resolution, or checkpoint activations. If it "
-    "fails later, something keeps graphs: store `loss.item()` rather than `loss`, drop `retain_graph=True`, "
-    "and validate under `torch.no_grad()`."
+    "If it fails only after many steps, something keeps graphs: store `loss.item()` rather than `loss`, drop "
+    "`retain_graph=True`, and validate under `torch.no_grad()`."
 )
-_OOM_GUARD = (
-    "`@safetrain.oom_guard(G, D)` on the training step recomputes activations or splits the batch, and "
-    "goes on. `safetrain check train.py` finds graphs that are kept."
+_MOVE_ACTIVATIONS = (
+    "Start the script as `safetrain run train.py`, or put `with safetrain.oom_guard():` around the loop. Both move "
+    "saved activations out of the way, and retry the operation that failed. If that isn't enough, "
+    "`@safetrain.oom_guard(G, D)` on the training step can also split the batch."
+)
+_KEPT_GRAPHS = "`safetrain check train.py` finds graphs that are kept from step to step."
+_HUGE = Case(
+    "One tensor is larger than the whole memory",
+    clues.exceeds_capacity,
+    cause="One tensor is larger than the whole memory, so no freeing or moving can make room for it. Often "
+    "a shape is wrong: (N, 1) was broadcast against (N,), or attention or a Linear layer got a full-size "
+    "image.",
+    fix="Print the shapes at the last line of your code in the traceback. If they are as meant, lower the "
+    "resolution or the batch, or process the image in tiles.",
+)
+_RECOVERED = Case(
+    "It is a line from oom_guard that says how it goes on",
+    says(r"ran out of memory.*\); (?:trying once more|now )"),
+    cause="A step ran out of memory, and `oom_guard` went on. This didn't end the run.",
+    fix="Nothing is needed. A batch that fits as it is may be faster.",
 )
 
 _PROCESSES = (
     Known(
         "device-memory",
         "CUDA out of memory",
-        (*DEVICE_SHORTAGE, "torch.OutOfMemoryError", "torch.cuda.OutOfMemoryError"),
+        (
+            *DEVICE_SHORTAGE,
+            "torch.OutOfMemoryError",
+            "torch.cuda.OutOfMemoryError",
+            "Allocation on device 0 would exceed allowed memory",
+        ),
         cause="The device has no room for the next tensor. The line that failed is only the last straw.",
-        fix=f"{_LESS_MEMORY} `nvidia-smi` shows whether another process holds the memory.",
-        prevent=_OOM_GUARD,
+        fix=f"{_MOVE_ACTIVATIONS} By hand, lower the batch or the resolution. {_LESS_MEMORY} `nvidia-smi` "
+        "shows whether another process holds the memory.",
+        prevent=_KEPT_GRAPHS,
+        cases=(
+            _RECOVERED,
+            Case(
+                "It came from `torch.load`",
+                clues.in_load,
+                cause="`torch.load` puts each tensor on the GPU that it was saved from. That GPU may be "
+                "busy, every rank may be loading onto it, and the copy comes on top of the model.",
+                fix=f"{_LOAD_ON_CPU} Then `del` the checkpoint.",
+            ),
+            _HUGE,
+            Case(
+                "Most of the GPU is neither free nor torch's",
+                clues.others_hold_memory,
+                cause="Another process holds most of this GPU: what torch has and what is free add up to "
+                "less than half of it. It may be an earlier run, a notebook, another rank, or TensorFlow in "
+                "this process.",
+                fix="Find it with `nvidia-smi` and end it, or choose a free GPU with "
+                "`CUDA_VISIBLE_DEVICES`. If it stays, lower the batch.",
+                certain=False,
+            ),
+            Case(
+                "It came from `model.to(device)`",
+                inside(r"module\.py[^\n]* in _apply\b"),
+                cause="There is no room for the weights themselves, so the batch doesn't matter. Unless the "
+                "model is very large, another process holds the GPU.",
+                fix="Look with `nvidia-smi`, and end that process or choose a free GPU with "
+                "`CUDA_VISIBLE_DEVICES`. If there is none, use a smaller model.",
+            ),
+            Case(
+                "It came from `optimizer.step()`",
+                clues.in_optimizer,
+                cause="There is no room for the optimizer. Adam keeps twice the weights' size from its "
+                "first step on, and by default needs their size again during each step.",
+                fix="Build the optimizer with `fused=True` or `foreach=False`. Drop `retain_graph=True`, "
+                "which keeps activations through the step. If that isn't enough, use a smaller model or "
+                "shard it with FSDP.",
+            ),
+            Case(
+                "It came from validation or inference",
+                inside(
+                    r"\bin (?:\w*_)?(?:test|validate|validation|validation_step|evaluate|inference|enhance)\b"
+                ),
+                cause="Validation or inference ran out of memory. It often uses whole images where training "
+                "uses crops, or builds a graph that it doesn't need.",
+                fix="Run it under `torch.no_grad()`, with a smaller batch, and process large images in tiles.",
+                certain=False,
+            ),
+            Case(
+                "Much more is reserved than allocated",
+                clues.is_fragmented,
+                cause="torch has reserved enough memory, but in pieces that are too small for this tensor. "
+                "Batches of changing size cause that.",
+                fix="Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before starting. If it still "
+                "fails, lower the batch, or start the script as `safetrain run train.py`.",
+                certain=False,
+            ),
+        ),
     ),
     Known(
         "host-memory",
         "DefaultCPUAllocator: can't allocate memory",
         (*HOST_SHORTAGE, "[Errno 12] Cannot allocate memory", "The paging file is too small"),
-        cause="The host has no room for the next allocation. If the size asked for is absurd, a shape is "
-        "wrong, often by broadcasting.",
-        fix=_LESS_MEMORY,
-        prevent=_OOM_GUARD,
-        pattern=r"MemoryError(?<!OutOfMemoryError)(?=:|\s*$)",
+        patterns=(r"MemoryError(?<!OutOfMemoryError)(?=:|\s*$)", r"WinError 1455\b", r"error code: <1455>"),
+        cause="The host has no room for the next allocation.",
+        fix="Lower `num_workers`, and read samples from disk in `__getitem__` rather than all at once. If "
+        f"the size asked for is absurd, check the shapes. {_LESS_MEMORY}",
+        prevent="`safetrain doctor` shows the memory that the process may use.",
+        cases=(
+            _RECOVERED,
+            Case(
+                "It is Windows' error 1455, about the paging file",
+                says(r"WinError 1455|<1455>|paging file"),
+                cause="Windows has no virtual memory left. Each DataLoader worker loads torch's CUDA "
+                "libraries again, and reserves gigabytes for them.",
+                fix="Lower `num_workers`, to 0 if need be, or enlarge the paging file in Windows' advanced "
+                "system settings.",
+            ),
+            _HUGE,
+            Case(
+                "It came from `torch.load`",
+                clues.in_load,
+                cause="The checkpoint doesn't fit in the host's free memory, or the file is damaged and "
+                "gives a wrong size.",
+                fix="Load it with `torch.load(path, map_location='cpu', mmap=True)`, and compare the file's "
+                "size with the original's.",
+                certain=False,
+            ),
+            Case(
+                "It came from torch, outside the DataLoader",
+                both(says("DefaultCPUAllocator"), unless(inside(r"utils[/\\]data[/\\]"))),
+                cause="The host has no room for the next tensor. The line that failed is only the last straw.",
+                fix=f"If the model trains on the CPU: {_MOVE_ACTIVATIONS} By hand, lower the batch or the "
+                f"resolution. {_LESS_MEMORY}",
+                prevent=_KEPT_GRAPHS,
+            ),
+        ),
     ),
     Known(
         "worker-killed",
@@ -456,6 +1517,36 @@ _PROCESSES = (
         fix='Put the training under `if __name__ == "__main__":`.',
     ),
     Known(
+        "worker-pickle",
+        "Can't pickle local object",
+        (
+            "Can't pickle",
+            "cannot pickle ... object",
+            "Can't get local object",
+            "Can't get attribute ... on <module '__main__'",
+        ),
+        when=unless(either(clues.in_unpickling, inside(r"torch\.save|serialization\.py|deepcopy"))),
+        cause="On Windows and macOS, and from Python 3.14, each DataLoader worker gets a pickled copy of "
+        "the dataset. A lambda, an open file or database, or a class from a notebook can't be sent that "
+        "way.",
+        fix="Define transforms and the dataset at the top level of a `.py` file, and open files or LMDB in "
+        "`__getitem__`. `num_workers=0` avoids the copy.",
+        certain=False,
+    ),
+    Known(
+        "worker-pipe",
+        "BrokenPipeError: [Errno 32] Broken pipe",
+        ("[Errno 32] Broken pipe", "EOFError: Ran out of input"),
+        when=either(clues.in_worker_start, unless(inside(r"\S"))),
+        cause="The process at the other end of a pipe has died. On Windows it is nearly always a DataLoader "
+        "worker that failed as it started: it imports the script again, and needs a pickled copy of the "
+        "dataset.",
+        fix='Put the training under `if __name__ == "__main__":`. In a notebook, or to see the real error, '
+        "set `num_workers=0`.",
+        depth=Depth.SYMPTOM,
+        certain=False,
+    ),
+    Known(
         "worker-cuda",
         "Cannot re-initialize CUDA in forked subprocess",
         ("Cannot re-initialize CUDA in forked subprocess",),
@@ -471,6 +1562,7 @@ _PROCESSES = (
             "is killed by signal: Segmentation fault",
             "is killed by signal: Aborted",
             "is killed by signal: Terminated",
+            "Pin memory thread exited unexpectedly",
         ),
         cause="A DataLoader worker died, and this text doesn't say why. Candidates are the host's memory, a "
         "full `/dev/shm`, and a crash in an image or video decoder.",
@@ -490,11 +1582,11 @@ _PROCESSES = (
         ),
         cause="The process was ended from outside, with no exception. Most often the host's or the "
         "container's memory ran out; a scheduler's time limit looks the same.",
-        fix=f"`dmesg` or the scheduler's log confirms the cause. {_LESS_MEMORY}",
-        prevent="On a CPU, `@safetrain.oom_guard(G, D)` acts before the kernel does.",
+        fix=f"`dmesg` or the scheduler's log confirms the cause. Lower `num_workers` and the batch. {_LESS_MEMORY}",
+        prevent="If the model trains on the CPU, `safetrain run train.py` makes room before the kernel acts.",
         depth=Depth.SYMPTOM,
         certain=False,
-        pattern=r"Killed(?<![A-Za-z]Killed)(?<![A-Za-z:] Killed)(?=\s*$|\s+(?:python|torchrun))",
+        patterns=(r"Killed(?<![A-Za-z]Killed)(?<![A-Za-z:] Killed)(?=\s*$|\s+(?:python|torchrun))",),
         lasting=True,
     ),
     Known(
@@ -539,9 +1631,14 @@ _PROCESSES = (
     Known(
         "ddp-no-group",
         "Default process group has not been initialized",
-        ("Default process group has not been initialized", "environment variable RANK expected, but not set"),
+        (
+            "Default process group has not been initialized",
+            "environment variable RANK expected, but not set",
+            "Default process group is not initialized",
+        ),
         cause="Distributed code, such as DDP or `SyncBatchNorm`, ran in a process that belongs to no group.",
-        fix="Start the script with `torchrun`, and call `torch.distributed.init_process_group()` first.",
+        fix="Start the script with `torchrun`, and call `torch.distributed.init_process_group()` first. On "
+        "one GPU, use `BatchNorm2d` in place of `SyncBatchNorm`.",
     ),
     Known(
         "ddp-same-gpu",
@@ -550,6 +1647,62 @@ _PROCESSES = (
         cause="Two ranks use one GPU.",
         fix="Call `torch.cuda.set_device(int(os.environ['LOCAL_RANK']))` first, and start no more ranks "
         "than there are GPUs.",
+    ),
+    Known(
+        "nccl-usage",
+        "NCCL error: invalid usage",
+        ("ncclInvalidUsage", "invalid usage, NCCL version", "NCCL error: invalid usage"),
+        cause="NCCL refused the set-up. Most often two ranks use one GPU, because there are more ranks than GPUs.",
+        fix="Set `--nproc-per-node` to the number of GPUs, and call `torch.cuda.set_device(local_rank)` "
+        "first. `NCCL_DEBUG=INFO` gives the reason.",
+        depth=Depth.SYMPTOM,
+        certain=False,
+    ),
+    Known(
+        "no-nccl",
+        "Distributed package doesn't have NCCL built in",
+        ("package doesn't have NCCL",),
+        cause="NCCL exists only in torch's CUDA builds for Linux.",
+        fix="On Windows or macOS, call `init_process_group('gloo')`. With one GPU, run the script without a "
+        "distributed launcher.",
+    ),
+    Known(
+        "ddp-windows",
+        "use_libuv was requested but PyTorch was built without libuv support",
+        (
+            "without libuv support",
+            "No rendezvous handler for",
+            "module 'torch.distributed' has no attribute 'init_process_group'",
+            "unsupported gloo device",
+        ),
+        cause="This build of torch, usually one for Windows, lacks a part of `torch.distributed`.",
+        fix="With one GPU, run without a process group. Otherwise set `USE_LIBUV=0` and use the `gloo` "
+        "backend, with a recent torch, or train under WSL.",
+        certain=False,
+    ),
+    Known(
+        "ddp-wrapper",
+        "'Generator' object has no attribute 'module'",
+        ("object has no attribute 'module'", "DataParallel' object has no attribute"),
+        when=says(r"attribute .module\b|DataParallel"),
+        cause="The code and the model disagree about a wrapper. DataParallel and DDP keep the network in "
+        "`.module`, and on one GPU there is often no wrapper.",
+        fix="Reach the network with `getattr(model, 'module', model)`.",
+    ),
+    Known(
+        "data-parallel",
+        "Caught StopIteration in replica 0 on device 0",
+        ("Caught StopIteration in replica",),
+        cause="Inside `DataParallel`, a module's `parameters()` is empty, so `next(self.parameters())` fails.",
+        fix="Take the device and dtype from the input, or use `DistributedDataParallel`.",
+    ),
+    Known(
+        "local-rank",
+        "Unrecognized arguments: --local-rank=0",
+        ("unrecognized arguments: --local-rank",),
+        cause="The launcher passes an argument that the script doesn't accept. Since torch 2.0 it is "
+        "spelled with a hyphen.",
+        fix="Start with `torchrun`, and read `int(os.environ['LOCAL_RANK'])`.",
     ),
     Known(
         "ddp-timeout",
@@ -580,6 +1733,11 @@ _PROCESSES = (
             "ncclSystemError",
             "ncclInternalError",
             "ncclUnhandledCudaError",
+            "NCCL error in",
+            "--local_rank ... returned non-zero exit status",
+            "Timed out initializing process group",
+            "RuntimeError: Socket Timeout",
+            "gloo ... Connection reset by peer",
         ),
         cause="A rank failed, or the link to it did. This is only the report of the launcher or of another "
         "rank.",
@@ -590,10 +1748,141 @@ _PROCESSES = (
     ),
 )
 
+_OLD_CODE = (
+    Known(
+        "old-indexing",
+        "Invalid index of a 0-dim tensor",
+        ("invalid index of a 0-dim tensor",),
+        cause="Code for torch 0.3 reads a loss as `loss.data[0]`. A loss is now a scalar.",
+        fix="Write `loss.item()`.",
+    ),
+    Known(
+        "old-async",
+        "SyntaxError at async=True",
+        (),
+        patterns=(r"SyntaxError(?=:)",),
+        when=inside(r"\basync\s*="),
+        cause="`async` has been a keyword since Python 3.7.",
+        fix="Write `non_blocking=True`.",
+    ),
+    Known(
+        "old-function",
+        "Legacy autograd function with non-static forward method is deprecated",
+        ("Legacy autograd function with non-static forward",),
+        cause="A custom `torch.autograd.Function` is written in a style that torch has removed.",
+        fix="Make `forward` and `backward` static methods that take `ctx`, and call `MyFunction.apply(x)`.",
+    ),
+    *(
+        Known(
+            f"removed-{name}",
+            symptom,
+            (symptom, *phrases),
+            cause="The code was written for another version of this library.",
+            fix=fix,
+        )
+        for name, fix, symptom, *phrases in (
+            (
+                "scipy-misc",
+                "Read, write and resize images with Pillow or imageio.",
+                "Module 'scipy.misc' has no attribute",
+                "cannot import name 'imread'",
+                "cannot import name 'imresize'",
+                "cannot import name 'imsave'",
+            ),
+            (
+                "numpy-alias",
+                "Write `float`, `int`, `bool` or `str`, without `np.`.",
+                "Module 'numpy' has no attribute 'float'",
+                *(
+                    f"module 'numpy' has no attribute '{name}'"
+                    for name in ("int", "bool", "str", "object", "complex")
+                ),
+            ),
+            (
+                "functional-tensor",
+                "Import from `torchvision.transforms.functional`.",
+                "No module named 'torchvision.transforms.functional_tensor'",
+            ),
+            (
+                "torch-six",
+                "Use `math.inf`, `str` and `collections.abc`.",
+                "No module named 'torch._six'",
+                "cannot import name ... from 'torch._six'",
+            ),
+            ("loader-next", "Write `next(iterator)`.", "DataLoaderIter' object has no attribute 'next'"),
+            (
+                "yaml-loader",
+                "Use `yaml.safe_load(file)`.",
+                "load() missing 1 required positional argument: 'Loader'",
+            ),
+            (
+                "sampler-source",
+                "In a `Sampler`, call `super().__init__()` without the dataset.",
+                "object.__init__() takes exactly one argument",
+            ),
+            (
+                "cudnn-backward",
+                "Set `conv2d_gradfix.enabled = False`, so that torch's own convolution is used.",
+                "No such operator aten::cudnn_convolution_backward_weight",
+                "No such operator aten::cudnn_convolution_transpose_backward_weight",
+            ),
+            (
+                "skimage-measure",
+                "Use the functions of `skimage.metrics`.",
+                "Cannot import name 'compare_psnr'",
+                "cannot import name 'compare_ssim'",
+            ),
+            (
+                "librosa-positions",
+                "Pass librosa's arguments by name: `mel(sr=sr, n_fft=n_fft)`.",
+                "mel() takes 0 positional arguments",
+            ),
+            (
+                "lightning-utilities",
+                "Import `rank_zero_only` from `pytorch_lightning.utilities`.",
+                "No module named 'pytorch_lightning.utilities.distributed'",
+            ),
+            (
+                "integer-division",
+                "Use `//` for whole numbers, or upgrade torch.",
+                "Integer division of tensors using div or / is no longer supported",
+            ),
+            (
+                "integer-fill",
+                "Write the label as a float: `torch.full(size, 1.0)`.",
+                "Providing a bool or integral fill value without setting",
+            ),
+            (
+                "bool-minus",
+                "Use `~mask`, or `1 - mask.float()`.",
+                "Subtraction, the `-` operator, with a bool tensor is not supported",
+            ),
+            ("gcd", "Use `math.gcd`.", "Module 'fractions' has no attribute 'gcd'"),
+            ("scale", "Use `transforms.Resize`.", "Module 'torchvision.transforms' has no attribute 'Scale'"),
+            ("antialias", "Use `Image.LANCZOS`.", "Module 'PIL.Image' has no attribute 'ANTIALIAS'"),
+            (
+                "real-stft",
+                "Call `torch.view_as_real(torch.stft(..., return_complex=True))`.",
+                "stft requires the return_complex parameter",
+            ),
+            (
+                "integer-betas",
+                "Write both as floats: `betas=(0.0, 0.99)`.",
+                "Betas must be either both floats or both Tensors",
+            ),
+        )
+    ),
+)
+
+
 SECTIONS = {
     "Graphs and gradients": _GRAPHS,
-    "Labels and values": _VALUES,
+    "NaN, labels and values": _VALUES,
+    "Shapes": _SHAPES,
+    "Mixed precision and torch.compile": _PRECISION_AND_COMPILE,
+    "Checkpoints and data": _FILES,
     "Devices and builds": _DEVICES,
     "Memory, workers and ranks": _PROCESSES,
+    "Old code": _OLD_CODE,
 }
-KNOWN = tuple(row for rows in SECTIONS.values() for row in rows)
+KNOWN = (*(row for rows in SECTIONS.values() for row in rows), *OWN)
