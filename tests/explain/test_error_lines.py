@@ -39,7 +39,16 @@ def notebook(source, error):
 
 
 def boxed(source, error):
-    lines = ["/gan/train.py:9 in step", "", f"   8 │   {source}", f"❱  9 │   {source}", "  10 │   done()"]
+    lines = [
+        "/gan/train.py:9 in step",
+        "",
+        f"   8 │   {source}",
+        f"❱  9 │   {source}",
+        "  10 │   done()",
+        "╭─ locals ─╮",
+        f"│ last: {WORDS} │",
+        "╰─╯",
+    ]
     box = "".join(f"│ {line:<90} │\n" for line in lines)
     return f"╭─── Traceback (most recent call last) ───╮\n{box}╰───╯\n{error}\n"
 
@@ -89,6 +98,8 @@ def test_a_paste_that_lost_its_indentation_or_its_line_breaks(source):
     "text",
     [
         "net(input1, input2)",
+        f"Cell In[1], line 3, in step(batch=[], retry_on='{WORDS}')",
+        f"    expected = dict(status=1, message='{WORDS}')",
         "Saving to runs/cuda_out_of_memory/3",
         "cuda-out-of-memory: False",
         plain("f()", KEY).replace("train.py", "CUDA out of memory/train.py"),

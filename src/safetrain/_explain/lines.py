@@ -26,8 +26,8 @@ _NAMES_A_CLASS = re.compile(r"\b(?:except|import|class) [\w.(, ]*$")
 # Before the words: a `raise`, or a string that is passed or assigned. The repr of an
 # exception, RuntimeError('...'), is no code: loggers print errors that way.
 _CODE_BEFORE = re.compile(
-    r"""\braise[ (]"""
-    r"""|(?:(?<!Error)(?<!Exception)\(| = | == |\bmatch=|\bassert .*, )\s*[rfb]*(?:"[^"]*|'[^']*)$"""
+    r"\braise[ (]|(?:\w(?<!Error)(?<!Exception)\([^)]*?| ==? .*?|\bassert .*?)"
+    r"""(?<![\w"'])[rfb]*(?:"[^"]*|'[^']*)$"""
 )
 _CODE_AFTER = re.compile(r"""[^"'\r\n]{0,80}["'] (?:not )?in (?:str|repr|e\b|err|exc|msg|message|log|line)""")
 _MESSAGE_END = re.compile(
@@ -97,7 +97,7 @@ class Context:
     def is_source(self) -> bool:
         """Whether the words are code or a file's name, and not something that the program printed."""
         above = _BREAK.split(self.before(_NEAR))[-2::-1]
-        if self._is_numbered_source(above) or self._is_notebook_cell():
+        if self._is_numbered_source(above) or self._is_in_rich_box() or self._is_notebook_cell():
             return True
         if self._is_under_frame(above) or (" " not in self.words and _NAMES_A_CLASS.search(self.lead)):
             return True
@@ -128,6 +128,13 @@ class Context:
                     all(not text[column : column + 2].strip() for text in source) and len(self.lead) > column
                 )
         return False
+
+    def _is_in_rich_box(self) -> bool:
+        """rich draws a box around the frames, with their local variables, and prints the error below it."""
+        if "│" not in self.lead:
+            return False
+        _, top, box = self.before().rpartition("─ Traceback (most")
+        return bool(top) and box.count("╰") <= box.count("╭")
 
     def _is_notebook_cell(self) -> bool:
         """Whether this is a cell's own text in a saved .ipynb file."""

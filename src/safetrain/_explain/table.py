@@ -89,8 +89,7 @@ _GRAPHS = (
                 cause="DDP rewrites BatchNorm's running statistics at the start of each forward pass. A "
                 "discriminator runs twice before `backward()`, on real and fake, so the second call changes "
                 "what the first one saved.",
-                fix=f"{_OWN_BUFFERS}. Converting it with `nn.SyncBatchNorm.convert_sync_batchnorm(net)` also "
-                "works, on GPUs.",
+                fix=f"{_OWN_BUFFERS}.",
                 certain=False,
             ),
             Case(
