@@ -114,6 +114,10 @@ REAL = [
     (lambda: pickle.loads(pickle.dumps(lambda: 0)), "worker-pickle", "top level"),
     (lambda: torch.utils.data.DataLoader([], shuffle=True), "empty-dataset", "len(dataset)"),
     (lambda: nn.Identity().module, "ddp-wrapper", "getattr"),
+    (lambda: torch.rfft, "library-version", "pip list"),
+    (lambda: ones(1, 1).squeeze().sum(1), "dimensions", "squeeze"),
+    (lambda: F.conv2d(ones(1, 8, 1, 1), ones(4, 2, 1, 1), groups=2), "channels", "batch size"),
+    (lambda: nn.Identity().state_dict().eval(), "checkpoint-kind", "load_state_dict"),
     (lambda: ones(())[0], "old-indexing", "item()"),
     (lambda: torch.empty(2**60, dtype=torch.uint8), "host-memory", "Print the shapes"),
 ]
@@ -392,5 +396,6 @@ def test_its_own_error_wins_over_torch_s_behind_it_and_its_warnings_are_survived
         assert safetrain.explain(given).id == "safetrain.OutOfMemoryError"
     assert safetrain.explain("UsageError: Line magic function `%foo` not found.") is None
     assert safetrain.explain("train.py:3: DeadTermWarning: dead\n" + log("KeyError: 3", FORWARD)) is None
+    assert safetrain.explain("a.py:3: NonFiniteWarning: The loss is NaN").id == "safetrain.NonFiniteWarning"
     other_rank = log("safetrain._errors.RankError: Rank 1 failed.", FORWARD)
     assert safetrain.explain(other_rank + old_oom(*FULL)).id == "device-memory"

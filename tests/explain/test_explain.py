@@ -206,7 +206,7 @@ def test_it_says_when_it_cannot_know_and_what_else_it_saw():
     assert safetrain.explain(OOM).also == ()
 
 
-TITLED = ("no-gradient",)  # Its symptom describes the message, and doesn't quote it.
+TITLED = ("no-gradient", "library-version")  # Their symptoms describe the message, and don't quote it.
 
 
 SAMPLE = random.Random(0).sample(KNOWN, 12)

@@ -77,8 +77,8 @@ def reads_checkpoint(context: Context) -> bool:
 # "[torch.FloatTensor [8, 4]], which is output 0 of ReluBackward0, is at version 1; expected version 0".
 
 _CHANGED = re.compile(
-    r"Tensor \[(?P<shape>[\d, ]*)\]\](?:, which is output \d+ of (?:torch::autograd::)?(?P<node>\w+),)? "
-    r"is at version \d+; expected version (?P<expected>\d+)"
+    r"Tensor \[(?P<shape>[\d, ]*)\]\](?:, which is output \d+ of (?:torch::autograd::)?(?P<node>\w+),)?"
+    r"(?: is at version \d+; expected version (?P<expected>\d+))?"
 )
 _VIEW = re.compile(r"(?:AsStrided|T|Transpose|View|Unsqueeze|Squeeze|Permute|Expand|Slice)(?:Backward)?\d*")
 
@@ -91,6 +91,8 @@ def changed_tensor(context: Context) -> str:
     sizes, node = re.findall(r"\d+", found["shape"]), found["node"]
     if node and not _VIEW.fullmatch(node):
         return "activation"
+    if found["expected"] is None:  # The paste was cut short.
+        return ""
     if not node and len(sizes) == 1:
         return "vector"
     # Initialising a layer writes to its weight, so version 0 is hardly ever a weight. weight_norm's magnitudes

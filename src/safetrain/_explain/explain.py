@@ -90,7 +90,7 @@ def explain_log(chunks: Iterable[bytes]) -> Explanation | None:
     first = min(fatal, key=lambda sighting: sighting.known.depth)
     if not first.lasting:
         # safetrain raises its own error from torch's, and knows more than a log can show.
-        own = (s for s in fatal if s.known.own and s.known.depth is Depth.CAUSE)
+        own = (s for s in fatal if s.known.own and (s.known.depth is Depth.CAUSE or s.line == first.line))
         first = next(own, first)
     row = first.known
     others: dict[str, tuple[str, int]] = {}

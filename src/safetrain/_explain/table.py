@@ -147,6 +147,7 @@ _GRAPHS = (
         "tensor in their layer.",
         fix="Make a fresh tensor: `x.detach().requires_grad_()`. To copy a network, build a second one and "
         "call `load_state_dict`, or use `torch.nn.utils.parametrizations`.",
+        certain=False,
     ),
     Known(
         "no-graph",
@@ -241,6 +242,7 @@ _GRAPHS = (
                 "`criterion(prediction, target)`.",
             ),
         ),
+        certain=False,
     ),
     Known(
         "not-scalar",
@@ -257,9 +259,11 @@ _GRAPHS = (
         (
             "elements cannot be converted to Scalar",
             "only one element tensors can be converted to Python scalars",
+            "value of Tensor with more than one value is ambiguous",
         ),
         cause="A tensor with several elements is used as one number. `DataParallel` returns one loss for each GPU.",
         fix="Take `.mean()` before `.item()`. To join a list of tensors, use `torch.stack`.",
+        certain=False,
     ),
     Known(
         "gradient-shape",
@@ -432,6 +436,12 @@ _PRECISION_AND_COMPILE = (
             "can't be cast to the desired output type",
             "requires the source and destination dtypes match",
             "to have one of the following scalar types",
+            "not implemented for 'Long'",
+            "not implemented for 'Byte'",
+            "not implemented for 'Int'",
+            "not implemented for 'Float'",
+            "not implemented for 'Double'",
+            "Only Tensors of floating point ... can require gradients",
         ),
         when=unless(clues.names_two_devices),
         cause="Two operands have different dtypes. NumPy makes float64, image files give uint8, and "
@@ -450,6 +460,7 @@ _PRECISION_AND_COMPILE = (
                 "enabled=False):`. For a model that is meant to be half, convert its input with `x.half()`.",
             ),
         ),
+        certain=False,
     ),
     Known(
         "half-unsupported",
@@ -469,6 +480,7 @@ _PRECISION_AND_COMPILE = (
         "fewer such kernels than a GPU, and float16 ends at 65,504.",
         fix='Give that operation `x.float()`, inside `with torch.autocast("cuda", enabled=False):`. On a '
         "CPU, leave out `.half()`. For a mask, use `torch.finfo(x.dtype).min`.",
+        certain=False,
     ),
     Known(
         "donated-buffer",
@@ -591,6 +603,16 @@ _SHAPES = (
         "(`input_nc`, `label_nc`). Images must be (batch, channels, height, width).",
         cases=(
             Case(
+                "The convolution has groups, and a batch of 1",
+                says(r"groups=(?!1,).*expected input\[1,"),
+                cause="A modulated convolution, as in StyleGAN2, makes one group for each sample. Its "
+                "styles and its input have different batch sizes, as after a short last batch, or a fixed "
+                "size under DataParallel.",
+                fix="Take the batch size from the input, pass `drop_last=True`, and make the batch a "
+                "multiple of the number of GPUs.",
+                certain=False,
+            ),
+            Case(
                 "It has 1, 3 or 4 channels, and wants another of these",
                 says(r"to have [134] channels, but got [134] channels"),
                 cause="The images and the network disagree about channels: grey has 1, RGB has 3, and RGB "
@@ -598,6 +620,7 @@ _SHAPES = (
                 fix=f"{_RGB} If a mask or a label is concatenated, count it in `in_channels`.",
             ),
         ),
+        certain=False,
     ),
     Known(
         "linear-shapes",
@@ -621,6 +644,7 @@ _SHAPES = (
         "minibatch standard deviation.",
         fix="Use the image size that the network expects, write `x.view(len(x), -1)`, and pass "
         "`drop_last=True`. For StyleGAN, make each GPU's batch a multiple of the group size, usually 4.",
+        certain=False,
     ),
     Known(
         "view-strides",
@@ -637,10 +661,13 @@ _SHAPES = (
             "Expected 4-dimensional input for 4-dimensional weight",
             "expected 4D input (got 2D input)",
             "expected 2D or 3D input (got 4D input)",
+            "Dimension out of range",
+            "too many indices for tensor of dimension",
         ),
-        cause="A layer got a tensor with too few or too many dimensions.",
+        cause="An operation got a tensor with too few or too many dimensions.",
         fix="A convolutional generator takes noise of shape `(batch, nz, 1, 1)`, and one image needs "
         "`x.unsqueeze(0)`. A bare `.squeeze()` also removes a batch of 1, so name the dimension.",
+        certain=False,
     ),
     Known(
         "target-shape",
@@ -650,6 +677,7 @@ _SHAPES = (
             "Target size ... must be the same as input size",
             "Target and input must have the same number of elements",
             "Expected input batch_size ... to match target batch_size",
+            "multi-target not supported",
         ),
         cause="A loss's prediction and target differ in shape: (N, 1) against (N,), a short last batch, or "
         "a discriminator that gives a grid of scores because the images are larger than it was built for. "
@@ -767,6 +795,24 @@ _FILES = (
         certain=False,
     ),
     Known(
+        "checkpoint-kind",
+        "'collections.OrderedDict' object has no attribute 'eval'",
+        (
+            *(
+                f"OrderedDict' object has no attribute '{name}'"
+                for name in ("eval", "to", "cuda", "state_dict")
+            ),
+            "OrderedDict' object is not callable",
+            "Expected state_dict to be dict-like",
+            "PytorchStreamReader failed locating file constants.pkl",
+        ),
+        cause="The file holds one kind of thing, and the code expects another: a dictionary of weights, a "
+        "whole model, or a TorchScript archive.",
+        fix="Print `type(torch.load(path))`. For a dictionary, build the model and call "
+        "`model.load_state_dict(...)`. For a model, use it as it is. `torch.jit.load` reads only what "
+        "`torch.jit.save` wrote.",
+    ),
+    Known(
         "optimizer-state",
         "Loaded state dict contains a parameter group that doesn't match the size of optimizer's group",
         (
@@ -847,6 +893,7 @@ _FILES = (
                 certain=False,
             ),
         ),
+        certain=False,
     ),
     Known(
         "newer-checkpoint",
@@ -880,6 +927,12 @@ _FILES = (
             "Found 0 images in",
             "Couldn't find any class folder in",
             "Found no valid file for the classes",
+            "a must be non-empty",
+            "'a' cannot be empty unless no samples are taken",
+            "a must be greater than 0 unless no samples are taken",
+            "has no valid image file",
+            "is not a valid directory",
+            "No image files found in",
         ),
         when=unless(on_line(r"(?i)Found [1-9]")),
         cause="The dataset is empty: the path is wrong, the files have another extension, or they aren't in "
@@ -892,6 +945,39 @@ _FILES = (
         ("cannot identify image file", "image file is truncated", "broken data stream when reading image"),
         cause="A file in the dataset is damaged, or isn't an image.",
         fix="Call `Image.open(path).load()` on each file once, and remove those that fail.",
+    ),
+    Known(
+        "unread-image",
+        "OpenCV: !_src.empty() in function 'cvtColor'",
+        ("_src.empty() in function", "ssize.empty() in function"),
+        cause="OpenCV got an empty image. `cv2.imread` returns `None`, with no error, for a wrong path or a "
+        "damaged file.",
+        fix="Print the path where `cv2.imread(path) is None`.",
+        certain=False,
+    ),
+    Known(
+        "crop-too-large",
+        "Required crop size is larger than input image size",
+        ("Required crop size ... larger th", "empty range for randrange", "empty range in randrange"),
+        cause="A random choice had nothing to choose from. Usually an image is smaller than the crop; an "
+        "empty dataset does it too.",
+        fix="Resize or remove the images that are smaller than the crop, and print `len(dataset)`.",
+        certain=False,
+    ),
+    Known(
+        "transform-order",
+        "img should be PIL Image. Got <class 'torch.Tensor'>",
+        (
+            "img should be PIL Image",
+            "pic should be PIL Image or ndarray",
+            "should be a torch tensor. Got",
+            "tensor is not a torch image",
+            "img should be Tensor Image",
+        ),
+        cause="A transform got the wrong kind of image.",
+        fix="Order the transforms so: resize and crop the PIL image, then `ToTensor()`, then `Normalize`. "
+        "Turn an array into a PIL image with `Image.fromarray`.",
+        certain=False,
     ),
     Known(
         "fid-root",
@@ -997,6 +1083,7 @@ _VALUES = (
             "Nan in summary histogram",
             "Audio buffer is not finite everywhere",
             "to satisfy the constraint ... but found invalid values: tensor([nan",
+            "cannot be converted to type float without overflow",
         ),
         cause=f"A value or gradient became NaN or infinite. The log doesn't say why. {_NAN_SOURCES}",
         fix=_FIND_NAN,
@@ -1008,7 +1095,7 @@ _VALUES = (
         "No error, but the log shows loss: nan",
         (),
         patterns=tuple(rf"{word}(?<![A-Za-z_]{word})(?![a-z_])" for word in ("nan", "NaN", "inf")),
-        when=clues.is_lasting_nan,
+        when=either(on_line(r"(?i)\bnan (?:detected|loss|encountered)|loss is nan\b"), clues.is_lasting_nan),
         cause="A loss became NaN or infinite, and stayed so. One such step ruins the weights, and torch "
         f"raises no error. {_NAN_SOURCES}",
         fix=_FIND_NAN,
@@ -1065,6 +1152,13 @@ _DEVICES = (
             "Expected object of type torch ... but found type",
             "Input type ... type ... should be the same",
             "device type for generator but found",
+            "expected device cpu but got device cuda",
+            "expected device cuda:0 but got device",
+            "is on CPU, but expected ... to be on GPU",
+            "expected backend CPU and dtype ... but got backend CUDA",
+            "expected backend CUDA and dtype ... but got backend CPU",
+            "expected type torch.FloatTensor but got torch.cuda",
+            "expected type torch.cuda.FloatTensor but got torch.FloatTensor",
         ),
         when=either(unless(says(r"(?:Input|of) type (?!cuda|cpu)")), clues.names_two_devices),
         cause="One operand is on another device. At a concat, it is usually labels or noise made on the CPU. "
@@ -1204,6 +1298,7 @@ _DEVICES = (
         fix="Install a toolkit and a torch for the same CUDA version, new enough for the GPU; `nvcc "
         "--version` and `torch.version.cuda` show them. Remove fixed `-gencode` flags from `setup.py`.",
         prevent="`safetrain doctor --json` gives the `TORCH_CUDA_ARCH_LIST` to build with.",
+        certain=False,
     ),
     Known(
         "no-compiler",
@@ -1225,6 +1320,7 @@ _DEVICES = (
         fix="Install `ninja`, the CUDA toolkit of `torch.version.cuda` with `CUDA_HOME` pointing to it, and "
         "a C++ compiler that this toolkit supports. On Windows that is Visual Studio's C++ tools; start "
         "from their x64 Native Tools prompt.",
+        certain=False,
     ),
     Known(
         "extension-build",
@@ -1250,6 +1346,17 @@ _DEVICES = (
         certain=False,
     ),
     Known(
+        "basicsr-extension",
+        "NameError: name 'fused_act_ext' is not defined",
+        (
+            "name 'fused_act_ext' is not defined",
+            "name 'upfirdn2d_ext' is not defined",
+            "name 'deform_conv_ext' is not defined",
+        ),
+        cause="BasicSR was installed without its CUDA extensions.",
+        fix="Set `BASICSR_JIT=True`, which compiles them at first use. That needs `nvcc` and a C++ compiler.",
+    ),
+    Known(
         "library-mismatch",
         "ImportError: undefined symbol, or DLL load failed",
         (
@@ -1262,6 +1369,9 @@ _DEVICES = (
             "Could not locate cudnn",
             "operator torchvision::nms does not exist",
             "GLIBCXX_3.4 not found",
+            "cuDNN version incompatibility",
+            "cuDNN version mismatch",
+            "compiled with different CUDA",
         ),
         # TensorFlow and torchvision warn in these words of parts that they can do without.
         when=unless(on_line(r"dlerror|Warning|warn\(")),
@@ -1325,8 +1435,14 @@ _DEVICES = (
             "CUDA error: unknown error",
             "Unable to find a valid cuDNN algorithm",
             "unable to find an engine to execute this computation",
+            "cuDNN error: CUDNN_STATUS",
+            "CUDA error: CUBLAS_STATUS",
+            "cuda runtime error",
+            "THCudaCheck FAIL",
+            "RuntimeError: CUDA error",
+            "AcceleratorError: CUDA error",
         ),
-        cause="cuDNN or another CUDA library failed, and the cause can't be told from this message. It is "
+        cause="CUDA, cuDNN or cuBLAS failed, and the cause can't be told from this message. It is "
         "often only the first call after an earlier kernel died on a bad label. Other candidates are a "
         "nearly full GPU, and a build that doesn't suit the GPU or the driver.",
         fix="Run `safetrain check --sync train.py`, then `safetrain doctor`, then try half the batch.",
@@ -1683,7 +1799,7 @@ _PROCESSES = (
         "ddp-wrapper",
         "'Generator' object has no attribute 'module'",
         ("object has no attribute 'module'", "DataParallel' object has no attribute"),
-        when=says(r"attribute .module\b|DataParallel"),
+        when=says(r"attribute .module\b|DataParallel. object has no attribute .[a-z]"),
         cause="The code and the model disagree about a wrapper. DataParallel and DDP keep the network in "
         "`.module`, and on one GPU there is often no wrapper.",
         fix="Reach the network with `getattr(model, 'module', model)`.",
@@ -1747,6 +1863,13 @@ _PROCESSES = (
     ),
 )
 
+_LIBRARY = "(?:torch|torchvision|torchaudio|pytorch_lightning|lightning|numpy|scipy|skimage|PIL|librosa|apex)"
+_LIBRARY_CHANGED = (
+    rf"module '{_LIBRARY}[.'].*has no attribute|cannot import name .* from '{_LIBRARY}[.']"
+    rf"|No module named '{_LIBRARY}\.|(?:Trainer|DataParallel)' (?:object )?has no attribute '(?:_|add_argparse)"
+    r"|Trainer.__init__\(\) got an unexpected"
+)
+
 _OLD_CODE = (
     Known(
         "old-indexing",
@@ -1770,6 +1893,18 @@ _OLD_CODE = (
         ("Legacy autograd function with non-static forward",),
         cause="A custom `torch.autograd.Function` is written in a style that torch has removed.",
         fix="Make `forward` and `backward` static methods that take `ctx`, and call `MyFunction.apply(x)`.",
+    ),
+    Known(
+        "library-version",
+        "Module 'torch' has no attribute, or cannot import name from it",
+        ("has no attribute", "cannot import name", "No module named", "unexpected keyword argument"),
+        when=on_line(_LIBRARY_CHANGED),
+        cause="The code uses a name that this version of the library doesn't have. It was written for an "
+        "older or a newer one.",
+        fix="Compare `pip list` with the project's requirements, and install those versions in a fresh "
+        "environment. torch, torchvision and Lightning must suit each other.",
+        depth=Depth.SYMPTOM,
+        certain=False,
     ),
     *(
         Known(
@@ -1856,7 +1991,12 @@ _OLD_CODE = (
                 "Use `~mask`, or `1 - mask.float()`.",
                 "Subtraction, the `-` operator, with a bool tensor is not supported",
             ),
-            ("gcd", "Use `math.gcd`.", "Module 'fractions' has no attribute 'gcd'"),
+            (
+                "gcd",
+                "Use `math.gcd`.",
+                "Module 'fractions' has no attribute 'gcd'",
+                "cannot import name 'gcd' from 'fractions'",
+            ),
             ("scale", "Use `transforms.Resize`.", "Module 'torchvision.transforms' has no attribute 'Scale'"),
             ("antialias", "Use `Image.LANCZOS`.", "Module 'PIL.Image' has no attribute 'ANTIALIAS'"),
             (
