@@ -29,7 +29,12 @@ _GRAPHS = (
     Known(
         "freed-graph",
         "Trying to backward through the graph a second time",
-        ("backward through the graph a second time", "backward through the graph second time"),
+        (
+            "backward through the graph a second time",
+            "backward through the graph second time",
+            "buffers have already been freed",
+            "saved intermediate results have already been freed",
+        ),
         cause="Two losses share part of a graph, and the first `backward()` freed it. Usually the "
         "discriminator's loss was built on an undetached fake, one generator feeds another, or a tensor is "
         "carried over from the last iteration.",
@@ -157,6 +162,7 @@ _GRAPHS = (
             "differentiated Tensors does not require grad",
             "differentiated Tensor at index 0 does not require grad",
             "no graph nodes that require computing gradients",
+            "tensors does not require grad and does",
         ),
         cause="What is differentiated has no graph. It was computed under `no_grad`, from detached tensors, "
         "through `.item()` or NumPy, or by a network that is still frozen.",
@@ -442,6 +448,7 @@ _PRECISION_AND_COMPILE = (
             "not implemented for 'Float'",
             "not implemented for 'Double'",
             "Only Tensors of floating point ... can require gradients",
+            "and weight type ... should be the same",
         ),
         when=unless(clues.names_two_devices),
         cause="Two operands have different dtypes. NumPy makes float64, image files give uint8, and "
@@ -568,7 +575,8 @@ _SHAPES = (
         "or labels of a fixed size. In dimension 1 it is the channels. In a later one it is an image's "
         "side, which didn't come back to its size after halving and doubling, or a wrong scale factor.",
         fix=f"Size noise and labels by `len(real)`, or pass `drop_last=True`. {_MULTIPLE} Check that inputs "
-        "and targets have the channels and the scale that the network was built for.",
+        "and targets have the channels and the scale that the network was built for. If it fails while "
+        "resuming, build the model with the checkpoint's options.",
         certain=False,
         cases=(
             Case(
@@ -578,6 +586,13 @@ _SHAPES = (
                 "another network's optimizer, or from a model with other sizes or another order of layers.",
                 fix="Check that each optimizer loads its own entry of the checkpoint. If the model has "
                 "changed, load only the weights, and start a new optimizer.",
+            ),
+            Case(
+                "It came from copying saved weights",
+                inside(r"copy_params_and_buffers|load_state_dict|load_network"),
+                cause="The checkpoint's layers have other sizes than this model's.",
+                fix="Build the model with the options of the run that saved the checkpoint: its resolution, "
+                "width and classes. In StyleGAN3 that includes `--cfg` and `--cbase`.",
             ),
             Case(
                 "The sizes are 3 against 1 or 4 channels",
@@ -746,7 +761,9 @@ _FILES = (
             "copying a param of",
             "unexpected key ... in state_dict",
             "While copying the parameter named",
+            "size mismatch for",
         ),
+        when=unless(on_line(r"(?i)size mismatch for (?![\w.]+\.\w)(?![\w.]+: copying)")),
         cause="The checkpoint's layers aren't this model's. It was saved from another network, with other "
         "options, or by another version of the code.",
         fix="Build the model with the options and the code that the checkpoint was trained with, and check "
@@ -774,7 +791,7 @@ _FILES = (
             ),
             Case(
                 "The shapes differ",
-                says(r"^(?!.*key\(s\)).*copying (?:a|the) param"),
+                says(r"^(?!.*key\(s\)).*(?:size mismatch for|copying (?:a|the) param)"),
                 cause="The checkpoint's layers have other sizes than this model's. An option differs from "
                 "the run that saved it: the width, the image size, the channels or the number of classes.",
                 fix="Build the model with that run's options. To fine-tune with new sizes, delete those "
@@ -1094,12 +1111,25 @@ _VALUES = (
         "nan-loss",
         "No error, but the log shows loss: nan",
         (),
-        patterns=tuple(rf"{word}(?<![A-Za-z_]{word})(?![a-z_])" for word in ("nan", "NaN", "inf")),
-        when=either(on_line(r"(?i)\bnan (?:detected|loss|encountered)|loss is nan\b"), clues.is_lasting_nan),
+        patterns=tuple(rf"{word}(?<![A-Za-z_]{word})s?(?![a-z_])" for word in ("nan", "NaN", "inf")),
+        when=either(
+            on_line(r"(?i)\bnans? (?:detected|loss|encountered)|loss is nan\b"),
+            clues.is_lasting_nan,
+        ),
         cause="A loss became NaN or infinite, and stayed so. One such step ruins the weights, and torch "
         f"raises no error. {_NAN_SOURCES}",
         fix=_FIND_NAN,
         prevent=_SKIP_NAN,
+        depth=Depth.AFTERMATH,
+        certain=False,
+    ),
+    Known(
+        "nan-image",
+        "RuntimeWarning: invalid value encountered in cast",
+        ("invalid value encountered in cast",),
+        cause="An array that is converted to integers, usually an image that is being saved, holds NaN or "
+        "infinity. The weights have diverged, or the forward pass overflows float16.",
+        fix="Run the network in float32. If the output is still NaN, use an earlier checkpoint.",
         depth=Depth.AFTERMATH,
         certain=False,
     ),
@@ -1159,8 +1189,10 @@ _DEVICES = (
             "expected backend CUDA and dtype ... but got backend CPU",
             "expected type torch.FloatTensor but got torch.cuda",
             "expected type torch.cuda.FloatTensor but got torch.FloatTensor",
+            "and weight type ... should be the same",
+            "but found at least two devices",
         ),
-        when=either(unless(says(r"(?:Input|of) type (?!cuda|cpu)")), clues.names_two_devices),
+        when=either(unless(says(r"(?:Input|weight|of) type (?!cuda|cpu)")), clues.names_two_devices),
         cause="One operand is on another device. At a concat, it is usually labels or noise made on the CPU. "
         "In a layer, that layer sits in a plain list or dict, which `.to()` doesn't see. In "
         "`optimizer.step()`, the optimizer's state was loaded before the model moved.",
@@ -1188,7 +1220,12 @@ _DEVICES = (
     Known(
         "no-kernel-image",
         "No kernel image is available for execution on the device",
-        ("no kernel image is available", "invalid device function", "hipErrorNoBinaryForGpu"),
+        (
+            "no kernel image is available",
+            "invalid device function",
+            "hipErrorNoBinaryForGpu",
+            "CUDA_ERROR_NO_BINARY_FOR_GPU",
+        ),
         cause="Some compiled code wasn't built for this GPU. If torch's own operations work, it is an "
         "extension, such as FlowNet2's correlation layer, whose `setup.py` lists older architectures.",
         fix="Rebuild the extension with this GPU in `TORCH_CUDA_ARCH_LIST`, after deleting its `build` "
@@ -1487,6 +1524,7 @@ _PROCESSES = (
             "torch.OutOfMemoryError",
             "torch.cuda.OutOfMemoryError",
             "Allocation on device 0 would exceed allowed memory",
+            "CUDA_ERROR_OUT_OF_MEMORY",
         ),
         cause="The device has no room for the next tensor. The line that failed is only the last straw.",
         fix=f"{_MOVE_ACTIVATIONS} By hand, lower the batch or the resolution. {_LESS_MEMORY} `nvidia-smi` "
@@ -1867,7 +1905,7 @@ _LIBRARY = "(?:torch|torchvision|torchaudio|pytorch_lightning|lightning|numpy|sc
 _LIBRARY_CHANGED = (
     rf"module '{_LIBRARY}[.'].*has no attribute|cannot import name .* from '{_LIBRARY}[.']"
     rf"|No module named '{_LIBRARY}\.|(?:Trainer|DataParallel)' (?:object )?has no attribute '(?:_|add_argparse)"
-    r"|Trainer.__init__\(\) got an unexpected"
+    r"|(?:Trainer.__init__|\bcuda|save_image|make_grid)\(\) got an unexpected"
 )
 
 _OLD_CODE = (
@@ -1886,6 +1924,14 @@ _OLD_CODE = (
         when=inside(r"\basync\s*="),
         cause="`async` has been a keyword since Python 3.7.",
         fix="Write `non_blocking=True`.",
+    ),
+    Known(
+        "old-generator",
+        "RuntimeError: generator raised StopIteration",
+        ("generator raised StopIteration",),
+        cause="Since Python 3.7, a `StopIteration` inside a generator function is an error. It comes from a "
+        "`raise`, or from `next()` on a loader that has run out.",
+        fix="End the generator with `return`, and catch `StopIteration` around `next()`.",
     ),
     Known(
         "old-function",
