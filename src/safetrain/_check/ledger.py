@@ -15,8 +15,8 @@ from torch import Tensor
 from safetrain._check.report import Finding
 from safetrain._check.scene import Owner, Pass, Scene, Update, here
 from safetrain._guards.placement import placement_faults
-from safetrain._torch.activations import version
 from safetrain._torch.guard_hooks import readable
+from safetrain._torch.shortcuts import version
 
 _SAMPLE = 1024
 _MOST_PASSES = 256
@@ -138,9 +138,8 @@ class Ledger:
             self._judge_values(owner, [p for p, grad in gradients if not is_finite(grad)])
         if owner.steps == 0 and parameters:
             for error in placement_faults([owner.optimizer], {p.device for p in parameters}):
-                message, _, fix = str(error).rpartition("\n")
                 scene.findings["device", here()] = Finding.at(
-                    here(), "device", scene.trained_by(owner), message, fix
+                    here(), "device", scene.trained_by(owner), error.problem, error.fix
                 )
 
     def after_update(self, owner: Owner) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from safetrain._explain import clues
 from safetrain._explain.clues import both, either, inside, on_line, says, unless
 from safetrain._explain.known import OWN, Case, Depth, Known
-from safetrain._shortage import BAD_ACCESS, DEVICE_ASSERT, DEVICE_SHORTAGE, HOST_SHORTAGE
+from safetrain._out_of_memory import BAD_ACCESS, DEVICE_ASSERT, DEVICE_OUT_OF_MEMORY, HOST_OUT_OF_MEMORY
 
 _OUT_OF_PLACE = (
     "Write that operation out of place: `inplace=False`, and `x = x + y` for `x += y`. "
@@ -1520,7 +1520,7 @@ _PROCESSES = (
         "device-memory",
         "CUDA out of memory",
         (
-            *DEVICE_SHORTAGE,
+            *DEVICE_OUT_OF_MEMORY,
             "torch.OutOfMemoryError",
             "torch.cuda.OutOfMemoryError",
             "Allocation on device 0 would exceed allowed memory",
@@ -1591,7 +1591,7 @@ _PROCESSES = (
     Known(
         "host-memory",
         "DefaultCPUAllocator: can't allocate memory",
-        (*HOST_SHORTAGE, "[Errno 12] Cannot allocate memory", "The paging file is too small"),
+        (*HOST_OUT_OF_MEMORY, "[Errno 12] Cannot allocate memory", "The paging file is too small"),
         patterns=(r"MemoryError(?<!OutOfMemoryError)(?=:|\s*$)", r"WinError 1455\b", r"error code: <1455>"),
         cause="The host has no room for the next allocation.",
         fix="Lower `num_workers`, and read samples from disk in `__getitem__` rather than all at once. If "

@@ -3,35 +3,147 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 import math
+import random
+import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from safetrain import _trees
 from safetrain._errors import RankError, SafeTrainError, SafeTrainWarning
-from safetrain._memory import resolution, trees
-from safetrain._memory.backup import Backup
-from safetrain._memory.call import Call
+from safetrain._memory import python_state
+from safetrain._memory.batch import smaller
 from safetrain._memory.failure import OutOfMemoryError
 from safetrain._memory.findings import NOISE
-from safetrain._memory.history import History
-from safetrain._memory.ladder import Plan, piece_sizes
+from safetrain._memory.guard_state import GuardState
 from safetrain._memory.options import Options
-from safetrain._memory.scope import Known
-from safetrain._sizes import format_size
+from safetrain._memory.plan import Plan, piece_sizes
+from safetrain._memory.reach import name_of
+from safetrain._memory.retry import RetryLoop
+from safetrain._memory.snapshot import Copies, HeldGradients, Snapshot, Switches
+from safetrain._memory.tracked import Learned
+from safetrain._step import scaling
 from safetrain._step.gradients import local
+from safetrain._step.optimizers import RECORDS, parameters_of
 from safetrain._step.report import StepReport
+from safetrain._text import format_size
 from safetrain._threads import calling_thread
+from safetrain._torch.calls import is_dense
 from safetrain._torch.optimizers import before_steps
+
+
+class Backup:
+    def __init__(self, call: RetryLoop) -> None:
+        self._call, self._tracked = call, call.tracked
+        self._undo = ExitStack()
+        self._optimizers: dict[Optimizer, str] = {}
+        self._scalers: set[object] = set()
+
+    @contextmanager
+    def restoring(self) -> Iterator[Backup]:
+        """The callbacks run last to first, and each runs even if another fails."""
+        call, tracked = self._call, self._tracked
+        with self._undo as undo:
+            self._snapshot, loose = Snapshot(tracked, 0), Copies(tracked.loose)
+            call.arguments.back_up()
+            undo.callback(torch.clear_autocast_cache)
+            undo.callback(Switches(tracked).restore)
+            undo.callback(HeldGradients(tracked).restore)
+            undo.callback(call.arguments.restore, ())
+            undo.callback(loose.restore, tracked.loose, tracked.first_value)
+            undo.callback(self._snapshot.restore)
+            undo.callback(python_state.restore, tracked.reach, queues_too=True)
+            undo.callback(_put_back, scaling.POSTPONED, dict(scaling.POSTPONED))
+            undo.callback(_put_back, RECORDS, dict(RECORDS))
+            for record in RECORDS.values():
+                for name in (each.name for each in fields(record)):
+                    undo.callback(setattr, record, name, copy.copy(getattr(record, name)))
+            call.guard.on_scaler = self._before_scaling
+            yield self
+
+    def _before_scaling(self, scaler: Any) -> None:
+        if scaler not in self._scalers:
+            self._scalers.add(scaler)
+            self._undo.callback(scaler.load_state_dict, scaler.state_dict())
+
+    def before_step(self, optimizer: Optimizer) -> str:
+        """Copy what this step is about to change to the host, and return the optimizer's name."""
+        if optimizer not in self._optimizers:
+            reach = self._tracked.reach
+            self._optimizers[optimizer] = (
+                name_of(reach.place_of(optimizer))
+                if optimizer in reach.optimizers
+                else f"optimizer {len(self._optimizers) + 1}"
+            )
+            groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+            tensors = [
+                *parameters_of(optimizer).values(),
+                *_trees.tensors([[*optimizer.state.values()], groups]),
+            ]
+            for tensor in map(local, tensors):
+                self._undo.callback(tensor.data.copy_, tensor.detach().to("cpu", copy=True))
+            tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values()]
+            for table in tables + optimizer.param_groups:
+                self._undo.callback(_put_back, table, dict(table))
+        return self._optimizers[optimizer]
+
+    def reseed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        for device in self._tracked.accelerators:
+            getattr(torch, device.type).manual_seed(seed)
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy.random"):
+            numpy.seed(seed)
+
+    def has_drawn(self) -> bool:
+        return self._snapshot.random.has_moved()
+
+    def changed(self) -> dict[str, Tensor]:
+        """What the call has left, apart from weights, by name."""
+        tracked, found = self._tracked, {}
+        for path, network in tracked.reach.networks:
+            found[f"the buffers of {name_of(path)}"] = _joined(network.buffers())
+            found[f"the gradient left on {name_of(path)}"] = _joined(p.grad for p in network.parameters())
+        for change in python_state.changes(tracked.reach.boxes):
+            numbers = [
+                value for value, _ in _trees.walk(change.new) if isinstance(value, Tensor | int | float)
+            ]
+            found[f"`{name_of(change.path)}`"] = _joined(map(torch.as_tensor, numbers))
+        found |= {f"`{name_of(tracked.path_of(tensor))}`": _joined([tensor]) for tensor in tracked.loose}
+        return {name: values for name, values in found.items() if len(values)}
+
+    def averages(self) -> set[str]:
+        """The names of the state that follows the weights, and would only repeat their rounding."""
+        return {
+            f"`{name_of(key)}`" for key in self._tracked.known.averages if isinstance(key[0], tuple | str)
+        }
+
+
+def _put_back(table: Any, items: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(items)
+
+
+def _joined(tensors: Iterable[Tensor | None]) -> Tensor:
+    parts = [local(t).detach().flatten().cpu() for t in tensors if t is not None and is_dense(local(t))]
+    return torch.cat(parts) if parts else torch.zeros(0)
+
 
 Values = dict[str, Tensor]
 
+_MOST_PRINTED = (
+    6  # differences of one rung. The causes come first, and a class can have a hundred attributes.
+)
 _SPREADS = 3  # two runs are one sample of the spread, so a difference has to be well beyond it
 
 
@@ -43,7 +155,7 @@ class RungResult:
     exact: bool
     """Whether it ends as the reference does, within rounding or within the spread of two such runs."""
     differences: tuple[str, ...] = ()
-    """What differs, by name, and the likely causes. For a rung that didn't run, why."""
+    """The likely causes, and then what differs, by name. For a rung that didn't run, why."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +177,11 @@ class Rehearsal:
                 rows.append((name, format_size(each.peak), f"{each.seconds:.3g}", verdict))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(
-            lines + [f"{name}: {text}" for name, each in self.rungs.items() for text in each.differences]
-        )
+        for name, each in self.rungs.items():
+            lines += [f"{name}: {text}" for text in each.differences[:_MOST_PRINTED]]
+            if (more := len(each.differences) - _MOST_PRINTED) > 0:
+                lines.append(f"{name}: and {more} more, in .rungs[{name!r}].differences")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
@@ -82,21 +196,21 @@ class _Outcome:
     is_split: bool = False
 
 
-def rehearse(name: str, options: Options, make_call: Callable[[History], Call]) -> Rehearsal:
+def rehearse(name: str, options: Options, make_call: Callable[[GuardState], RetryLoop]) -> Rehearsal:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SafeTrainWarning)
         return _Stage(name, options, make_call).rehearse()
 
 
 class _Stage:
-    def __init__(self, name: str, options: Options, make_call: Callable[[History], Call]) -> None:
+    def __init__(self, name: str, options: Options, make_call: Callable[[GuardState], RetryLoop]) -> None:
         self._name, self._options, self._make_call = name, options, make_call
-        self._known = Known()
+        self._known = Learned()
         self._ignored: set[str] = set()
 
     def _plans(self) -> Iterator[tuple[str, Plan | str]]:
         """Each rung's plan, or why it has none."""
-        options, batch = self._options, self._make_call(History(self._name, self._options)).given
+        options, batch = self._options, self._make_call(GuardState(self._name, self._options)).given
         yield "plain", Plan()
         for rung in options.rungs:
             if rung == "recompute":
@@ -117,7 +231,7 @@ class _Stage:
                     yield rung, str(error)
             elif rung == "resolution" and options.min_resolution:
                 full = batch.spatial_size()
-                size = full and resolution.smaller(full, options.min_resolution, options.multiple_of)
+                size = full and smaller(full, options.min_resolution, options.multiple_of)
                 yield (
                     rung,
                     Plan(resolution=size) if size else "the arguments hold no image that may be smaller",
@@ -151,8 +265,12 @@ class _Stage:
         if apart:  # some kernels never give the same bits twice
             spread = _apart(self._run(plan, measured=False).values, reference.values)
             apart = {name: size for name, size in apart.items() if size > _SPREADS * spread.get(name, 0)}
-        is_split = outcome.is_split
-        if apart and is_split and reference.drew and not outcome.causes:
+        causes = [cause for cause in outcome.causes if cause not in reference.causes]
+        variables = [cause for cause in causes if cause.startswith("`")]  # each says how it differs
+        causes = [cause for cause in causes if cause not in variables]
+        apart = {n: size for n, size in apart.items() if not any(v.startswith(n) for v in variables)}
+        if apart and outcome.is_split and reference.drew and not causes:
+            # If another seed moves a value as far, the split may only have drawn other numbers.
             others = [
                 _apart(self._run(plan, measured=False, seed=seed).values, reference.values)
                 for seed in range(3)
@@ -161,49 +279,54 @@ class _Stage:
                 n: size for n, size in apart.items() if size > _SPREADS * max(o.get(n, 0) for o in others)
             }
             if not apart:
-                return [NOISE]
+                return [NOISE, *variables]
+        if not apart:
+            return variables if outcome.is_split else causes + variables
+        if not causes:
+            causes = [
+                "the likely cause is something that mixes samples"
+                if outcome.is_split
+                else "the cause wasn't found"
+            ]
         names = [
-            f"{name} differs" + f" by {size:.2g} of its size" * math.isfinite(size)
+            f"a difference in {name}" + f", {size:.2g} times its size" * math.isfinite(size)
             for name, size in apart.items()
         ]
-        causes = [cause for cause in outcome.causes if cause not in reference.causes]
-        if names and not causes:
-            causes = [
-                "the likely cause is something that mixes samples" if is_split else "the cause wasn't found"
-            ]
-        return [*names, *causes] if names or not is_split else []
+        return [*causes, *names, *variables]
 
     def _try(self, plan: Plan, *, is_plain: bool) -> _Outcome | str:
         try:
             outcome = self._run(plan, measured=True)
             outcome.seconds = self._run(plan, measured=False).seconds
         except OutOfMemoryError:
-            return "it doesn't fit in memory"
+            pass
         except Exception as error:
             if is_plain or isinstance(error, RankError):
                 raise
             return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        return outcome
+        else:
+            return outcome
+        gc.collect()  # what the failed run held mustn't count against the next rung
+        return "it doesn't fit in memory"
 
     def _run(self, plan: Plan, *, measured: bool, seed: int | None = None) -> _Outcome:
         """Measuring slows a call down, so each plan runs a second time for its seconds."""
         # Only the plan's own rung is allowed, so that nothing else comes to the rescue.
         options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
-        history, outcome = History(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
-        history.rehearse(plan, self._known, outcome.causes, measured=measured)
-        gc.collect()
-        call = self._make_call(history)
+        guard, outcome = GuardState(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
+        guard.rehearse(plan, self._known, outcome.causes, measured=measured)
+        call = self._make_call(guard)
         with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
             if seed is not None:
                 backup.reseed(seed)
-            start = _now(call.scope.accelerators)
+            start = _now(call.tracked.accelerators)
             result = call.run()
-            outcome.seconds = _now(call.scope.accelerators) - start
+            outcome.seconds = _now(call.tracked.accelerators) - start
             outcome.peak, outcome.drew = call.peak, backup.has_drawn()
             outcome.values |= dict(_named(result, "the result")) | backup.changed()
             self._ignored |= backup.averages()
-            outcome.causes += [f"{name} was used up, and can't be put back" for name in history.used_up]
-        if history.dropped:
+            outcome.causes += [f"{name} was used up, and can't be put back" for name in guard.used_up]
+        if guard.dropped:
             raise OutOfMemoryError
         return outcome
 
@@ -240,7 +363,7 @@ def _named(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, int | float):
         yield name, torch.tensor(float(value))
     else:
-        for key, item in (trees.children(value) or {}).items():
+        for key, item in (_trees.children(value) or {}).items():
             yield from _named(item, f"{name}[{key!r}]")
 
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from safetrain._check.program import Program, after_import, print_traceback
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain
 from safetrain._explain.notes import is_annotated
 from safetrain._patch import Patch
+from safetrain._program import Program, after_import, print_traceback
 from safetrain._threads import calling_thread
 
 log = logging.getLogger("safetrain")
@@ -59,12 +59,12 @@ def run(program: Program, memory_limit: int | None) -> int:
 def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
 
-    from safetrain._guards.scope import eager
-    from safetrain._memory.block import Block
-    from safetrain._memory.guard import oom_guard
+    from safetrain._memory.block import GuardedBlock
+    from safetrain._memory.oom_guard import oom_guard
+    from safetrain._torch.calls import eager
     from safetrain._torch.optimizers import before_steps
 
-    block = Block(oom_guard(memory_limit=memory_limit).options, "The script")
+    block = GuardedBlock(oom_guard(memory_limit=memory_limit).options, "The script")
     home, launched, said = (threading.get_ident(), os.getpid()), "RANK" in os.environ, set()
 
     def say(notice: str) -> None:

@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from safetrain._torch import foreach
+from safetrain._step.optimizers import OptimizerRecord
+from safetrain._step.updates import Update
+from safetrain._torch import shortcuts
 
 Gradients: TypeAlias = dict[int, Tensor]  # by parameter id
 
 _NARROW = (torch.float16, torch.bfloat16)
-_SMALL = 2**16
+_SMALL = 2**16  # values. Copying this many takes a CPU about as long as launching ten kernels.
 
 
 def add(total: Gradients, more: Mapping[int, Tensor], *, borrowed: bool = False) -> None:
@@ -50,7 +52,7 @@ def copy(gradients: Gradients) -> None:
         gradients[key] = gradient.clone()
 
 
-def _alike(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
+def _grouped(gradients: Iterable[Tensor]) -> list[list[Tensor]]:
     """Dense tensors with the gradients' values, in lists that one kernel can take."""
     groups: dict[object, list[Tensor]] = {}
     for gradient in gradients:
@@ -70,12 +72,14 @@ def coalesce(gradients: Gradients) -> bool:
 
 
 def scale(gradients: Gradients, factor: Tensor | float) -> None:
-    for group in _alike(gradients.values()):
+    for group in _grouped(gradients.values()):
         parts = [local(gradient) for gradient in group]
-        foreach.multiply_(parts, _beside(factor, parts[0].device) if isinstance(factor, Tensor) else factor)
+        shortcuts.multiply_(
+            parts, _to_device(factor, parts[0].device) if isinstance(factor, Tensor) else factor
+        )
 
 
-def _beside(scalar: Tensor, device: torch.device) -> Tensor:
+def _to_device(scalar: Tensor, device: torch.device) -> Tensor:
     """A copy to an accelerator needn't be waited for. One to the host must, or it is read before it is there."""
     return scalar.to(device, non_blocking=device.type != "cpu")
 
@@ -106,20 +110,20 @@ def norm(gradients: Gradients) -> Tensor:
     """The 2-norm of all the values, in at least single precision."""
     values = list(gradients.values())
     if _is_small(values):
-        flat = foreach.flatten(values)
+        flat = torch.cat(list(map(torch.flatten, values)))
         return torch.linalg.vector_norm(flat.float() if flat.dtype in _NARROW else flat)
     parts = []
-    for group in _alike(values):
+    for group in _grouped(values):
         first = group[0]
         wide = torch.float32 if first.dtype in _NARROW else None
-        part = torch.linalg.vector_norm(torch.stack(foreach.norms(group, dtype=wide)))
+        part = torch.linalg.vector_norm(torch.stack(shortcuts.norms(group, dtype=wide)))
         parts.append(whole(part))
     return joint_norm(parts) if parts else torch.zeros(())
 
 
 def wide_norm(gradients: Gradients) -> Tensor:
     """`norm` for finite values whose squares overflow."""
-    shrink = 2.0**-80
+    shrink = 2.0**-80  # The largest float32, 2**128, then has a square of 2**96, and billions can be summed.
     return norm({key: (gradient * shrink) for key, gradient in gradients.items()}) / shrink
 
 
@@ -131,5 +135,46 @@ def gather(scalars: Sequence[Tensor]) -> Tensor:
     """One vector, on an accelerator if any of them is."""
     if len(set(map(Tensor.get_device, scalars))) > 1:
         device = next(scalar.device for scalar in scalars if scalar.device.type != "cpu")
-        scalars = [_beside(scalar, device) for scalar in scalars]
-    return foreach.flatten(list(scalars))
+        scalars = [_to_device(scalar, device) for scalar in scalars]
+    return torch.stack(list(scalars))
+
+
+class GradientSum:
+    """A phase's losses and gradients, added up over its updates and over the pieces of a batch."""
+
+    __slots__ = ("gradients", "losses")
+
+    def __init__(self) -> None:
+        self.losses: dict[str, Tensor] = {}
+        self.gradients: dict[OptimizerRecord, Gradients] = {}
+        """Unscaled, for each optimizer that some loss named."""
+
+    def add(self, update: Update, loss: Tensor, found: Gradients) -> None:
+        self.losses[update.name] = self.losses[update.name] + loss if update.name in self.losses else loss
+        if len(update.adapters) == 1:
+            self._add(update.adapters[0].record, found)
+            return
+        shares = []
+        taken: set[int] = set()
+        for adapter in update.adapters:
+            own = {key: found[key] for key in adapter.parameters if key in found}
+            shares.append({key: value.clone() if key in taken else value for key, value in own.items()})
+            taken.update(own)
+        for adapter, share in zip(update.adapters, shares, strict=True):
+            self._add(adapter.record, share)
+
+    def take(self, update: Update) -> Gradients:
+        """Hand over this update's sum so far, unless two of its optimizers each have their own for one parameter."""
+        sums = [self.gradients.get(adapter.record, {}) for adapter in update.adapters]
+        if sum(len(adapter.parameters) for adapter in update.adapters) > len(update.parameters):
+            return {}
+        taken = {key: gradient for found in sums for key, gradient in found.items()}
+        for found in sums:
+            found.clear()
+        return taken
+
+    def _add(self, record: OptimizerRecord, found: Gradients) -> None:
+        if record in self.gradients:
+            add(self.gradients[record], found)
+        else:
+            self.gradients[record] = found
