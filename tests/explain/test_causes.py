@@ -394,6 +394,9 @@ def test_its_own_error_wins_over_torch_s_behind_it_and_its_warnings_are_survived
         raise torch.OutOfMemoryError(old_oom(*FULL))
     for given in caught.value, "".join(traceback.format_exception(caught.value)):
         assert safetrain.explain(given).id == "safetrain.OutOfMemoryError"
+    assert safetrain.explain(safetrain.ModeError("It ran in eval mode.\nCall train().")).quote.endswith(
+        "train()."
+    )
     assert safetrain.explain("UsageError: Line magic function `%foo` not found.") is None
     assert safetrain.explain("train.py:3: DeadTermWarning: dead\n" + log("KeyError: 3", FORWARD)) is None
     assert safetrain.explain("a.py:3: NonFiniteWarning: The loss is NaN").id == "safetrain.NonFiniteWarning"

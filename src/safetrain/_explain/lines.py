@@ -18,7 +18,7 @@ _HEADLESS = 12  # Lines that are taken for frames when a paste has lost the trac
 
 _BREAK = re.compile(r"\r\n|[\r\n]")
 _TRACEBACK = re.compile(r"Traceback (?:\(most recent call last\)|of forward call)")
-_FRAME = re.compile(r"""File ["'][^"']*["'], line \d+""")
+_FRAME = re.compile(r'File "[^"]*", line \d+')
 _NUMBERED = re.compile(r"[\s│|>]*+(-+>|❱)?[\s│|]*+\d+(?:\s|$)")
 _EXCEPTION = re.compile(r"\w(?:Error|Exception): ")
 _MESSAGE_START = re.compile(r"\w(?:Error|Exception|Warning):\s+\S|\bAssertion\b")
@@ -90,9 +90,7 @@ class Context:
     @property
     def last_call(self) -> str:
         """The innermost line of source in the traceback."""
-        return next(
-            (line for line in reversed(self.frames.split("\n")) if re.search(r"\w\S*[(\[]", line)), ""
-        )
+        return next((line for line in reversed(self.frames.split("\n")) if re.search(r"\w[(\[]", line)), "")
 
     def is_source(self) -> bool:
         """Whether the words are code or a file's name, and not something that the program printed."""

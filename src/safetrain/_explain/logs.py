@@ -215,7 +215,7 @@ def _first_and_last(known: Known, window: _Window, letters: bytes) -> list[Conte
 
 def _sighting(known: Known, context: Context, window: _Window) -> Sighting:
     before = context.before()
-    quote = _quote(context, whole=known.own)
+    quote = _quote(known, context)
     return Sighting(
         known.narrowed(context),
         window.offset + context.start,
@@ -236,8 +236,11 @@ def _last_progress(window: _Window, end: int) -> int:
     return -1
 
 
-def _quote(context: Context, *, whole: bool) -> str:
-    """The line around a phrase, cut to a readable length."""
-    lead, rest = context.lead[-_QUOTE:], context.rest if whole else context.rest[:_QUOTE]
+def _quote(known: Known, context: Context) -> str:
+    """The line around a phrase, cut to a readable length. safetrain's own messages hold the fix, so they stay whole."""
+    if known.own:
+        # What follows a warning is more of the log, while an error's fix may be on a line of its own.
+        return " ".join(context.line.split()) if known.id.endswith("Warning") else context.message
+    lead, rest = context.lead[-_QUOTE:], context.rest[:_QUOTE]
     words = " ".join((lead + context.words[: 4 * _QUOTE] + rest).lstrip("\ufeff").split())
     return "..." * (lead != context.lead) + words + "..." * (rest != context.rest)
