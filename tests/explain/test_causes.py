@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import pickle
+import random
 import traceback
 import warnings
 
@@ -29,6 +30,12 @@ def explained(fail):
     annotate(caught.value)
     assert caught.value.__notes__[-1].endswith(found.advice())
     return found
+
+
+def sampled(rows, count):
+    """Parameters of which a seeded few run in `make test`, and the rest in `make sweep`."""
+    chosen = random.Random(0).sample(range(len(rows)), count)
+    return [pytest.param(*row, marks=[pytest.mark.sweep] * (at not in chosen)) for at, row in enumerate(rows)]
 
 
 def log(error, *frames):
@@ -123,7 +130,9 @@ REAL = [
 ]
 
 
-@pytest.mark.parametrize(("fail", "expected", "words"), REAL, ids=[f"{row[1]}: {row[2]}" for row in REAL])
+@pytest.mark.parametrize(
+    ("fail", "expected", "words"), sampled(REAL, 10), ids=[f"{row[1]}: {row[2]}" for row in REAL]
+)
 def test_real_errors(fail, expected, words):
     found = explained(fail)
     assert (found.id, words in found.fix) == (expected, True)

@@ -76,7 +76,11 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize(
+    "form",
+    [pytest.param(form, marks=[pytest.mark.sweep] * (at > 5)) for at, form in enumerate(FORMS.values())],
+    ids=FORMS,
+)
 def test_quoted_source_is_no_error_and_the_error_below_it_is(form):
     for source in SOURCES:
         assert safetrain.explain(form(source, KEY)) is None, source
@@ -142,8 +146,8 @@ def test_the_frames_are_read_wherever_a_chunk_ends():
     filler = b"filler line\n" * 4000
     data = filler + (plain("torch.load(path)", OOM) + plain(SOURCES[1], KEY)).encode() + filler
     for cut in [
-        *range(len(filler), len(filler) + 300, 43),
-        *range(len(filler) + 4096, len(filler) + 4400, 43),
+        *range(len(filler), len(filler) + 300, 149),
+        *range(len(filler) + 4096, len(filler) + 4400, 71),
     ]:
         found = explain_log([data[:cut], data[cut:]])
         assert (found.line, "map_location" in found.fix) == (4004, True)

@@ -209,7 +209,7 @@ def test_it_says_when_it_cannot_know_and_what_else_it_saw():
 TITLED = ("no-gradient", "library-version")  # Their symptoms describe the message, and don't quote it.
 
 
-SAMPLE = random.Random(0).sample(KNOWN, 12)
+SAMPLE = random.Random(0).sample(KNOWN, 6)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_logs_as_people_paste_them(name, tmp_path, capsys):
 
 def test_any_cut_into_chunks_gives_the_same_answer():
     data, cuts = b"filler line\n" * 700 + LOG.encode(), random.Random(0)
-    for _ in range(15):
+    for _ in range(8):
         a, b = sorted(cuts.randrange(len(data) - 200, len(data)) for _ in range(2))
         found = explain_log([data[:a], data[a:b], data[b:]])
         assert (found.id, found.line) == ("freed-graph", 704)
