@@ -16,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -267,7 +268,9 @@ def _begin_wrapper(callback: object) -> object:
 
 
 _ASIDE_FOR_COMPILER = Patch(eval_frame, "_maybe_set_eval_frame", _set_compiler)
-_ASIDE_EARLY = Patch(eval_frame, "set_eval_frame", _begin_wrapper)
+# torch 2.6 has no such name, and its wrappers have no such start. There the patch goes on nothing that matters.
+_WRAPPERS = eval_frame if hasattr(eval_frame, "set_eval_frame") else SimpleNamespace(set_eval_frame=None)
+_ASIDE_EARLY = Patch(_WRAPPERS, "set_eval_frame", _begin_wrapper)
 
 
 def in_compiled_code() -> bool:
