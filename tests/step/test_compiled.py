@@ -10,7 +10,8 @@ from safetrain import gan_step
 from tests.step.tools import Game, after_step
 
 INDUCTOR = pytest.param(
-    "inductor", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+    "inductor",
+    marks=[pytest.mark.sweep, pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")],
 )
 
 

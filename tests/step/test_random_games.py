@@ -65,7 +65,9 @@ def oracle(phase, networks, optimizers, limit):
         optimizers[player].step()
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize(
+    "seed", [*range(40), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(40, 80))]
+)
 def test_weights_match_the_oracle(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

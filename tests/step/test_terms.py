@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
@@ -93,24 +94,40 @@ def test_callable_terms_are_one_phase_in_the_order_written():
     game.check(right.weights())
 
 
-def test_callable_terms_peak_no_higher_than_two_backward_passes():
+@pytest.mark.parametrize("is_detached", [True, False])
+def test_callable_terms_peak_no_higher_than_two_backward_passes(is_detached):
     def run(how):
         torch.manual_seed(0)
         D = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(16, 16), nn.Tanh())))
         optimizer, (real, fake) = torch.optim.SGD(D.parameters(), 0.1), torch.randn(2, 256, 16)
-        terms = {"fake": lambda: F.softplus(D(fake)).mean(), "real": lambda: F.softplus(-D(real)).mean()}
+        G = copy.deepcopy(D)[:4].requires_grad_(not is_detached)
+        terms = {"fake": lambda: F.softplus(D(G(fake))).mean(), "real": lambda: F.softplus(-D(real)).mean()}
         with Allocations() as memory:
             if how == "by hand":
                 for term in terms.values():
-                    term().backward()
+                    term().backward(inputs=[*D.parameters()])
                 optimizer.step()
             else:
                 gan_step(D=(FORMS[how](terms), optimizer))
         return memory.peak, [*D.parameters()]
 
     (ours, weights), (theirs, expected), (summed, _) = map(run, ["callables", "by hand", "tensors"])
-    assert ours <= theirs + 32 < 0.7 * summed  # the report's scalars
+    assert ours <= theirs + 32 < 0.8 * summed  # the report's scalars
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+
+
+def test_a_terms_whole_graph_is_gone_before_the_next_term_and_the_step():
+    game, made, alive = Game(), [], []
+
+    def term():
+        alive.append(any(each() is not None for each in made))
+        x = data()
+        made.append(weakref.ref(x.untyped_storage()))
+        return game.D(game.G(x)).mean()  # backward doesn't run through G, and so doesn't free it
+
+    game.opt_d.register_step_pre_hook(lambda *_: alive.append(made[-1]() is not None))
+    gan_step(D=({"a": term, "b": term}, game.opt_d))
+    assert alive == [False] * 3
 
 
 @pytest.mark.parametrize(
@@ -295,11 +312,11 @@ def attention(x):
         (lambda: attention, r"sdpa_kernel\(SDPBackend.MATH\)", lambda: sdpa_kernel(SDPBackend.MATH)),
         (
             lambda: torch.compile(lambda x: x.sin(), backend="aot_eager"),
-            r"set_stance\('force_eager'\)",
+            "force_eager",
             lambda: torch.compiler.set_stance("force_eager"),
         ),
         (lambda: Once.apply, "once_differentiable", None),
-        (lambda: F.hardsigmoid, "hardsigmoid_backward.*replace that layer", None),
+        (lambda: F.hardsigmoid, "plainer", None),
     ],
 )
 def test_a_missing_second_derivative_gets_its_cure(layer, advice, cure):
@@ -310,7 +327,7 @@ def test_a_missing_second_derivative_gets_its_cure(layer, advice, cure):
         with around():
             return {"main": net(x).mean(), "r1": penalty(lambda x: net[2](layer(net[0](x))), x.clone())}
 
-    with pytest.raises(safetrain.UnsupportedError, match=f"'D', term 'r1': .*{advice}"):
+    with pytest.raises(RuntimeError, match=f"(?s)'D', term 'r1': .*{advice}"):
         gan_step(D=(terms(), optimizer))
     assert_weights([*before.parameters()], net)
     if cure is not None:
@@ -322,7 +339,7 @@ def test_a_missing_second_derivative_gets_its_cure(layer, advice, cure):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("derivative for aten::grid_sampler_2d_backward is not implemented", "grid_sample's output"),
+        ("derivative for aten::grid_sampler_2d_backward is not implemented", "augment"),
         (
             "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards",
             r"cudnn.flags\(enabled",
@@ -336,7 +353,7 @@ def test_second_derivatives_that_only_other_builds_lack(text, advice):
     net = mlp()
     loss = net(data()).mean()
     loss.register_hook(refuse)
-    with pytest.raises(safetrain.UnsupportedError, match=advice):
+    with pytest.raises(NotImplementedError, match=f"(?s)'D': .*{advice}"):
         gan_step(D=(loss, sgd(net)))
 
 

@@ -21,7 +21,6 @@ from safetrain._errors import (
     ModeError,
     SafeTrainError,
     StaleGraphError,
-    UnsupportedError,
 )
 from safetrain._step.checks import stale_error, steps_after, unreachable_error
 from safetrain._step.gradients import separate
@@ -83,21 +82,8 @@ def _check_delivery(graph: LossGraph, gradients: Mapping[int, Tensor]) -> None:
 
 _OVERWRITTEN = "modified by an inplace operation"
 _TENSOR = re.compile(r"\[[^\[\]]*\[([\d, ]*)\]\](?:, which is output \d+ of (\w+),)? is at version (\d+)")
-_NO_DERIVATIVE = re.compile(
-    r"derivative for '?([\w:]+)'? is not implemented|(aot_autograd) does not.* double backward"
-)
+_NO_DERIVATIVE = re.compile(r"derivative for \S*backward\S* is not implemented|support double backward")
 _VIEWS = ("AsStrided", "T", "Transpose", "Permute", "View", "Expand", "Select", "Slice", "AccumulateGrad")
-
-# By a word in the name of the operation that has no derivative.
-_SECOND_DERIVATIVES = {
-    "attention": "Run the penalty's forward pass inside `with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):`.",
-    "grid_sampler": "Take the penalty's gradient with respect to grid_sample's output, so that it doesn't pass through "
-    "that layer: `x = augment(real).detach().requires_grad_()`. Or write the sampling with torch.gather.",
-    "cudnn_rnn": "Run the penalty's forward pass inside `with torch.backends.cudnn.flags(enabled=False):`.",
-    "mkldnn": "Run the penalty's forward pass inside `with torch.backends.mkldnn.flags(enabled=False):`.",
-    "aot_autograd": "Run the penalty's forward pass inside `with torch.compiler.set_stance('force_eager'):`.",
-    "cdist": "Write the distances as `(a[..., None, :] - b[..., None, :, :]).norm(dim=-1)`.",
-}
 
 
 def _translate(graph: LossGraph, error: RuntimeError) -> SafeTrainError | None:
@@ -124,19 +110,13 @@ def _translate(graph: LossGraph, error: RuntimeError) -> SafeTrainError | None:
             "whatever the mode is now. Run the forward pass inside `with safetrain.mode_guard(model):`, which keeps "
             "eval mode's numbers and makes it differentiable."
         )
-    if (found := _NO_DERIVATIVE.search(message)) and (found[2] or "backward" in found[1]):
-        operation = found[1] or found[2]
-        cures = (cure for word, cure in _SECOND_DERIVATIVES.items() if word in operation)
+    if _NO_DERIVATIVE.search(message):  # the table of known errors adds the cure for each kind of layer
         kinds = {node: type(node).__name__ for node in graph.operations}
         second = (
             node for node, kind in kinds.items() if kind == "NotImplemented" or "BackwardBackward" in kind
         )
-        return UnsupportedError(
-            f"{graph.label(second)}: this loss differentiates a gradient, as a gradient penalty does, and a layer on "
-            f"its way has no second derivative ({found[0]}). "
-            + next(
-                cures, "Where the penalty passes, replace that layer, or write it with simpler operations."
-            )
+        error.add_note(
+            f"{graph.label(second)}: this loss differentiates a gradient, as a gradient penalty does."
         )
     return None
 

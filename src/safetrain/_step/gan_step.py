@@ -185,7 +185,7 @@ class _Step:
                     self._differentiate(graphs, summaries, later, sums, given, is_last=is_last)
             else:
                 self.retained.free_without_backward(graphs, later)
-            del graphs  # before the next term or the optimizer allocates
+            del graphs, summaries  # before the next term or the optimizer allocates
             if piece is not None and not is_last:
                 piece.next_term()
 
