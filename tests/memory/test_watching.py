@@ -175,7 +175,7 @@ def test_nothing_is_left_behind():
 
         return (
             torch._dynamo.eval_frame._maybe_set_eval_frame,
-            torch._dynamo.eval_frame.set_eval_frame,
+            getattr(torch._dynamo.eval_frame, "set_eval_frame", None),
             torch.autograd.graph.disable_saved_tensors_hooks,
             torch.autograd._engine_run_backward,
             dict(vars(saved_tensors_hooks)),

@@ -30,6 +30,7 @@ from safetrain._memory.plan import Plan
 from safetrain._memory.rehearse import Rehearsal, rehearse
 from safetrain._memory.retry import RetryLoop
 from safetrain._memory.run import current_run
+from safetrain._torch.calls import eager
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -174,6 +175,7 @@ class Guarded(Generic[P, R]):
             self._guard.name, self._options, lambda guard: self._call(guard, instance, args, kwargs)
         )
 
+    @eager
     def _call(
         self, guard: GuardState, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> RetryLoop:

@@ -27,6 +27,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from safetrain._torch.calls import eager
+
 MOST_OBJECTS = 20_000  # about 20 ms a walk. A program that reaches more is told, if it has to run again.
 MOST_ITEMS = 10_000  # of a container that is copied. A longer one can only be cut back to its length.
 _MOST_ENTERED = 1_000  # of a container that is looked into. A longer one holds data.
@@ -137,6 +139,7 @@ def _get(owner: object, name: str) -> object:
 class Reach:
     """What one walk found."""
 
+    @eager
     def __init__(
         self,
         roots: Iterable[tuple[str, object]],

@@ -68,6 +68,7 @@ class Backup:
             for record in RECORDS.values():
                 for name in (each.name for each in fields(record)):
                     undo.callback(setattr, record, name, copy.copy(getattr(record, name)))
+            undo.callback(setattr, call.guard, "on_scaler", id)  # or a cycle would keep this run's copies
             call.guard.on_scaler = self._before_scaling
             yield self
 
