@@ -366,10 +366,7 @@ def main(arguments: Sequence[str] = ()) -> None:
         return
     curves = {}
     for name in RECIPES:
-        seeds = [spike_trials(name, seed) for seed in SEEDS]
-        curves[name] = {
-            label: torch.tensor([each[label].errors for each in seeds]).mean(0) for label in seeds[0]
-        }
+        curves[name] = {label: torch.tensor(trial.errors) for label, trial in spike_trials(name, 0).items()}
         rows.append([name, *(f"{errors[-10:].mean():.3f}" for errors in curves[name].values())])
     print(table(["Mean error over steps 420 to 600", *curves[name]], rows))
     if options.plot:
