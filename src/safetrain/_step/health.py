@@ -37,6 +37,7 @@ FAR = 50.0
 # While a discriminator is winning its gradient shrinks, and a hard batch brings it back. That is no spike, and Adam
 # still remembers the earlier level. So a spike must also be this many times a level that fades as Adam's memory does.
 ABOVE_LEVEL = 10.0
+ABOVE_LEVEL_TO_WARN = 50.0  # more, since nobody asked for the warning
 LEVEL_FORGETTING = 0.999
 
 # Until a kind of turn has had this many steps, too little is known of it, and only a rise of FAR_AT_FIRST counts.
@@ -88,7 +89,7 @@ def warn_of_spike(update: Update, turn: Turn, kind: Kind, norm: float) -> None:
         0,
         *(_latest(record.peaks, kind) or (0, math.inf, 0.0))[1:],
     )
-    if norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST) and norm > level * ABOVE_LEVEL:
+    if norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST) and norm > level * ABOVE_LEVEL_TO_WARN:
         record.warn_once(
             GradientSpikeWarning,
             update.name,
