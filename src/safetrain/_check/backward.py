@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safetrain._check import dead, shared
-from safetrain._check.cuts import CONSTANT_TERM, CallWatcher, Cut, Stage
-from safetrain._check.forward import CALLS
-from safetrain._check.ledger import Ledger, is_finite, is_zero, sample
+from safetrain._check import rivals, unused
+from safetrain._check.forward import CALLS, CONSTANT_TERM, CallWatcher, Cut, Stage
+from safetrain._check.gradients import Ledger, is_finite, is_zero, sample
+from safetrain._check.recording import Call, Owner, Pass, Pull, Scene, Term, Weight, here
 from safetrain._check.report import Finding, Line
-from safetrain._check.scene import Call, Owner, Pass, Pull, Scene, Term, Weight, here
 from safetrain._step.graph import Graph
 from safetrain._step.terms import describe_term, terms_of
 from safetrain._threads import frames
@@ -89,7 +88,7 @@ class BackwardWatcher:
                 calls = [(node, found) for node, data in notes.items() for found, _ in data.get(CALLS, ())]
                 for node, data in notes.items():
                     if CONSTANT_TERM in data:
-                        dead.judge_constant_term(scene, graph, node, data[CONSTANT_TERM])
+                        unused.judge_constant_term(scene, graph, node, data[CONSTANT_TERM])
                 for node, found in calls:
                     if found.cudnn_refuses:
                         hooks.enter_context(node.register_prehook(partial(self._refused, found)))
@@ -156,7 +155,7 @@ class BackwardWatcher:
             if call.owners:
                 hooks.enter_context(node.register_prehook(partial(_note_pull, record, call, mask)))
                 if call.is_score and (feeders := mask & ~call.owners):
-                    shared.watch_terms(record, graph, node, call, feeders, hooks)
+                    rivals.watch_terms(record, graph, node, call, feeders, hooks)
         for mask in above:
             record.reaches |= mask
         stack = tuple((frame.f_code, frame.f_lineno) for frame in user_frames())

@@ -19,14 +19,13 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from safetrain._check import coverage, dead, rivals, shared
+from safetrain._check import optimizers, rivals, unused
 from safetrain._check.backward import BackwardWatcher
-from safetrain._check.cuts import CallWatcher
-from safetrain._check.forward import ForwardWatcher
-from safetrain._check.kept import KeptGraphs
-from safetrain._check.ledger import Ledger
+from safetrain._check.forward import CallWatcher, ForwardWatcher
+from safetrain._check.gradients import Ledger
+from safetrain._check.recording import Owner, Scene, here
 from safetrain._check.report import Finding
-from safetrain._check.scene import Owner, Scene, here
+from safetrain._check.unused import KeptGraphs
 from safetrain._errors import (
     ChainedGeneratorWarning,
     DeadTermWarning,
@@ -176,7 +175,7 @@ class Watch:
             self._finish()
 
     def _has_seen_enough(self) -> bool:
-        return self._scene.most_steps() >= self._steps * _PATIENCE or not coverage.waiting(self._scene)
+        return self._scene.most_steps() >= self._steps * _PATIENCE or not optimizers.waiting(self._scene)
 
     def _finish(self) -> None:
         if not self._done and torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -195,13 +194,13 @@ class Watch:
         with unobserved():
             scene.read_optimizers()
             found = [*scene.findings.values(), *rivals.stale_graphs(scene), *rivals.leaks(scene)]
-            found += [*shared.added_rivals(scene), *self._kept.findings()]
+            found += [*rivals.added_rivals(scene), *self._kept.findings()]
             self._ledger.note_changes()
-            covered = coverage.judge(scene) if complete else coverage.Coverage()
+            covered = optimizers.judge(scene) if complete else optimizers.Coverage()
             if complete and scene.tick:
-                found += dead.dead_terms(scene, covered.explained)
-                found += dead.unused_penalties(self._backward.penalties, self._backward.penalties_used)
-                coverage.judge_idle(scene, covered, has_dead_term=any(f.kind == dead.KIND for f in found))
+                found += unused.dead_terms(scene, covered.explained)
+                found += unused.unused_penalties(self._backward.penalties, self._backward.penalties_used)
+                optimizers.judge_idle(scene, covered, has_dead_term=any(f.kind == unused.KIND for f in found))
             steps: dict[str, int] = {}
             for owner in scene.owners.values():
                 if owner.steps:

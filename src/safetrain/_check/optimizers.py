@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from safetrain._check.names import listed
+from safetrain._check.recording import Owner, Scene, listed
 from safetrain._check.report import Finding, Line
-from safetrain._check.scene import Owner, Scene
 from safetrain._text import count
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from safetrain._check.recording import Owner, Pass, Scene, Update, here
 from safetrain._check.report import Finding
-from safetrain._check.scene import Owner, Pass, Scene, Update, here
 from safetrain._guards.placement import placement_faults
 from safetrain._torch.activations import version
 from safetrain._torch.guard_hooks import readable
