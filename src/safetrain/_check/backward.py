@@ -14,8 +14,17 @@ from torch import Tensor, nn
 
 from safetrain._check import rivals, unused
 from safetrain._check.forward import CALLS, CONSTANT_TERM, CallWatcher, Cut, Stage
-from safetrain._check.gradients import Ledger, is_finite, is_zero, sample
-from safetrain._check.recording import Call, Owner, Pass, Pull, Scene, Term, Weight, here
+from safetrain._check.gradients import GradientSources, is_finite, is_zero, sample
+from safetrain._check.recording import (
+    ModuleOutput,
+    OutputGradient,
+    Pass,
+    Recording,
+    SeenOptimizer,
+    Term,
+    Weight,
+    here,
+)
 from safetrain._check.report import Finding, Line
 from safetrain._step.graph import Graph
 from safetrain._step.terms import describe_term, terms_of
@@ -28,8 +37,8 @@ _PENALTY = "safetrain.penalty"
 
 
 class BackwardWatcher:
-    def __init__(self, scene: Scene, ledger: Ledger, cuts: CallWatcher) -> None:
-        self._scene, self._ledger, self._cuts = scene, ledger, cuts
+    def __init__(self, recording: Recording, sources: GradientSources, cuts: CallWatcher) -> None:
+        self._recording, self._sources, self._cuts = recording, sources, cuts
         self._running: tuple[Pass, list[Tensor]] | None = None
         self.passes_since_step = 0
         self.penalties: Counter[Line] = Counter()
@@ -71,24 +80,24 @@ class BackwardWatcher:
         with unobserved():
             inner = self._receivers(call, graph, record.line)
             seen = set(map(id, receivers))
-            self._ledger.drop_cleared([parameter for parameter in inner if id(parameter) not in seen])
+            self._sources.drop_cleared([parameter for parameter in inner if id(parameter) not in seen])
             receivers += inner
             record.terms.clear()
         return call.run()
 
     def _accumulate(self, call: EngineCall, graph: Graph, notes: dict[Node, dict[str, Any]]) -> Any:
-        scene, managed = self._scene, _started_by("safetrain._step.")
+        recording, managed = self._recording, _started_by("safetrain._step.")
         with ExitStack() as hooks:
             with unobserved():
-                scene.read_optimizers()
-                scene.learn_names()
-                record = Pass(here(), None, scene.tick)
+                recording.read_optimizers()
+                recording.learn_names()
+                record = Pass(here(), None, recording.tick)
                 receivers = self._receivers(call, graph, record.line)
-                self._ledger.drop_cleared(receivers)
+                self._sources.drop_cleared(receivers)
                 calls = [(node, found) for node, data in notes.items() for found, _ in data.get(CALLS, ())]
                 for node, data in notes.items():
                     if CONSTANT_TERM in data:
-                        unused.judge_constant_term(scene, graph, node, data[CONSTANT_TERM])
+                        unused.judge_constant_term(recording, graph, node, data[CONSTANT_TERM])
                 for node, found in calls:
                     if found.cudnn_refuses:
                         hooks.enter_context(node.register_prehook(partial(self._refused, found)))
@@ -96,7 +105,7 @@ class BackwardWatcher:
                     record.stale = self._stale_on_the_way(graph, calls, receivers)
                 else:
                     self._read(record, graph, calls, hooks)
-                    scene.passes.append(record)
+                    recording.passes.append(record)
             self._running, record.failed = (record, receivers), True
             try:
                 result = call.run()
@@ -104,41 +113,45 @@ class BackwardWatcher:
                 self._running = None
             record.failed = False
         with unobserved():
-            self._ledger.deposit(None if managed else record, receivers)
+            self._sources.deposit(None if managed else record, receivers)
             filled = 0
             for parameter in receivers:
-                filled |= scene.masks.get(id(parameter), 0)
-                weight = scene.weights[id(parameter)]
+                filled |= recording.masks.get(id(parameter), 0)
+                weight = recording.weights[id(parameter)]
                 weight.pulled = weight.pulled or not is_zero(parameter.grad)
-                if weight.stepped_at < 0 and id(parameter) in scene.masks and parameter.grad is not None:
+                if weight.stepped_at < 0 and id(parameter) in recording.masks and parameter.grad is not None:
                     weight.spoiled = not is_finite(parameter.grad)
-            for owner in scene.among(filled):
+            for owner in recording.among(filled):
                 owner.followed = True
             if managed and record.stale:  # Had the pass failed, gan_step would have said why.
                 record.used_by = filled
-                scene.passes.append(record)
+                recording.passes.append(record)
             if managed:  # It computes no gradient for a network that is in no optimizer, but one is due.
-                for key in graph.leaves.keys() & scene.weights.keys() - scene.masks.keys():
-                    scene.weights[key].pulled = True
+                for key in graph.leaves.keys() & recording.weights.keys() - recording.masks.keys():
+                    recording.weights[key].pulled = True
         return result
 
     def _receivers(self, call: EngineCall, graph: Graph, line: Line) -> list[Tensor]:
         """The parameters whose `.grad` this pass adds to."""
-        scene = self._scene
+        recording = self._recording
         leaves = [leaf.variable for leaf in graph.leaves.values()]
-        parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) or id(leaf) in scene.masks]
+        parameters = [
+            leaf for leaf in leaves if isinstance(leaf, nn.Parameter) or id(leaf) in recording.masks
+        ]
         for parameter in parameters:
-            if id(parameter) not in scene.weights:
-                scene.weights[id(parameter)] = Weight(parameter, line, sample=sample(parameter))
+            if id(parameter) not in recording.weights:
+                recording.weights[id(parameter)] = Weight(parameter, line, sample=sample(parameter))
         named = set(map(id, call.inputs))
         return [parameter for parameter in parameters if not named or id(parameter) in named]
 
-    def _read(self, record: Pass, graph: Graph, calls: list[tuple[Node, Call]], hooks: ExitStack) -> None:
-        scene = self._scene
+    def _read(
+        self, record: Pass, graph: Graph, calls: list[tuple[Node, ModuleOutput]], hooks: ExitStack
+    ) -> None:
+        recording = self._recording
         by_mask: dict[int, list[Node]] = {}
         for key, leaf in graph.leaves.items():
-            if key in scene.masks:
-                by_mask.setdefault(scene.masks[key], []).append(leaf)
+            if key in recording.masks:
+                by_mask.setdefault(recording.masks[key], []).append(leaf)
         above = {mask: graph.above(leaves) for mask, leaves in by_mask.items()}
 
         def reaches(node: Node) -> int:
@@ -163,49 +176,49 @@ class BackwardWatcher:
         record.terms = list(self._terms(graph, calls, reaches))
 
     def _stale_on_the_way(
-        self, graph: Graph, calls: list[tuple[Node, Call]], receivers: list[Tensor]
-    ) -> list[tuple[Call, int, Owner]]:
+        self, graph: Graph, calls: list[tuple[Node, ModuleOutput]], receivers: list[Tensor]
+    ) -> list[tuple[ModuleOutput, int, SeenOptimizer]]:
         """The stale calls that lie between the loss and these parameters, and so reach whatever is filled."""
         whole = [(node, call) for node, call in calls if call.module is call.network]
         stale = [(node, call, owner) for node, call in whole for owner in self._stepped_since(call)]
         needed = graph.above(graph.leaves_of(set(map(id, receivers)))) if stale else ()
         return [(call, -1, owner) for node, call, owner in stale if node in needed]
 
-    def _stepped_since(self, call: Call) -> list[Owner]:
-        scene = self._scene
-        if call.tick == scene.tick:
+    def _stepped_since(self, call: ModuleOutput) -> list[SeenOptimizer]:
+        recording = self._recording
+        if call.tick == recording.tick:
             return []
-        weights = (scene.weights.get(id(parameter)) for parameter in call.network.parameters())
+        weights = (recording.weights.get(id(parameter)) for parameter in call.network.parameters())
         moved = any(weight is not None and weight.stepped_at >= call.tick for weight in weights)
-        return [owner for owner in scene.among(call.owners) if owner.steps][:1] if moved else []
+        return [owner for owner in recording.among(call.owners) if owner.steps][:1] if moved else []
 
     def _terms(
-        self, graph: Graph, calls: list[tuple[Node, Call]], reaches: Callable[[Node], int]
+        self, graph: Graph, calls: list[tuple[Node, ModuleOutput]], reaches: Callable[[Node], int]
     ) -> Iterator[Term]:
-        scene = self._scene
-        unowned = [key for key in graph.leaves if key in scene.weights and key not in scene.masks]
+        recording = self._recording
+        unowned = [key for key in graph.leaves if key in recording.weights and key not in recording.masks]
         uses_unowned = graph.above(graph.leaves[key] for key in unowned)
         whole = {node: call for node, call in calls if call.module is call.network}
         for node in terms_of(graph):
             loose = frozenset(unowned if node in uses_unowned else ())
             yield Term(reaches(node), loose, _nearest(graph, node, whole), describe_term(node))
 
-    def _refused(self, call: Call, gradients: object) -> None:
-        name = self._scene.names.of(call.module)
+    def _refused(self, call: ModuleOutput, gradients: object) -> None:
+        name = self._recording.names.of(call.module)
         message = (
             f"{name} ran in eval mode, and a gradient passes through it. A CPU allows that. On a GPU, cuDNN "
             "refuses this backward pass, even if train() is called before it."
         )
         fix = (
-            f"Call `{name}.train()` before the forward pass, or train inside `with "
+            f"ModuleOutput `{name}.train()` before the forward pass, or train inside `with "
             "safetrain.mode_guard(model):`, which makes it differentiable with the same numbers."
         )
-        self._scene.findings.setdefault(
+        self._recording.findings.setdefault(
             ("rnn", name), Finding.at(call.line, "rnn-eval-mode", name, message, fix)
         )
 
 
-def _nearest(graph: Graph, start: Node, calls: dict[Node, Call]) -> Call | None:
+def _nearest(graph: Graph, start: Node, calls: dict[Node, ModuleOutput]) -> ModuleOutput | None:
     """The last network that ran on the way to a node."""
     todo, seen = [start], {start, None}
     for node in todo:
@@ -222,7 +235,7 @@ def _started_by(*packages: str) -> bool:
     return any(str(f.f_globals.get("__name__")).startswith(packages) for f in takewhile(is_library, frames()))
 
 
-def _note_pull(record: Pass, call: Call, reaches: int, gradients: tuple[Tensor | None, ...]) -> None:
+def _note_pull(record: Pass, call: ModuleOutput, reaches: int, gradients: tuple[Tensor | None, ...]) -> None:
     gradient = gradients[call.position]
     if gradient is None:
         return
@@ -235,6 +248,6 @@ def _note_pull(record: Pass, call: Call, reaches: int, gradients: tuple[Tensor |
             pulls = rows[:, 0] - rows[:, 1] if two_logits else rows.sum(1)
             up, down = torch.stack([(pulls < 0).sum(), (pulls > 0).sum()]).tolist()
             if up + down:
-                record.pulls.append(Pull(call, reaches, up / (up + down), down / (up + down), None))
+                record.pulls.append(OutputGradient(call, reaches, up / (up + down), down / (up + down), None))
         elif values.is_floating_point() and (length := float(values.double().norm())) > 0:
-            record.pulls.append(Pull(call, reaches, 0, 0, values.cpu().double() / length))
+            record.pulls.append(OutputGradient(call, reaches, 0, 0, values.cpu().double() / length))

@@ -1,4 +1,4 @@
-"""Sees every module call, and leaves a `Call` on the graph nodes of those that the rules ask about."""
+"""Sees every module call, and leaves a `ModuleOutput` on the graph nodes of those that the rules ask about."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from safetrain._check.recording import Call, Scene, Sighting, here
+from safetrain._check.recording import ModuleOutput, Recording, SeenModule, here
 from safetrain._check.report import Finding, Line
 from safetrain._errors import SafeTrainError
 from safetrain._guards.calls import call_name
@@ -129,12 +129,12 @@ class _Thread(threading.local):
 
 
 class ForwardWatcher:
-    def __init__(self, scene: Scene, cuts: CallWatcher) -> None:
-        self._scene, self._cuts = scene, cuts
+    def __init__(self, recording: Recording, cuts: CallWatcher) -> None:
+        self._recording, self._cuts = recording, cuts
         self._thread = _Thread()
         self._modes = ModeWatch(self._wrong_mode, at_step=True)
         self._layers: dict[str, _Network] = {}  # By the label that a finding about the mode starts with.
-        self.alive: list[weakref.ref[Call]] = []
+        self.alive: list[weakref.ref[ModuleOutput]] = []
         """Each dies with its graph."""
 
     def before(self, module: nn.Module, args: Any) -> None:
@@ -170,7 +170,7 @@ class ForwardWatcher:
                     self._record(module, network, output, refused)
 
     def _as_network(self, module: nn.Module, args: Any) -> _Network | None:
-        masks = {self._scene.masks.get(id(parameter), 0) for parameter in module.parameters()}
+        masks = {self._recording.masks.get(id(parameter), 0) for parameter in module.parameters()}
         if not masks or len(masks - {0}) > 1:
             return None
         inputs = [tensor for _, tensor in tensors_in(args)]
@@ -181,22 +181,22 @@ class ForwardWatcher:
         return _Network(module, max(masks), here(), is_cut, width)
 
     def _sight(self, module: nn.Module) -> None:
-        sighting = self._scene.modules.get(id(module))
-        if sighting is None:
+        seen_module = self._recording.modules.get(id(module))
+        if seen_module is None:
             if next(module.parameters(), None) is None:
                 return
-            sighting = self._scene.modules[id(module)] = Sighting(module, here())
-        sighting.in_train_mode |= module.training
+            seen_module = self._recording.modules[id(module)] = SeenModule(module, here())
+        seen_module.in_train_mode |= module.training
 
     def _record(self, module: nn.Module, network: _Network, output: object, refused: bool) -> None:
         for index, (_, tensor) in enumerate(tensors_in(output)):
             if tensor.grad_fn is not None:
-                call = Call(
+                call = ModuleOutput(
                     module,
                     network.module,
                     network.owners,
                     network.line,
-                    self._scene.tick,
+                    self._recording.tick,
                     slot=(id(module), index),
                     position=output_position(tensor),
                     is_score=_is_score(tensor, network),
@@ -204,7 +204,7 @@ class ForwardWatcher:
                     cudnn_refuses=refused,
                 )
                 # The rules keep calls, so what dies with the graph is a twin.
-                twin = Call(**vars(call))
+                twin = ModuleOutput(**vars(call))
                 tensor.grad_fn.metadata.setdefault(CALLS, []).append((call, twin))  # type: ignore[attr-defined]
                 self.alive.append(weakref.ref(twin))
             elif module is not network.module:
@@ -219,8 +219,8 @@ class ForwardWatcher:
         """Where a layer in eval mode sits, under the name that the user gave its network."""
         if network is None or not torch.is_grad_enabled() or eval_effect(module) is None:
             return None
-        self._scene.learn_names()
-        root = Place(network.module, self._scene.names.of(network.module))
+        self._recording.learn_names()
+        root = Place(network.module, self._recording.names.of(network.module))
         place = (
             root
             if module is network.module
@@ -232,8 +232,8 @@ class ForwardWatcher:
 
     def _wrong_mode(self, error: SafeTrainError) -> None:
         network = self._layers.get(error.layer or "")
-        line, name = (network.line, self._scene.names.of(network.module)) if network else (here(), "")
-        self._scene.findings.setdefault(
+        line, name = (network.line, self._recording.names.of(network.module)) if network else (here(), "")
+        self._recording.findings.setdefault(
             ("eval-mode", name), Finding.at(line, "eval-mode", name, error.problem, error.fix)
         )
 

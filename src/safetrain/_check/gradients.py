@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from safetrain._check.recording import Owner, Pass, Scene, Update, here
+from safetrain._check.recording import Pass, Recording, SeenOptimizer, Update, here
 from safetrain._check.report import Finding
 from safetrain._guards.placement import placement_faults
 from safetrain._torch.activations import version
@@ -78,13 +78,13 @@ def _are_rescaled(pairs: list[tuple[Tensor, Tensor]]) -> bool:
 class _Entry:
     gradient: Tensor
     passes: list[Pass] = field(default_factory=list)  # Those since the last step.
-    spent_by: Owner | None = None  # Who has stepped with what is still in it.
+    spent_by: SeenOptimizer | None = None  # Who has stepped with what is still in it.
     version_spent: int = -1
 
 
-class Ledger:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+class GradientSources:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         self._entries: dict[int, _Entry] = {}
 
     def drop_cleared(self, parameters: Iterable[Tensor]) -> None:
@@ -108,7 +108,7 @@ class Ledger:
                 self._entries[key].gradient, self._entries[key].version_spent = new, -1
             else:
                 del self._entries[key]
-                self._scene.overwritten |= self._scene.masks.get(key, 0)
+                self._recording.overwritten |= self._recording.masks.get(key, 0)
 
     def deposit(self, record: Pass | None, parameters: Iterable[Tensor]) -> None:
         """After a pass. With no record, it was `gan_step`'s, which discards what was there."""
@@ -120,46 +120,46 @@ class Ledger:
             entry.gradient = parameter.grad
             entry.passes = [*entry.passes[-_MOST_PASSES:], record]
 
-    def before_update(self, owner: Owner) -> None:
+    def before_update(self, owner: SeenOptimizer) -> None:
         """The gradients are ready, and the optimizer is about to use them."""
-        scene, parameters = self._scene, owner.parameters()
+        recording, parameters = self._recording, owner.parameters()
         self.drop_cleared(parameters)
         entries = [(p, self._entries[id(p)]) for p in parameters if id(p) in self._entries]
         passes = list(dict.fromkeys(record for _, entry in entries for record in entry.passes))
         for record in passes:
             record.used_by |= owner.bit
-        scene.updates.append(Update(owner, passes))
+        recording.updates.append(Update(owner, passes))
         gradients = [(p, p.grad) for p in parameters if p.grad is not None]
         owner.had_gradients = owner.had_gradients or not all(is_zero(grad) for _, grad in gradients)
         if not owner.reuses:
             self._judge_reuse(owner, entries)
         # A fused optimizer is handed the scaler's overflow, and skips by itself.
-        if "non-finite" not in scene.findings and not getattr(owner.optimizer, "found_inf", False):
+        if "non-finite" not in recording.findings and not getattr(owner.optimizer, "found_inf", False):
             self._judge_values(owner, [p for p, grad in gradients if not is_finite(grad)])
         if owner.steps == 0 and parameters:
             for error in placement_faults([owner.optimizer], {p.device for p in parameters}):
-                scene.findings["device", here()] = Finding.at(
-                    here(), "device", scene.trained_by(owner), error.problem, error.fix
+                recording.findings["device", here()] = Finding.at(
+                    here(), "device", recording.trained_by(owner), error.problem, error.fix
                 )
 
-    def after_update(self, owner: Owner) -> None:
-        scene = self._scene
+    def after_update(self, owner: SeenOptimizer) -> None:
+        recording = self._recording
         for parameter in owner.parameters():
-            if parameter.grad is not None and (weight := scene.weights.get(id(parameter))) is not None:
-                weight.stepped_at = scene.tick
+            if parameter.grad is not None and (weight := recording.weights.get(id(parameter))) is not None:
+                weight.stepped_at = recording.tick
             if (entry := self._entries.get(id(parameter))) is not None:
                 entry.passes, entry.spent_by, entry.version_spent = [], owner, version(entry.gradient)
         self.note_changes()
 
     def note_changes(self) -> None:
         """Master weights and hand-written updates change parameters without an optimizer."""
-        for weight in self._scene.weights.values():
+        for weight in self._recording.weights.values():
             if weight.stepped_at < 0 and weight.changes < 2 and weight.sample is not None:
                 now, before = sample(weight.parameter), weight.sample
                 same = now is not None and now.shape == before.shape and torch.equal(now.to(before), before)
                 weight.changes, weight.sample = weight.changes + (not same), now
 
-    def _judge_reuse(self, owner: Owner, entries: list[tuple[Tensor, _Entry]]) -> None:
+    def _judge_reuse(self, owner: SeenOptimizer, entries: list[tuple[Tensor, _Entry]]) -> None:
         # With nothing added since, another optimizer may share the gradient, or the script may have rewritten it.
         reused = [
             (parameter, entry.spent_by)
@@ -169,24 +169,26 @@ class Ledger:
         ]
         if not reused:
             return
-        scene, owner.reuses = self._scene, True
-        network, earlier = scene.describe(parameter for parameter, _ in reused), reused[0][1]
-        name = scene.names.get(owner.optimizer)
-        whose = "its last step" if earlier is owner else f"the last step of {scene.label(earlier)}"
+        recording, owner.reuses = self._recording, True
+        network, earlier = recording.describe(parameter for parameter, _ in reused), reused[0][1]
+        name = recording.names.get(owner.optimizer)
+        whose = "its last step" if earlier is owner else f"the last step of {recording.label(earlier)}"
         message = (
-            f"This step of {scene.label(owner)} uses gradients of {network} that {whose} has already "
+            f"This step of {recording.label(owner)} uses gradients of {network} that {whose} has already "
             "applied: nothing cleared them in between, so they pile up."
         )
-        fix = f"Call `{name or 'optimizer'}.zero_grad()` before the backward pass of each of its steps."
-        scene.findings["reused", owner] = Finding.at(here(), "reused-gradient", network, message, fix)
+        fix = (
+            f"ModuleOutput `{name or 'optimizer'}.zero_grad()` before the backward pass of each of its steps."
+        )
+        recording.findings["reused", owner] = Finding.at(here(), "reused-gradient", network, message, fix)
 
-    def _judge_values(self, owner: Owner, spoiled: list[Tensor]) -> None:
+    def _judge_values(self, owner: SeenOptimizer, spoiled: list[Tensor]) -> None:
         if not spoiled:
             return
-        scene = self._scene
-        network = scene.describe(spoiled)
+        recording = self._recording
+        network = recording.describe(spoiled)
         message = (
-            f"Step {owner.steps + 1} of {scene.label(owner)} applies a gradient that is NaN or infinite to "
+            f"Step {owner.steps + 1} of {recording.label(owner)} applies a gradient that is NaN or infinite to "
             f"{network}. Those weights don't recover."
         )
         fix = (
@@ -194,4 +196,4 @@ class Ledger:
             "division at zero. `safetrain.gan_step` skips such a step."
         )
         # One finding: whatever is spoiled later follows from this.
-        scene.findings["non-finite"] = Finding.at(here(), "non-finite", network, message, fix)
+        recording.findings["non-finite"] = Finding.at(here(), "non-finite", network, message, fix)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from safetrain._check.recording import Owner, Scene, listed
+from safetrain._check.recording import Recording, SeenOptimizer, listed
 from safetrain._check.report import Finding, Line
 from safetrain._text import count
 
@@ -19,56 +19,60 @@ class Coverage:
     explained: int = 0  # The optimizers that the findings are about.
 
 
-def _stuck(scene: Scene) -> dict[int, Tensor]:
+def _stuck(recording: Recording) -> dict[int, Tensor]:
     """The parameters that get gradients and stay as they are."""
     # Changes are counted at steps. A single one may be a clamp, or weights being loaded.
-    moving = min(2, scene.most_steps() - 1) if scene.tick else 1
+    moving = min(2, recording.most_steps() - 1) if recording.tick else 1
     return {
         key: weight.parameter
-        for key, weight in scene.weights.items()
+        for key, weight in recording.weights.items()
         if weight.pulled and weight.stepped_at < 0 and weight.changes < moving
     }
 
 
-def waiting(scene: Scene) -> dict[Owner, list[Tensor]]:
+def waiting(recording: Recording) -> dict[SeenOptimizer, list[Tensor]]:
     """The optimizers that haven't stepped, with those of their parameters that are stuck for that reason."""
-    stepping = sum(owner.bit for owner in scene.owners.values() if owner.steps or owner.wrapped)
-    found: dict[Owner, list[Tensor]] = {}
-    for key, parameter in _stuck(scene).items():
-        mask = scene.masks.get(key, 0)
+    stepping = sum(owner.bit for owner in recording.owners.values() if owner.steps or owner.wrapped)
+    found: dict[SeenOptimizer, list[Tensor]] = {}
+    for key, parameter in _stuck(recording).items():
+        mask = recording.masks.get(key, 0)
         if mask and not mask & stepping:
-            found.setdefault(scene.among(mask)[-1], []).append(parameter)
+            found.setdefault(recording.among(mask)[-1], []).append(parameter)
     return found
 
 
-def judge(scene: Scene) -> Coverage:
+def judge(recording: Recording) -> Coverage:
     """For a run that has had its chance to step every optimizer."""
     result = Coverage()
     # With no step at all, the script may not be one that trains.
-    unowned = {key: value for key, value in _stuck(scene).items() if key not in scene.masks and scene.tick}
-    stuck = waiting(scene)
-    for owner in scene.owners.values():
+    unowned = {
+        key: value
+        for key, value in _stuck(recording).items()
+        if key not in recording.masks and recording.tick
+    }
+    stuck = waiting(recording)
+    for owner in recording.owners.values():
         if owner in stuck:
-            result.findings.append(_never_steps(scene, owner, stuck[owner]))
-        elif owner.steps and (successors := _successors(scene, owner, unowned)):
-            result.findings.append(_replaced(scene, owner, successors))
+            result.findings.append(_never_steps(recording, owner, stuck[owner]))
+        elif owner.steps and (successors := _successors(recording, owner, unowned)):
+            result.findings.append(_replaced(recording, owner, successors))
             unowned = {key: value for key, value in unowned.items() if key not in successors}
         else:
             continue
         result.explained |= owner.bit
-    _judge_unowned(scene, unowned, result)
+    _judge_unowned(recording, unowned, result)
     return result
 
 
-def _never_steps(scene: Scene, owner: Owner, parameters: list[Tensor]) -> Finding:
-    network, label = scene.describe(parameters), scene.label(owner)
-    weights = [scene.weights[id(parameter)] for parameter in parameters]
-    span = f"{count(scene.most_steps(), 'step')} of the others" if scene.tick else "the whole run"
+def _never_steps(recording: Recording, owner: SeenOptimizer, parameters: list[Tensor]) -> Finding:
+    network, label = recording.describe(parameters), recording.label(owner)
+    weights = [recording.weights[id(parameter)] for parameter in parameters]
+    span = f"{count(recording.most_steps(), 'step')} of the others" if recording.tick else "the whole run"
     message = (
         f"Gradients reach {network} (at {weights[0].line}), but {label}, which is built here, didn't step "
         f"once in {span}. Those parameters never learn."
     )
-    fix = f"Call `step()` on {label} after its backward pass. If it starts later on purpose, raise `--steps`."
+    fix = f"ModuleOutput `step()` on {label} after its backward pass. If it starts later on purpose, raise `--steps`."
     if any(weight.spoiled for weight in weights):
         fix = (
             "Its gradients are NaN or infinite, which makes a GradScaler skip the step. "
@@ -77,35 +81,35 @@ def _never_steps(scene: Scene, owner: Owner, parameters: list[Tensor]) -> Findin
     return Finding.at(owner.built, "never-steps", network, message, fix)
 
 
-def _successors(scene: Scene, owner: Owner, unowned: dict[int, Tensor]) -> dict[int, Tensor]:
+def _successors(recording: Recording, owner: SeenOptimizer, unowned: dict[int, Tensor]) -> dict[int, Tensor]:
     """The parameters that have taken the place of this optimizer's, if some of those are in no running module."""
-    running = {id(p) for sighting in scene.modules.values() for p in sighting.module.parameters()}
+    running = {id(p) for seen_module in recording.modules.values() for p in seen_module.module.parameters()}
     orphans = [
         p
         for p in owner.parameters()
-        if id(p) not in running and id(p) not in scene.weights and p.grad is None
+        if id(p) not in running and id(p) not in recording.weights and p.grad is None
     ]
     if not orphans:
         return {}
     shapes = Counter(parameter.shape for parameter in orphans)
-    for sighting in scene.covering(unowned):
-        own: dict[int, Tensor] = {id(p): p for p in sighting.module.parameters() if id(p) in unowned}
+    for seen_module in recording.covering(unowned):
+        own: dict[int, Tensor] = {id(p): p for p in seen_module.module.parameters() if id(p) in unowned}
         if Counter(parameter.shape for parameter in own.values()) == shapes:
             return own
     # A new head has other shapes. It is known by its place: the rest of its network is this optimizer's.
-    if any(scene.names.get(orphan) for orphan in orphans):
+    if any(recording.names.get(orphan) for orphan in orphans):
         return {}  # They still have a home, in a network that hasn't run yet.
-    for sighting in scene.modules.values():
-        keys = [id(parameter) for parameter in sighting.module.parameters()]
-        if {scene.masks.get(key, 0) for key in keys} == {0, owner.bit}:
+    for seen_module in recording.modules.values():
+        keys = [id(parameter) for parameter in seen_module.module.parameters()]
+        if {recording.masks.get(key, 0) for key in keys} == {0, owner.bit}:
             return {key: unowned[key] for key in keys if key in unowned}
     return {}
 
 
-def _replaced(scene: Scene, owner: Owner, successors: dict[int, Tensor]) -> Finding:
-    network = scene.describe(successors.values())
+def _replaced(recording: Recording, owner: SeenOptimizer, successors: dict[int, Tensor]) -> Finding:
+    network = recording.describe(successors.values())
     message = (
-        f"{scene.label(owner)} holds parameters that no running network uses, while those of {network} get "
+        f"{recording.label(owner)} holds parameters that no running network uses, while those of {network} get "
         "gradients and are in no optimizer. They were replaced after the optimizer was built, so they "
         "never learn."
     )
@@ -115,22 +119,22 @@ def _replaced(scene: Scene, owner: Owner, successors: dict[int, Tensor]) -> Find
     return Finding.at(owner.built, "replaced-parameters", network, message, fix)
 
 
-def _judge_unowned(scene: Scene, unowned: dict[int, Tensor], result: Coverage) -> None:
+def _judge_unowned(recording: Recording, unowned: dict[int, Tensor], result: Coverage) -> None:
     # A network may also have parameters that no loss uses, or whose gradient is zero.
-    outside = {id(p) for sighting in scene.modules.values() for p in sighting.module.parameters()}
-    outside -= scene.masks.keys()
+    outside = {id(p) for seen_module in recording.modules.values() for p in seen_module.module.parameters()}
+    outside -= recording.masks.keys()
     groups: dict[tuple[Line, bool], list[str]] = {}
     left = dict(unowned)
-    for sighting in scene.covering(outside):
-        keys = [id(p) for p in sighting.module.parameters() if left.pop(id(p), None) is not None]
+    for seen_module in recording.covering(outside):
+        keys = [id(p) for p in seen_module.module.parameters() if left.pop(id(p), None) is not None]
         # A perceptual network or a backbone is often left with requires_grad=True.
-        is_fixed = not sighting.in_train_mode or scene.loaded.issuperset(keys)
+        is_fixed = not seen_module.in_train_mode or recording.loaded.issuperset(keys)
         if keys:
-            groups.setdefault((sighting.line, is_fixed), []).append(scene.names.of(sighting.module))
+            groups.setdefault((seen_module.line, is_fixed), []).append(recording.names.of(seen_module.module))
     for key, parameter in left.items():
         # A parameter that is made anew for each pass is an input, not a weight.
-        if (name := scene.names.get(parameter)) is not None and "." in name:
-            groups.setdefault((scene.weights[key].line, key in scene.loaded), []).append(name)
+        if (name := recording.names.get(parameter)) is not None and "." in name:
+            groups.setdefault((recording.weights[key].line, key in recording.loaded), []).append(name)
     fixed = [(line, name) for (line, is_fixed), names in groups.items() if is_fixed for name in names]
     if fixed:
         network = listed(name for _, name in fixed)
@@ -151,23 +155,23 @@ def _judge_unowned(scene: Scene, unowned: dict[int, Tensor], result: Coverage) -
             result.findings.append(Finding.at(line, "no-optimizer", network, message, fix))
 
 
-def judge_idle(scene: Scene, result: Coverage, *, has_dead_term: bool) -> None:
+def judge_idle(recording: Recording, result: Coverage, *, has_dead_term: bool) -> None:
     """Optimizers that did nothing, where no other finding says why, and those that can't be judged."""
-    running = {id(p) for sighting in scene.modules.values() for p in sighting.module.parameters()}
-    for owner in scene.owners.values():
+    running = {id(p) for seen_module in recording.modules.values() for p in seen_module.module.parameters()}
+    for owner in recording.owners.values():
         keys = set(map(id, owner.parameters()))
-        weights = [scene.weights[key] for key in keys & scene.weights.keys()]
-        if owner.had_gradients and (not owner.followed or owner.bit & scene.overwritten):
+        weights = [recording.weights[key] for key in keys & recording.weights.keys()]
+        if owner.had_gradients and (not owner.followed or owner.bit & recording.overwritten):
             message = (
-                f"The gradients of {scene.label(owner)} don't come straight from `backward()` (as with FSDP, "
+                f"The gradients of {recording.label(owner)} don't come straight from `backward()` (as with FSDP, "
                 "master weights or a `.grad` that is assigned), so which losses they hold wasn't judged."
             )
-            result.notes.append(Finding.at(owner.built, "not-followed", scene.trained_by(owner), message))
+            result.notes.append(Finding.at(owner.built, "not-followed", recording.trained_by(owner), message))
         if owner.bit & result.explained or owner.had_gradients or owner.wrapped:
             continue
         if any(weight.stepped_at >= 0 and weight.pulled for weight in weights) and not owner.steps:
             continue  # Another optimizer has taken over.
-        label, network = scene.label(owner), scene.trained_by(owner)
+        label, network = recording.label(owner), recording.trained_by(owner)
         pulled = any(weight.pulled for weight in weights)
         # A gradient of exactly zero is a loss whose weight starts at 0.
         cut_off = not weights and not keys.isdisjoint(running)

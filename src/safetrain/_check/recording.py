@@ -29,8 +29,8 @@ def here() -> Line:
 
 
 @dataclass(eq=False)
-class Owner:
-    """An optimizer."""
+class SeenOptimizer:
+    """One of the script's optimizers, and what it has done so far."""
 
     optimizer: Optimizer
     bit: int
@@ -60,7 +60,7 @@ class Weight:
 
 
 @dataclass(eq=False)
-class Sighting:
+class SeenModule:
     """A module that ran with gradients on."""
 
     module: nn.Module
@@ -69,7 +69,7 @@ class Sighting:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleOutput:
     """One output of one call of a module. A *network* is the outermost module whose optimizers are all the same."""
 
     module: nn.Module
@@ -84,10 +84,10 @@ class Call:
     cudnn_refuses: bool
 
 
-class Pull(NamedTuple):
-    """Which way a backward pass pulls one output of a network."""
+class OutputGradient(NamedTuple):
+    """The gradient that a backward pass sends to one output of a network."""
 
-    call: Call
+    call: ModuleOutput
     reaches: int
     up: float  # For scores, the shares of the samples that are pulled up and down.
     down: float
@@ -100,10 +100,10 @@ class Pull(NamedTuple):
 
 
 @dataclass(eq=False)
-class Tug:
-    """How one term of a loss pulls a score that other terms use too."""
+class TermGradient:
+    """The gradient that one loss term sends to D's output. Opposite signs suggest that two losses were added."""
 
-    call: Call
+    call: ModuleOutput
     feeders: int
     output: int  # Which result of the last node that the terms share.
     term: int
@@ -116,7 +116,7 @@ class Term(NamedTuple):
 
     reaches: int
     unowned: frozenset[int]
-    call: Call | None
+    call: ModuleOutput | None
     operation: str
 
 
@@ -130,28 +130,30 @@ class Pass:
     reaches: int = 0
     used_by: int = 0
     failed: bool = False
-    calls: list[tuple[Call, int]] = field(default_factory=list)  # With the optimizers that each reaches.
-    stale: list[tuple[Call, int, Owner]] = field(default_factory=list)
-    pulls: list[Pull] = field(default_factory=list)
-    tugs: list[Tug] = field(default_factory=list)
+    calls: list[tuple[ModuleOutput, int]] = field(
+        default_factory=list
+    )  # With the optimizers that each reaches.
+    stale: list[tuple[ModuleOutput, int, SeenOptimizer]] = field(default_factory=list)
+    pulls: list[OutputGradient] = field(default_factory=list)
+    term_gradients: list[TermGradient] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
 
 
 class Update(NamedTuple):
     """One step of one optimizer, and the passes whose gradients it used."""
 
-    owner: Owner
+    owner: SeenOptimizer
     passes: list[Pass]
 
 
-class Scene:
+class Recording:
     def __init__(self) -> None:
         self.names = Names()
         self.tick = 0  # Counts the steps of all optimizers.
-        self.owners: dict[int, Owner] = {}
+        self.owners: dict[int, SeenOptimizer] = {}
         self.masks: dict[int, int] = {}  # Each parameter's optimizers, by its id.
         self.weights: dict[int, Weight] = {}
-        self.modules: dict[int, Sighting] = {}
+        self.modules: dict[int, SeenModule] = {}
         self.loaded: set[int] = set()  # The parameters that came from a checkpoint.
         self.overwritten = 0  # The optimizers whose gradients the script has replaced with other values.
         self.passes: deque[Pass] = deque(maxlen=_REMEMBERED)
@@ -160,9 +162,9 @@ class Scene:
         self.notes: dict[Hashable, Finding] = {}
         self._named = 0
 
-    def owner(self, optimizer: Optimizer) -> Owner:
+    def owner(self, optimizer: Optimizer) -> SeenOptimizer:
         if id(optimizer) not in self.owners:
-            self.owners[id(optimizer)] = Owner(optimizer, 1 << len(self.owners), here())
+            self.owners[id(optimizer)] = SeenOptimizer(optimizer, 1 << len(self.owners), here())
             self.read_optimizers()
         return self.owners[id(optimizer)]
 
@@ -177,7 +179,7 @@ class Scene:
     def most_steps(self) -> int:
         return max((owner.steps for owner in self.owners.values()), default=0)
 
-    def among(self, mask: int) -> list[Owner]:
+    def among(self, mask: int) -> list[SeenOptimizer]:
         return [owner for owner in self.owners.values() if owner.bit & mask]
 
     def learn_names(self, *, again: bool = False) -> None:
@@ -186,37 +188,37 @@ class Scene:
             self._named = len(self.owners) + len(self.modules)
             self.names.learn(reversed(list(user_frames())))
 
-    def covering(self, keys: Collection[int]) -> Iterator[Sighting]:
+    def covering(self, keys: Collection[int]) -> Iterator[SeenModule]:
         """The largest modules whose trainable parameters are all among these."""
         left = set(keys)
         contents = [
             (
-                sighting,
-                {id(p) for p in sighting.module.parameters() if p.requires_grad or id(p) in self.masks},
+                seen_module,
+                {id(p) for p in seen_module.module.parameters() if p.requires_grad or id(p) in self.masks},
             )
-            for sighting in self.modules.values()
+            for seen_module in self.modules.values()
         ]
-        for sighting, own in sorted(
+        for seen_module, own in sorted(
             contents, key=lambda pair: (-len(pair[1]), not self.names.get(pair[0].module))
         ):
             if own and own <= left:
                 left -= own
-                yield sighting
+                yield seen_module
 
     def describe(self, parameters: Iterable[Tensor]) -> str:
         """Names these parameters by their networks."""
         left = {id(parameter): parameter for parameter in parameters}
-        networks = [sighting.module for sighting in self.covering(left)]
+        networks = [seen_module.module for seen_module in self.covering(left)]
         for parameter in (parameter for network in networks for parameter in network.parameters()):
             left.pop(id(parameter), None)
         loose = [self.names.get(p) or f"a parameter of shape {list(p.shape)}" for p in left.values()]
         return listed([*map(self.names.of, networks), *loose])
 
-    def trained_by(self, owner: Owner) -> str:
+    def trained_by(self, owner: SeenOptimizer) -> str:
         parameters = owner.parameters()
         return self.describe([p for p in parameters if id(p) in self.weights] or parameters)
 
-    def label(self, owner: Owner) -> str:
+    def label(self, owner: SeenOptimizer) -> str:
         kind = type(owner.optimizer).__name__
         return self.names.get(owner.optimizer) or f"the {kind} of {self.trained_by(owner)}"
 

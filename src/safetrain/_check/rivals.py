@@ -15,7 +15,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safetrain._check.recording import Call, Owner, Pass, Pull, Scene, Slot, Tug
+from safetrain._check.recording import (
+    ModuleOutput,
+    OutputGradient,
+    Pass,
+    Recording,
+    SeenOptimizer,
+    Slot,
+    TermGradient,
+)
 from safetrain._check.report import Finding
 from safetrain._step.graph import Graph
 from safetrain._step.terms import terms_of
@@ -31,7 +39,7 @@ OFTEN = 1 / 3  # Of the updates. Labels are sometimes flipped, and hinge losses 
 
 class _Act(NamedTuple):
     record: Pass
-    pull: Pull
+    pull: OutputGradient
 
     def sign(self) -> int:
         """1 or -1 if it pulls all samples' scores one way."""
@@ -54,8 +62,8 @@ class _Act(NamedTuple):
 
 
 class _Leak(NamedTuple):
-    victim: Owner
-    rival: Owner
+    victim: SeenOptimizer
+    rival: SeenOptimizer
     act: _Act
     into_judge: bool
 
@@ -70,17 +78,19 @@ def _by_slot(passes: Iterable[Pass], optimizers: int = -1) -> dict[Slot, list[_A
     return {slot: list(acts.values()) for slot, acts in slots.items()}
 
 
-def _into_judge(scene: Scene, judge: Owner, acts: list[_Act], everything: list[_Act]) -> Iterator[_Leak]:
+def _into_judge(
+    recording: Recording, judge: SeenOptimizer, acts: list[_Act], everything: list[_Act]
+) -> Iterator[_Leak]:
     """The judge's own losses pull real one way and fake the other. The generator's loss comes on top."""
     others = acts
     if all(act.pull.feeders for act in acts):
         # With nothing but generated data in the update, the judge's own loss may have been cleared unused.
-        used = {record.kind for record in scene.passes if record.used_by & judge.bit}
+        used = {record.kind for record in recording.passes if record.used_by & judge.bit}
         if not any(act.record.kind in used and not act.pull.feeders for act in everything):
             others = [*acts, *(act for act in everything if act.record.kind not in used)]
     has_lost_real = any(not other.pull.feeders for other in others[len(acts) :])
     for act in acts:
-        for rival in scene.among(act.pull.feeders & (-1 if has_lost_real else act.record.used_by))[:1]:
+        for rival in recording.among(act.pull.feeders & (-1 if has_lost_real else act.record.used_by))[:1]:
             own = [
                 other for other in others if not other.pull.feeders or other.record.kind != act.record.kind
             ]
@@ -90,13 +100,13 @@ def _into_judge(scene: Scene, judge: Owner, acts: list[_Act], everything: list[_
 
 
 def _into_generator(
-    scene: Scene, generator: Owner, acts: list[_Act], everything: list[_Act]
+    recording: Recording, generator: SeenOptimizer, acts: list[_Act], everything: list[_Act]
 ) -> Iterator[_Leak]:
     """The generator's own loss pulls the judge's output one way, and the judge's loss pulls it back."""
     real = {act.sign() for act in everything if not act.pull.feeders and not act.pull.call.input_is_cut}
     for act in acts:
         judges = act.pull.call.owners
-        for rival in scene.among(judges & act.record.used_by)[:1]:
+        for rival in recording.among(judges & act.record.used_by)[:1]:
             for own in acts + (everything if real else []):
                 if own.record.kind == act.record.kind or not own.pull.reaches & generator.bit:
                     continue
@@ -110,18 +120,18 @@ def _into_generator(
                     yield _Leak(generator, rival, act, into_judge=False)
 
 
-def leaks(scene: Scene) -> Iterator[Finding]:
-    everything = _by_slot(scene.passes)
-    slots = [(update.owner, _by_slot(update.passes, update.owner.bit)) for update in scene.updates]
+def leaks(recording: Recording) -> Iterator[Finding]:
+    everything = _by_slot(recording.passes)
+    slots = [(update.owner, _by_slot(update.passes, update.owner.bit)) for update in recording.updates]
     updates = Counter(owner for owner, _ in slots)
-    times: Counter[tuple[Owner, Owner]] = Counter()
-    first: dict[tuple[Owner, Owner], _Leak] = {}
+    times: Counter[tuple[SeenOptimizer, SeenOptimizer]] = Counter()
+    first: dict[tuple[SeenOptimizer, SeenOptimizer], _Leak] = {}
     for owner, groups in slots:
         found = {
             (leak.victim, leak.rival): leak
             for slot, acts in groups.items()
             for find in [_into_judge if acts[0].pull.call.owners & owner.bit else _into_generator]
-            for leak in find(scene, owner, acts, everything.get(slot, acts))
+            for leak in find(recording, owner, acts, everything.get(slot, acts))
         }
         times.update(found.keys())
         first = found | first
@@ -129,15 +139,19 @@ def leaks(scene: Scene) -> Iterator[Finding]:
         # With several judge steps to each of the generator's, only one of them can hold the leak. An optimizer
         # that never clears its gradients has been told so, and the same line cures both.
         if times[victim, rival] >= OFTEN * min(updates[victim], updates[rival]) and not victim.reuses:
-            yield _worded(scene, leak)
+            yield _worded(recording, leak)
 
 
-def _worded(scene: Scene, leak: _Leak) -> Finding:
-    victim, rival, call = scene.trained_by(leak.victim), scene.trained_by(leak.rival), leak.act.pull.call
-    optimizer = scene.names.get(leak.victim.optimizer) or "optimizer"
+def _worded(recording: Recording, leak: _Leak) -> Finding:
+    victim, rival, call = (
+        recording.trained_by(leak.victim),
+        recording.trained_by(leak.rival),
+        leak.act.pull.call,
+    )
+    optimizer = recording.names.get(leak.victim.optimizer) or "optimizer"
     message = (
         f"This backward pass is for {rival}, but it also fills the gradients of its rival {victim}, and "
-        f"{scene.label(leak.victim)} applies them at {leak.victim.stepped}. So {victim} is partly trained "
+        f"{recording.label(leak.victim)} applies them at {leak.victim.stepped}. So {victim} is partly trained "
         "to lose."
     )
     if leak.into_judge:
@@ -152,18 +166,18 @@ def _worded(scene: Scene, leak: _Leak) -> Finding:
     return Finding.at(leak.act.record.line, "rival-gradient", victim, message, fix)
 
 
-def stale_graphs(scene: Scene) -> Iterator[Finding]:
+def stale_graphs(recording: Recording) -> Iterator[Finding]:
     seen = set()
-    for record in scene.passes:
+    for record in recording.passes:
         for call, reaches, owner in record.stale:
             # A wrong gradient that is cleared unused does no harm.
             if (record.failed or record.used_by & reaches) and (record.line, owner) not in seen:
                 seen.add((record.line, owner))
-                name = scene.names.of(call.network)
+                name = recording.names.of(call.network)
                 outcome = "" if record.failed else " torch doesn't notice, and the gradient is used."
                 message = (
                     f"This backward pass goes through {name}'s forward pass at {call.line}, but "
-                    f"{scene.label(owner)} has changed {name}'s weights since, at {owner.stepped}.{outcome}"
+                    f"{recording.label(owner)} has changed {name}'s weights since, at {owner.stepped}.{outcome}"
                 )
                 fix = (
                     f"Run {name} again after its step, or detach its output if this loss isn't meant to "
@@ -180,7 +194,9 @@ _ALIKE = (
 Gradients = tuple[Tensor | None, ...]
 
 
-def watch_terms(record: Pass, graph: Graph, score: Node, call: Call, feeders: int, hooks: ExitStack) -> None:
+def watch_terms(
+    record: Pass, graph: Graph, score: Node, call: ModuleOutput, feeders: int, hooks: ExitStack
+) -> None:
     """If several terms of the loss use this score, note how each pulls it."""
     fork = score
     while len(users := set(graph.parents[fork])) == 1:
@@ -191,25 +207,27 @@ def watch_terms(record: Pass, graph: Graph, score: Node, call: Call, feeders: in
         if len(above) == 1:
             place = next(i for i, (child, _) in enumerate(graph.edges[user]) if child is fork)
             term, output = above.pop(), graph.edges[user][place][1]
-            record.tugs.append(tug := Tug(call, feeders, output, terms.index(term)))
-            hooks.enter_context(term.register_prehook(partial(_note_weight, tug)))
-            hooks.enter_context(user.register_hook(partial(_note_term_gradient, tug, place)))
+            record.term_gradients.append(
+                term_gradient := TermGradient(call, feeders, output, terms.index(term))
+            )
+            hooks.enter_context(term.register_prehook(partial(_note_weight, term_gradient)))
+            hooks.enter_context(user.register_hook(partial(_note_term_gradient, term_gradient, place)))
 
 
-def _note_weight(tug: Tug, gradients: Gradients) -> None:
+def _note_weight(term_gradient: TermGradient, gradients: Gradients) -> None:
     if gradients[0] is not None:
         with unobserved(), torch.no_grad():
-            tug.weight = float(gradients[0].abs().sum())
+            term_gradient.weight = float(gradients[0].abs().sum())
 
 
-def _note_term_gradient(tug: Tug, place: int, gradients: Gradients, _: Gradients) -> None:
+def _note_term_gradient(term_gradient: TermGradient, place: int, gradients: Gradients, _: Gradients) -> None:
     if (gradient := gradients[place]) is not None and gradient.is_floating_point():
         with unobserved(), torch.no_grad():
             total, size = float(gradient.double().sum()), float(gradient.double().abs().sum())
-        tug.pull = total if abs(total) >= UNANIMOUS * size else 0
+        term_gradient.pull = total if abs(total) >= UNANIMOUS * size else 0
 
 
-def _are_rivals(one: Tug, other: Tug) -> bool:
+def _are_rivals(one: TermGradient, other: TermGradient) -> bool:
     return (
         one.call is other.call
         and one.output == other.output
@@ -220,36 +238,37 @@ def _are_rivals(one: Tug, other: Tug) -> bool:
     )
 
 
-def _judges_real_data(passes: list[Pass], call: Call) -> bool:
+def _judges_real_data(passes: list[Pass], call: ModuleOutput) -> bool:
     """Whether these passes also pull the score of data that no trained network made, all one way."""
     real = [p for record in passes for p in record.pulls if p.call.slot == call.slot and not p.feeders]
     return any(max(pull.up, pull.down) >= UNANIMOUS for pull in real)
 
 
-def added_rivals(scene: Scene) -> Iterator[Finding]:
-    times: Counter[tuple[Owner, Owner]] = Counter()
-    first: dict[tuple[Owner, Owner], tuple[Pass, Call]] = {}
-    for judge, passes in scene.updates:
+def added_rivals(recording: Recording) -> Iterator[Finding]:
+    times: Counter[tuple[SeenOptimizer, SeenOptimizer]] = Counter()
+    first: dict[tuple[SeenOptimizer, SeenOptimizer], tuple[Pass, ModuleOutput]] = {}
+    for judge, passes in recording.updates:
         found = {
-            (judge, generator): (record, tug.call)
+            (judge, generator): (record, term_gradient.call)
             for record in passes
-            for tug in record.tugs
-            if tug.call.owners & judge.bit and any(_are_rivals(tug, other) for other in record.tugs)
-            for generator in scene.among(tug.feeders & record.used_by)[:1]
-            if _judges_real_data(passes, tug.call)
+            for term_gradient in record.term_gradients
+            if term_gradient.call.owners & judge.bit
+            and any(_are_rivals(term_gradient, other) for other in record.term_gradients)
+            for generator in recording.among(term_gradient.feeders & record.used_by)[:1]
+            if _judges_real_data(passes, term_gradient.call)
         }
         times.update(found.keys())
         first = found | first
     for (judge, generator), (record, call) in first.items():
         if times[judge, generator] >= OFTEN * min(judge.steps, generator.steps) and not judge.reuses:
-            victim, rival = scene.trained_by(judge), scene.trained_by(generator)
+            victim, rival = recording.trained_by(judge), recording.trained_by(generator)
             message = (
                 f"This backward pass adds two losses that pull the score from {call.line} in opposite "
-                f"directions, and both {scene.label(judge)} and {scene.label(generator)} apply the sum. So "
+                f"directions, and both {recording.label(judge)} and {recording.label(generator)} apply the sum. So "
                 f"{victim} and its rival {rival} are each partly trained to lose."
             )
             fix = (
-                "Call `backward(inputs=...)` on each loss, with the parameters of its own network. "
+                "ModuleOutput `backward(inputs=...)` on each loss, with the parameters of its own network. "
                 "`safetrain.gan_step` sends each loss to its own optimizer."
             )
             yield Finding.at(record.line, "rival-gradient", victim, message, fix)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Set
 from torch import Tensor
 
 from safetrain._check.forward import CALLS, Cut, Stage
-from safetrain._check.recording import Call, Pass, Scene, Term, listed, variables
+from safetrain._check.recording import ModuleOutput, Pass, Recording, Term, listed, variables
 from safetrain._check.report import Finding, Line
 from safetrain._step.graph import Graph
 from safetrain._text import count
@@ -38,7 +38,7 @@ _REATTACH = (
 _FEWEST = 3  # A pass that trains nothing once or twice is a warm-up, or a skipped step.
 
 
-def judge_constant_term(scene: Scene, graph: Graph, node: Node, cut: Cut) -> None:
+def judge_constant_term(recording: Recording, graph: Graph, node: Node, cut: Cut) -> None:
     """`node` added something without a graph. That is a term only if the loss is linear in it."""
 
     def is_linear(user: Node) -> bool:
@@ -47,11 +47,13 @@ def judge_constant_term(scene: Scene, graph: Graph, node: Node, cut: Cut) -> Non
 
     if (
         cut.line is None
-        or (KIND, cut.line) in scene.findings
+        or (KIND, cut.line) in recording.findings
         or graph.above([node], is_linear).isdisjoint(graph.roots)
     ):
         return
-    trained = scene.describe(leaf.variable for key, leaf in graph.leaves.items() if key in scene.masks)
+    trained = recording.describe(
+        leaf.variable for key, leaf in graph.leaves.items() if key in recording.masks
+    )
     if cut.stage is Stage.GRADIENT:
         message = (
             f"A penalty made from this gradient is added to the loss of {trained}, but it has no graph, so "
@@ -60,11 +62,11 @@ def judge_constant_term(scene: Scene, graph: Graph, node: Node, cut: Cut) -> Non
         fix = "Pass `create_graph=True` to `autograd.grad`."
     else:
         message = (
-            f"{scene.names.of(cut.network)} is frozen, and its input here is cut from its graph. So the "
+            f"{recording.names.of(cut.network)} is frozen, and its input here is cut from its graph. So the "
             f"term made from it is a constant in the loss, and {trained} learns nothing from it."
         )
         fix = _REATTACH
-    scene.findings[KIND, cut.line] = Finding.at(cut.line, KIND, trained, message, fix)
+    recording.findings[KIND, cut.line] = Finding.at(cut.line, KIND, trained, message, fix)
 
 
 def unused_penalties(made: Mapping[Line, int], used: Set[Line]) -> Iterator[Finding]:
@@ -77,12 +79,12 @@ def unused_penalties(made: Mapping[Line, int], used: Set[Line]) -> Iterator[Find
             yield Finding.at(line, KIND, "", message, fix)
 
 
-def dead_terms(scene: Scene, explained: int) -> Iterator[Finding]:
+def dead_terms(recording: Recording, explained: int) -> Iterator[Finding]:
     """`explained` are the optimizers that have a finding of their own, which their terms would only repeat."""
     kinds: dict[Hashable, list[Pass]] = {}
-    for record in scene.passes:
+    for record in recording.passes:
         kinds.setdefault(record.kind, []).append(record)
-    live = explained | sum(owner.bit for owner in scene.owners.values() if not owner.steps)
+    live = explained | sum(owner.bit for owner in recording.owners.values() if not owner.steps)
     for records in kinds.values():
         used = 0
         for record in records:
@@ -91,25 +93,27 @@ def dead_terms(scene: Scene, explained: int) -> Iterator[Finding]:
         if used:
             for term in first.terms:
                 if not term.reaches & (used | live) and not _is_excused(term, first):
-                    yield _dead_term(scene, first, term, used)
+                    yield _dead_term(recording, first, term, used)
         elif (
             len({record.tick for record in records}) >= _FEWEST
             and first.reaches
             and not first.reaches & live
             and (call := _only_on_cut_input(first))
         ):
-            name = scene.names.of(call.network)
+            name = recording.names.of(call.network)
             message = (
                 f"{name}'s input here is cut from its graph, so the backward pass at {first.line} reaches "
                 f"only {name}, whose gradients are cleared before it steps. That loss trains nothing."
             )
-            starved = [owner for owner in scene.owners.values() if owner.steps and not owner.had_gradients]
+            starved = [
+                owner for owner in recording.owners.values() if owner.steps and not owner.had_gradients
+            ]
             yield Finding.at(
-                call.line, KIND, listed(map(scene.trained_by, starved)) or name, message, _REATTACH
+                call.line, KIND, listed(map(recording.trained_by, starved)) or name, message, _REATTACH
             )
 
 
-def _only_on_cut_input(record: Pass) -> Call | None:
+def _only_on_cut_input(record: Pass) -> ModuleOutput | None:
     """Other unused passes have their reasons: sharpness-aware steps, attacks on the input, measurements."""
     calls = [call for call, _ in record.calls]
     return calls[0] if calls and all(call.input_is_cut for call in calls) else None
@@ -127,11 +131,13 @@ def _is_excused(term: Term, record: Pass) -> bool:
     )
 
 
-def _dead_term(scene: Scene, record: Pass, term: Term, used: int) -> Finding:
-    trained = listed(map(scene.trained_by, scene.among(used)))
-    reached = scene.trained_by(scene.among(term.reaches)[0])
+def _dead_term(recording: Recording, record: Pass, term: Term, used: int) -> Finding:
+    trained = listed(map(recording.trained_by, recording.among(used)))
+    reached = recording.trained_by(recording.among(term.reaches)[0])
     source = (
-        f"that comes from this call of {scene.names.of(term.call.network)}" if term.call else "of this loss"
+        f"that comes from this call of {recording.names.of(term.call.network)}"
+        if term.call
+        else "of this loss"
     )
     message = (
         f"The term {source} (it ends in {term.operation}) doesn't reach {trained}, which the backward pass "
@@ -149,11 +155,11 @@ _NEARLY_ALL = 0.9  # A window of the last few losses doesn't grow.
 class KeptGraphs:
     """Asked after every step, since the variables that hold graphs may be gone when the script has ended."""
 
-    def __init__(self, scene: Scene, alive: list[weakref.ref[Call]]) -> None:
-        self._scene, self._alive = scene, alive
+    def __init__(self, recording: Recording, alive: list[weakref.ref[ModuleOutput]]) -> None:
+        self._recording, self._alive = recording, alive
         self._made: dict[Line, set[int]] = {}
         self._holder: str | None = None
-        self._growing: tuple[Call, int] | None = None
+        self._growing: tuple[ModuleOutput, int] | None = None
 
     def look(self) -> None:
         growing = self._find()
@@ -163,8 +169,8 @@ class KeptGraphs:
                 self._holder = _holder()
         self._growing = growing
 
-    def _find(self) -> tuple[Call, int] | None:
-        kept: dict[Line, dict[int, Call]] = {}
+    def _find(self) -> tuple[ModuleOutput, int] | None:
+        kept: dict[Line, dict[int, ModuleOutput]] = {}
         self._alive[:] = [reference for reference in self._alive if reference() is not None]
         for call in filter(None, (reference() for reference in self._alive)):
             kept.setdefault(call.line, {})[call.tick] = call
@@ -172,14 +178,14 @@ class KeptGraphs:
             made = self._made.setdefault(line, set())
             made.update(calls)
             if len(calls) >= max(_FEWEST_KEPT, _NEARLY_ALL * len(made)):
-                return Call(**vars(next(iter(calls.values())))), len(calls)
+                return ModuleOutput(**vars(next(iter(calls.values())))), len(calls)
         return None
 
     def findings(self) -> list[Finding]:
         if self._growing is None:
             return []
         call, steps = self._growing
-        name = self._scene.names.of(call.network)
+        name = self._recording.names.of(call.network)
         message = (
             f"The graphs of this call of {name} are still alive from {count(steps, 'step')}"
             f"{f', held by {self._holder}' if self._holder else ''}. Memory grows with every step."

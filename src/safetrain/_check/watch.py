@@ -22,8 +22,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from safetrain._check import optimizers, rivals, unused
 from safetrain._check.backward import BackwardWatcher
 from safetrain._check.forward import CallWatcher, ForwardWatcher
-from safetrain._check.gradients import Ledger
-from safetrain._check.recording import Owner, Scene, here
+from safetrain._check.gradients import GradientSources
+from safetrain._check.recording import Recording, SeenOptimizer, here
 from safetrain._check.report import Finding
 from safetrain._check.unused import KeptGraphs
 from safetrain._errors import (
@@ -64,14 +64,16 @@ class Watch:
 
     def __init__(self, steps: int, stop: Callable[[str, bool], None]) -> None:
         self._steps, self._stop = steps, stop
-        self._scene = scene = Scene()
-        self._ledger = Ledger(scene)
+        self._recording = recording = Recording()
+        self._sources = GradientSources(recording)
         self._calls = CallWatcher(self._guard_finding)
-        self._forward = ForwardWatcher(scene, self._calls)
-        self._backward = BackwardWatcher(scene, self._ledger, self._calls)
-        self._kept = KeptGraphs(scene, self._forward.alive)
-        self._previous: Owner | None = None
-        self._closing: Owner | None = None  # Whose step ends the iteration in which the count was reached.
+        self._forward = ForwardWatcher(recording, self._calls)
+        self._backward = BackwardWatcher(recording, self._sources, self._calls)
+        self._kept = KeptGraphs(recording, self._forward.alive)
+        self._previous: SeenOptimizer | None = None
+        self._closing: SeenOptimizer | None = (
+            None  # Whose step ends the iteration in which the count was reached.
+        )
         self._done = False
         self.stepping: set[int] = set()
         """The threads that have called an optimizer's step."""
@@ -101,15 +103,15 @@ class Watch:
         return watching(self._calls)
 
     def _built(self, optimizer: Optimizer, *_: Any, **__: Any) -> None:
-        self._scene.owner(optimizer)
+        self._recording.owner(optimizer)
 
     def _loaded(self, module: nn.Module, *_: Any, **__: Any) -> None:
-        self._scene.loaded.update(map(id, module.parameters()))
+        self._recording.loaded.update(map(id, module.parameters()))
 
     def _warned(self, category: type[SafeTrainWarning], message: str) -> None:
         """The script's own `gan_step` has found something, so the run isn't clean."""
         is_fault = issubclass(category, _FAULTS) and not _is_silenced_by_name(category, message)
-        table = self._scene.findings if is_fault else self._scene.notes
+        table = self._recording.findings if is_fault else self._recording.notes
         table.setdefault(message, Finding.at(here(), category.__name__, "", message))
 
     def _spawning(self, *_: Any, **__: Any) -> None:
@@ -118,7 +120,7 @@ class Watch:
     def _guard_finding(self, error: SafeTrainError) -> None:
         kind = "device" if isinstance(error, DeviceError) else "range"
         finding = Finding.at(here(), kind, "", error.problem, error.fix)
-        self._scene.findings.setdefault((kind, here()), finding)
+        self._recording.findings.setdefault((kind, here()), finding)
 
     def _differentiate(self, call: EngineCall) -> Any:
         if self._done:
@@ -128,8 +130,8 @@ class Watch:
         return self._backward(call)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        scene = self._scene
-        owner = scene.owner(optimizer)
+        recording = self._recording
+        owner = recording.owner(optimizer)
         if _is_nested_step():
             owner.wrapped = True
             return None
@@ -140,9 +142,9 @@ class Watch:
 
         def judge() -> None:
             with unobserved():
-                scene.read_optimizers()
-                scene.learn_names(again=owner.steps == 0)
-                self._ledger.before_update(owner)
+                recording.read_optimizers()
+                recording.learn_names(again=owner.steps == 0)
+                self._sources.before_update(owner)
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -161,11 +163,11 @@ class Watch:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if _is_nested_step():
             return
-        owner = self._scene.owner(optimizer)
+        owner = self._recording.owner(optimizer)
         with unobserved():
-            self._ledger.after_update(owner)
+            self._sources.after_update(owner)
             self._kept.look()
-        self._scene.tick += 1
+        self._recording.tick += 1
         self._backward.passes_since_step = 0
         owner.steps += 1
         if owner.steps >= self._steps and self._closing is None:
@@ -175,7 +177,9 @@ class Watch:
             self._finish()
 
     def _has_seen_enough(self) -> bool:
-        return self._scene.most_steps() >= self._steps * _PATIENCE or not optimizers.waiting(self._scene)
+        return self._recording.most_steps() >= self._steps * _PATIENCE or not optimizers.waiting(
+            self._recording
+        )
 
     def _finish(self) -> None:
         if not self._done and torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -184,30 +188,32 @@ class Watch:
         self._stop("The script was stopped after its first steps.", True)
 
     def crashed(self, error: BaseException) -> None:
-        self._scene.names.learn(
+        self._recording.names.learn(
             frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_users(frame)
         )
 
     def verdict(self, complete: bool) -> tuple[dict[str, int], list[Finding], list[Finding]]:
         """The steps by optimizer, the faults and the notes. What never happened is judged only if `complete`."""
-        scene = self._scene
+        recording = self._recording
         with unobserved():
-            scene.read_optimizers()
-            found = [*scene.findings.values(), *rivals.stale_graphs(scene), *rivals.leaks(scene)]
-            found += [*rivals.added_rivals(scene), *self._kept.findings()]
-            self._ledger.note_changes()
-            covered = optimizers.judge(scene) if complete else optimizers.Coverage()
-            if complete and scene.tick:
-                found += unused.dead_terms(scene, covered.explained)
+            recording.read_optimizers()
+            found = [*recording.findings.values(), *rivals.stale_graphs(recording), *rivals.leaks(recording)]
+            found += [*rivals.added_rivals(recording), *self._kept.findings()]
+            self._sources.note_changes()
+            covered = optimizers.judge(recording) if complete else optimizers.Coverage()
+            if complete and recording.tick:
+                found += unused.dead_terms(recording, covered.explained)
                 found += unused.unused_penalties(self._backward.penalties, self._backward.penalties_used)
-                optimizers.judge_idle(scene, covered, has_dead_term=any(f.kind == unused.KIND for f in found))
+                optimizers.judge_idle(
+                    recording, covered, has_dead_term=any(f.kind == unused.KIND for f in found)
+                )
             steps: dict[str, int] = {}
-            for owner in scene.owners.values():
+            for owner in recording.owners.values():
                 if owner.steps:
-                    label = scene.label(owner)
+                    label = recording.label(owner)
                     steps[label] = steps.get(label, 0) + owner.steps
         once = {(f.file, f.line, f.kind, f.network): f for f in reversed(found + covered.findings)}
-        return steps, [once[key] for key in sorted(once)], [*scene.notes.values(), *covered.notes]
+        return steps, [once[key] for key in sorted(once)], [*recording.notes.values(), *covered.notes]
 
 
 def _end_other_ranks() -> None:
