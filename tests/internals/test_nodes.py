@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from safetrain._torch import foreach, nodes, parallel
+from safetrain._torch import nodes, parallel
 
 
 def leaf():
@@ -70,25 +70,9 @@ def test_hooks_that_step_in_backward_show():
 
 def test_short_cuts():
     tensors = [torch.ones(4), torch.ones(3, 3)]
-    foreach.multiply_(tensors, torch.tensor(2.0))
-    assert list(foreach.norms(tensors, dtype=None)) == [4, 6]
-    assert foreach.flatten(tensors).tolist() == [2] * 13
-    assert not foreach.in_autocast()
-    with torch.autocast("cpu"):
-        assert foreach.in_autocast()
-
-
-def test_uncompiled_keeps_the_compiler_out():
-    traced = []
-
-    @foreach.uncompiled
-    def inner(x):
-        traced.append(torch.compiler.is_compiling())
-        return x + 1
-
-    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 3
-    assert inner(torch.ones(())) == 2
-    assert traced == [False, False]
+    tensors.multiply_(tensors, torch.tensor(2.0))
+    assert list(tensors.norms(tensors, dtype=None)) == [4, 6]
+    assert tensors.flatten(tensors).tolist() == [2] * 13
 
 
 def test_wrappers_are_found_as_they_come_and_go():

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from safetrain._check.recording import ModuleOutput, Recording, SeenModule, here
 from safetrain._check.report import Finding, Line
 from safetrain._errors import SafeTrainError
-from safetrain._guards.calls import call_name
+from safetrain._guards.base import Report, call_name
+from safetrain._guards.cat import tensors_in
 from safetrain._guards.device import DeviceWatch
-from safetrain._guards.mode_flags import is_held
-from safetrain._guards.mode_rules import DifferentiableRNN, cudnn_would_refuse, eval_effect
-from safetrain._guards.mode_watch import ModeWatch, Place
-from safetrain._guards.operands import tensors_in
-from safetrain._guards.range_rules import RULES, range_faults
-from safetrain._guards.scope import Report
+from safetrain._guards.mode import is_held
+from safetrain._guards.mode_rules import DifferentiableRNN, ModeWatch, Place, cudnn_would_refuse, eval_effect
+from safetrain._guards.range import RULES, range_faults
 from safetrain._torch.guard_hooks import NormBase, backward_id, children
 from safetrain._torch.watching import function_modes, output_position, unobserved
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from safetrain._check.report import Finding, Line
-from safetrain._where import user_frames, user_line
+from safetrain._warn import user_frames, user_line
 
 _REMEMBERED = 2000
 

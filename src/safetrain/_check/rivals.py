@@ -25,8 +25,7 @@ from safetrain._check.recording import (
     TermGradient,
 )
 from safetrain._check.report import Finding
-from safetrain._step.graph import Graph
-from safetrain._step.terms import terms_of
+from safetrain._step.graph import Graph, terms_of
 from safetrain._torch.nodes import Node
 from safetrain._torch.watching import unobserved
 

@@ -12,13 +12,13 @@ from functools import partial
 from threading import Thread
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from safetrain._check.program import Program, after_import, print_traceback
 from safetrain._check.report import Crash, Report
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain, headline
 from safetrain._explain.notes import is_annotated
+from safetrain._program import Program, after_import, print_traceback
 from safetrain._threads import calling_thread
-from safetrain._where import is_library
+from safetrain._warn import is_library
 
 if TYPE_CHECKING:
     from safetrain._check.watch import Watch

@@ -14,7 +14,7 @@ from safetrain._check.report import Finding, Line
 from safetrain._step.graph import Graph
 from safetrain._text import count
 from safetrain._torch.nodes import Node
-from safetrain._where import user_frames
+from safetrain._warn import user_frames
 
 KIND = "dead-term"
 _LINEAR = (

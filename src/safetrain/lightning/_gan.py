@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain._errors import UsageError
-from safetrain._memory.guard import Guarded
+from safetrain._memory.oom_guard import Guarded
+from safetrain._step.gan_step import gan_step
 from safetrain._step.report import StepReport
-from safetrain._step.step import gan_step
 from safetrain._step.updates import NonFinite, read_options
+from safetrain._torch import lightning as internals
 from safetrain._torch import parallel
-from safetrain._torch import trainer as internals
 from safetrain.lightning._base import FORMAT, TRAINING, Layer, Step, current, listed
 from safetrain.lightning._oom import OOMGuard
 
@@ -31,6 +31,18 @@ class GANStep(Layer):
 
     Each is a tensor, a callable or None, as in `gan_step`; one that is left out counts as None. The callback turns
     on manual optimization, advances `global_step` once for each batch that steps, steps the schedulers and logs.
+
+    Example:
+        With `configure_optimizers` returning `[opt_g, opt_d]`::
+
+            def training_step(self, real):
+                fake = self.G(torch.randn(len(real), 64, device=self.device))
+                return {
+                    "D": softplus(-self.D(real)).mean() + softplus(self.D(fake)).mean(),
+                    "G": lambda: softplus(-self.D(fake)).mean(),
+                }
+
+            Trainer(callbacks=[GANStep(G=0, D=1)]).fit(model, loader)
 
     Args:
         updates: For each name, the index or indices of its optimizers. Or give them by keyword.
