@@ -12,7 +12,7 @@ import safetrain.lightning
 
 CALLS = """
     Rehearsal StepReport
-    cat check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
+    cat check check_devices check_labels device_guard evaluating explain gan_step mode_guard oom_guard range_guard
 """
 ERRORS = """
     DeviceError FreedGraphError LossError LostGradientError ModeError NonFiniteError OutOfMemoryError RangeError

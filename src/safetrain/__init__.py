@@ -42,9 +42,11 @@ _LAZY = {
     "check_labels": "_guards.labels",
     "range_guard": "_guards.range",
     "explain": "_explain.explain",
+    "check": "_check",
 }
 
 if _TYPE_CHECKING:
+    from safetrain._check import check
     from safetrain._explain.explain import explain
     from safetrain._guards.cat import cat
     from safetrain._guards.device import device_guard
@@ -95,6 +97,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "cat",
+    "check",
     "check_devices",
     "check_labels",
     "device_guard",

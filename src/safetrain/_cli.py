@@ -11,8 +11,9 @@ import sys
 import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import takewhile
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, TYPE_CHECKING, NoReturn, cast
 
 from safetrain._errors import UsageError
 from safetrain._text import parse_size, printable
@@ -24,10 +25,32 @@ COULD_NOT_RUN = 2
 _JSON_FORMAT = 1
 
 
+class _BadArguments(SystemExit):
+    message = ""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Keeps the text of its complaint, for `--json`."""
+
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        print(f"{self.prog}: error: {printable(message)}", file=sys.stderr)
+        error = _BadArguments(COULD_NOT_RUN)
+        error.message = message
+        raise error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = _parser()
-    options = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        options = parser.parse_args(words)
+    except _BadArguments as error:
+        # After the script's name, a --json is the script's own.
+        if "--json" in takewhile(lambda word: word != "-m" and not word.endswith(".py"), words):
+            _show(argparse.Namespace(json=True), "", {"error": error.message})
+        raise
     if options.command is None:
         parser.print_help(sys.stderr)
         return COULD_NOT_RUN
@@ -43,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="safetrain", description="Find what is wrong with a training run.")
+    parser = _Parser(prog="safetrain", description="Find what is wrong with a training run.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str, status: str) -> argparse.ArgumentParser:
@@ -53,9 +76,18 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     check = command("check", "run a script's first steps, and report its faults", "0 if clean, 1 with faults")
-    check.usage = "safetrain check [--steps N] [--sync] [--json] (SCRIPT | -m MODULE) [ARGS ...]"
+    check.usage = (
+        "safetrain check [--steps N] [--wait SECONDS] [--sync] [--json] (SCRIPT | -m MODULE) [ARGS ...]"
+    )
     check.add_argument(
         "--steps", type=_positive, default=20, metavar="N", help="steps of the busiest optimizer (default 20)"
+    )
+    check.add_argument(
+        "--wait",
+        type=_seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="how long to go on for optimizers and networks that haven't had their turn (default 60)",
     )
     check.add_argument("--sync", action="store_true", help="make CUDA errors surface at their true line")
     _add_program(check)
@@ -124,6 +156,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"needs a number of seconds, 0 or more, not {text!r}")
+    return float(text)
+
+
 def _show(
     options: argparse.Namespace, text: str, data: dict[str, object], out: IO[str] | None = None
 ) -> None:
@@ -181,4 +219,4 @@ def _check(options: argparse.Namespace) -> int:
         def publish(report: Report) -> None:
             _show(options, f"\n{report}", dataclasses.asdict(report), out)
 
-        return check(program, publish, steps=options.steps, sync=options.sync)
+        return check(program, publish, steps=options.steps, wait=options.wait, sync=options.sync)

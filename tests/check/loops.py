@@ -53,19 +53,23 @@ OPTIMIZERS = "opt_g, opt_d = adam(G), adam(D)"
 
 def script(body, setup=OPTIMIZERS):
     """`body` is one iteration, given `step`, `z` and `real`."""
-    loop = "for step in range(1000):\n    z, real = torch.randn(8, 4), torch.randn(8, 6) + 1\n"
+    loop = "for step in range(30):\n    z, real = torch.randn(8, 4), torch.randn(8, 6) + 1\n"
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
     return f"{SETUP}{textwrap.dedent(setup).strip()}\n{loop}{body}\n"
 
 
-def checked(folder, source, *arguments, steps=8):
+def checked(folder, source, *arguments, steps=8, wait=60):
     path = folder / "train.py"
     path.write_text(source, encoding="utf-8")
     reports = []
-    status = check(Program.script([str(path), *arguments]), reports.append, steps=steps)
+    status = check(Program.script([str(path), *arguments]), reports.append, steps=steps, wait=wait)
     (report,) = reports
     assert status == report.status
     return report
+
+
+def found(items):
+    return [(item.kind, item.network, item.line) for item in items]
 
 
 def marked_lines(source):

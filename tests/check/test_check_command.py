@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import warnings
 
 import pytest
 import torch
@@ -55,6 +56,8 @@ def test_it_leaves_nothing_behind(body, tmp_path):
             *map(dict, hooks),
             torch.overrides._get_current_function_mode_stack(),
             (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, list(_warn._LISTENERS)),
+            (warnings._showwarnmsg, torch._dynamo.eval_frame._callback_from_stance),
+            (torch.utils.data.DataLoader.__iter__, torch.optim.lr_scheduler.LRScheduler.__init__),
             (threading.Thread.start, threading.Thread.join),
             (list(sys.argv), list(sys.path), sys.modules["__main__"]),
         ]
@@ -97,7 +100,7 @@ def test_a_run_that_proves_nothing_is_not_clean(source, words, tmp_path):
 
 def test_an_optimizer_that_starts_later_gets_a_note(tmp_path):
     report = checked(tmp_path, script("update(F.l1_loss(G(z), real), opt_g)"))
-    assert report.status == 0
+    assert report.status == 2
     assert [(note.kind, "opt_d didn't step" in note.message) for note in report.notes] == [
         ("idle-optimizer", True)
     ]
@@ -105,7 +108,7 @@ def test_an_optimizer_that_starts_later_gets_a_note(tmp_path):
 
 def test_gradients_that_cannot_be_followed_get_a_note(tmp_path):
     body = "for p in D.parameters(): (p.grad,) = torch.autograd.grad(bce(D(real), 1), p)\nopt_d.step()"
-    report = checked(tmp_path, script(body, "opt_d = adam(D)"))
+    report = checked(tmp_path, script(body, "opt_d = adam(D); del G"))
     assert (report.status, [note.kind for note in report.notes]) == (0, ["not-followed"])
     assert checked(tmp_path, script(TUTORIAL)).notes == []
 
@@ -113,7 +116,7 @@ def test_gradients_that_cannot_be_followed_get_a_note(tmp_path):
 @pytest.mark.parametrize(("new", "notes"), [("p.grad.sign()", ["not-followed"]), ("p.grad.nan_to_num()", [])])
 def test_a_gradient_that_is_replaced_with_other_values_gets_a_note(new, notes, tmp_path):
     body = f"D.zero_grad()\nbce(D(real), 1).backward()\nfor p in D.parameters(): p.grad = {new}\nopt_d.step()"
-    report = checked(tmp_path, script(body, "opt_d = adam(D)"))
+    report = checked(tmp_path, script(body, "opt_d = adam(D); del G"))
     assert (report.status, [note.kind for note in report.notes]) == (0, notes)
 
 
@@ -184,6 +187,7 @@ def test_a_training_thread_s_calls_are_watched_and_its_crash_counts(tmp_path):
     assert report.crash.explanation.id == "index-range"
 
 
+@pytest.mark.sweep
 def test_a_main_thread_that_waits_for_ever_and_torch_imported_on_another(tmp_path):
     source = (
         f"import threading\nthreading.Thread(target=exec, args=({script(TUTORIAL)!r}, globals())).start()\n"
@@ -197,11 +201,14 @@ def test_a_main_thread_that_waits_for_ever_and_torch_imported_on_another(tmp_pat
 LIGHTNING = """
 import pytorch_lightning as pl
 
+del G, D
+
 class GAN(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.generator, self.critic = mlp(4, 6), mlp(6, 1)
         self.automatic_optimization = AUTOMATIC
+        self.critic.requires_grad_(USES_CRITIC)
 
     def configure_optimizers(self):
         return adam(self.generator) if AUTOMATIC else [adam(self.generator), adam(self.critic)]
@@ -236,7 +243,7 @@ MANUAL = """opt_g, opt_d = self.optimizers()
 )
 def test_lightning(automatic, step, expected, tmp_path):
     source = SETUP + LIGHTNING.replace("AUTOMATIC", str(automatic)).replace("STEP", step)
-    report = checked(tmp_path, source)
+    report = checked(tmp_path, source.replace("USES_CRITIC", str("critic" in step)))
     found = [(finding.kind, finding.network, finding.line) for finding in report.findings]
     assert found == ([(expected, "model.critic", *marked_lines(source))] if expected else [])
     assert max(report.steps.values()) == 8
@@ -254,6 +261,7 @@ def test_lightning_with_safetrain_s_callbacks(automatic, tmp_path):
     source = source.replace(
         "barebones=True", f"barebones=True, callbacks=[{'' if automatic else 'GANStep(G=0, D=1), '}*guards()]"
     )
+    source = source.replace("USES_CRITIC", str(not automatic))
     report = checked(tmp_path, SETUP + "from safetrain.lightning import *" + source)
     assert (report.status, max(report.steps.values())) == (0, 8), str(report)
 
@@ -262,6 +270,41 @@ def test_lightning_with_safetrain_s_callbacks(automatic, tmp_path):
 def test_bad_usage(words, capsys):
     assert main(["check", *words]) == 2
     assert "safetrain check train.py ARGS" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", [["--steps", "0"], ["--wait", "-1"], ["--wait", "nan"], ["--stpes", "3"]])
+def test_a_bad_flag_under_json_prints_json(flag, capsys):
+    for words in (["--json", *flag, "train.py"], [*flag, "--json", "train.py"])[
+        : 1 if "--stpes" in flag else 2
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            main(["check", *words])
+        assert flag[0] in json.loads(capsys.readouterr().out)["error"]
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", *flag, "train.py", "--json"])
+    assert capsys.readouterr().out == ""
+
+
+def test_torch_s_warnings_keep_their_lines(tmp_path):
+    body = """
+        F.mse_loss(D(real), z[:, 0])
+        F.mse_loss(D(real), z[:, 1])
+        nn.MSELoss()(D(real), z[:, 2])
+        torch.tensor(z)
+        torch.zeros(1).std()
+        if step == 2: break
+    """
+    source, places = script(body), []
+    for run in (
+        lambda: exec(compile(source, str(tmp_path / "train.py"), "exec"), {"__name__": "__main__"}),
+        lambda: checked(tmp_path, source),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            run()
+        places.append([(warning.filename, warning.lineno) for warning in caught])
+    assert len(places[0]) >= 4
+    assert places[1] == places[0]
 
 
 def test_a_script_sees_what_python_would_show_it(tmp_path):
@@ -284,7 +327,7 @@ def test_a_script_sees_what_python_would_show_it(tmp_path):
 def test_json_sync_and_a_loop_that_swallows_the_stop(tmp_path):
     body = "try:\n" + "".join(f"    {line}\n" for line in LEAK.splitlines()) + "except:\n    pass"
     source = "import os\nprint('blocking', os.environ['CUDA_LAUNCH_BLOCKING'])\n" + script(body)
-    (tmp_path / "train.py").write_text(source.replace("range(1000)", "range(10**9)"))
+    (tmp_path / "train.py").write_text(source.replace("range(30)", "range(10**9)"))
     done = command(tmp_path, "--json", "--sync", "--steps", "5", "train.py")
     report = json.loads(done.stdout)
     assert (done.returncode, report["status"], report["steps"]) == (1, 1, {"opt_g": 5, "opt_d": 5})

@@ -48,7 +48,7 @@ CORRECT = {
             optimizer.step()
         """,
     ),
-    "G starts after 30 undetached D steps": (f"update(d_loss(real, G(z)), opt_d)\nif step >= 30: {G_STEP}",),
+    "G starts after 20 undetached D steps": (f"update(d_loss(real, G(z)), opt_d)\nif step >= 20: {G_STEP}",),
     "separate steps for real, fake and replayed": (
         "for data, label in (real, 1), (G(z), 0), (G(z).detach(), 0):\n    update(bce(D(data), label), opt_d)\n"
         + G_STEP,
@@ -109,6 +109,11 @@ CORRECT = {
     ),
     "a confusion loss for G": (D_STEP + "s = D(G(z))\nupdate(bce(s, 0) + bce(s, 1), opt_g)",),
     "a mean of the terms": (D_STEP + "update((bce(D(G(z)), 1) + F.l1_loss(G(z), real)).mean(), opt_g)",),
+    "noisy labels, below scores that start high": (
+        "update(F.binary_cross_entropy_with_logits(D(real), 0.7 + 0.2 * torch.rand(8, 1)) + bce(D(G(z)), 0), opt_d)\n"
+        + G_STEP,
+        f"D[2].bias.data.fill_(6); {OPTIMIZERS}",
+    ),
     "minimax": (D_STEP + "update(-d_loss(real, G(z)), opt_g)",),
     "relativistic, frozen D": (
         D_STEP
@@ -118,6 +123,98 @@ CORRECT = {
         TUTORIAL + "update(F.mse_loss(Q(D[1](D[0](G(z)))), z), opt_info)",
         f"Q = nn.Linear(16, 4); opt_info = adam(G, D, Q); {OPTIMIZERS}",
     ),
+    "InfoGAN, with one layer for the score and the code": (
+        """
+        update(bce(D(real)[:, 0], 1) + bce(D(G(z).detach())[:, 0], 0), opt_d)
+        update(bce(D(G(z))[:, 0], 1), opt_g)
+        update(F.mse_loss(D(G(z))[:, 1:], z), opt_g, opt_d)
+        """,
+        f"D = mlp(6, 5); {OPTIMIZERS}",
+    ),
+    "InfoGAN, with the code's loss in D's pass": (
+        """
+        opt_g.zero_grad(), opt_d.zero_grad()
+        (d_loss(real, G(z).detach()) + F.mse_loss(Q(D[:2](G(z))), z)).backward()
+        opt_d.step()
+        bce(D(G(z)), 1).backward(inputs=list(G.parameters()))
+        opt_g.step()
+        """,
+        "Q = nn.Linear(16, 4); opt_g, opt_d = adam(G), adam(D, Q)",
+    ),
+    "unrolling": (
+        D_STEP + "saved = copy.deepcopy(D.state_dict())\nfor _ in range(2):\n"
+        f"    {D_STEP}{G_STEP}D.load_state_dict(saved)",
+    ),
+    "unrolling through the update": (
+        D_STEP + "weights = dict(D.named_parameters())\n"
+        "slopes = torch.autograd.grad(d_loss(real, G(z)), list(weights.values()), create_graph=True)\n"
+        "ahead = {name: w - 0.1 * slope for (name, w), slope in zip(weights.items(), slopes)}\n"
+        "update(bce(torch.func.functional_call(D, ahead, G(z)), 1), opt_g)",
+    ),
+    "VAE-GAN": (
+        """
+        update(d_loss(real, G(z).detach()) + bce(D(G(E(real)).detach()), 0), opt_d)
+        opt_e.zero_grad(), opt_g.zero_grad()
+        code = E(real)
+        (F.mse_loss(D[:2](G(code)), D[:2](real)) + F.mse_loss(G(code), real) + code.square().mean()).backward()
+        opt_e.step()
+        (bce(D(G(z)), 1) + bce(D(G(E(real).detach())), 1)).backward()
+        opt_g.step()
+        """,
+        f"E = mlp(6, 4); opt_e = adam(E); {OPTIMIZERS}",
+    ),
+    "a text encoder that both players train": (
+        """
+        opt_e.zero_grad(), opt_d.zero_grad()
+        (bce(D(real + E(z)), 1) + bce(D(G(z).detach() + E(z)), 0)).backward()
+        opt_d.step(), opt_g.zero_grad()
+        bce(D(G(z) + E(z)), 1).backward()
+        opt_g.step(), opt_e.step()
+        """,
+        f"E = mlp(4, 6); opt_e = adam(E); {OPTIMIZERS}",
+    ),
+    "joint steps between the two players' own": (
+        """
+        update(F.cross_entropy(D(G(z)), real[:, :2].argmax(1)), opt_g, opt_d)
+        update(-D(G(-z)).softmax(1).std(), opt_d)
+        update(D(G(-z)).softmax(1).std(), opt_g)
+        """,
+        f"D = mlp(6, 2); {OPTIMIZERS}",
+    ),
+    "a head on live and on detached features": (
+        "update(F.mse_loss(D(G(z)), real[:, :1]) + F.mse_loss(D(G(-z).detach()), real[:, 1:2]), opt_g, opt_d)",
+    ),
+    "twin critics in one module, stepped in turn": (
+        """
+        first, second = D(real)
+        update(first.square().mean(), opt_d)
+        update(second.square().mean(), opt_d)
+        update(-torch.min(*D(G(z))).mean(), opt_g)
+        """,
+        f"""
+        class Twins(nn.ModuleList):
+            def forward(self, x):
+                return [critic(x) for critic in self]
+        D = Twins([D, mlp(6, 1)]); {OPTIMIZERS}
+        """,
+    ),
+    "an actor with an entropy term and a baseline": (
+        """
+        update(F.mse_loss(D(real), z[:, :1]), opt_d)
+        action = G(z)
+        update((action[:, :1] - D(action) + D(action.detach().roll(1, 0))).mean(), opt_g)
+        """,
+    ),
+    "one optimizer for both, with D frozen for G's term": (
+        """
+        loss = d_loss(real, G(z).detach())
+        loss = loss + bce(D.requires_grad_(False)(G(z)), 1)
+        D.requires_grad_(True)
+        update(loss, opt)
+        """,
+        "opt = adam(G, D)",
+    ),
+    "an optimizer that is built again": (TUTORIAL, f"{OPTIMIZERS}; {OPTIMIZERS}"),
     "CycleGAN": (
         """
         fake, back = G(z), G_back(real)
@@ -172,7 +269,7 @@ CORRECT = {
     ),
     "a branch that only some steps use": (
         D_STEP + "update(bce(D(G(often(z) if step % 3 else z)), 1), opt_g)",
-        "often, later = mlp(4, 4), mlp(4, 4); opt_g, opt_d = adam(G, often, later), adam(D)",
+        "parts = nn.ModuleList([often := mlp(4, 4), mlp(4, 4)]); opt_g, opt_d = adam(G, parts), adam(D)",
     ),
     "adversarial weight that starts at zero": (
         "update(0 * d_loss(real, G(z).detach()), opt_d)\nupdate(F.l1_loss(G(z), real) + 0 * bce(D(G(z)), 1), opt_g)",
@@ -298,6 +395,6 @@ CORRECT = {
 @pytest.mark.filterwarnings("always::safetrain.SplitWarning")
 @pytest.mark.parametrize("name", CORRECT)
 def test_no_alarm(name, tmp_path):
-    report = checked(tmp_path, script(*CORRECT[name]))
+    report = checked(tmp_path, script(*CORRECT[name]), steps=6)
     assert report.status == 0, str(report)
-    assert max(report.steps.values()) >= 8
+    assert max(report.steps.values()) >= 6

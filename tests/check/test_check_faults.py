@@ -214,6 +214,34 @@ FAULTS = {
         update(bce(D(fake.detach()), 1), opt_g)  # <-
         """,
     ),
+    "detached action, added sample by sample": (
+        "dead-term",
+        "G",
+        """
+        update(F.mse_loss(D(real), z[:, :1]), opt_d)
+        action = G(z)
+        update((0.2 * action[:, :1] - D(action.detach())).mean(), opt_g)  # <-
+        """,
+    ),
+    "the same with a frozen critic": (
+        "dead-term",
+        "G",
+        """
+        update(F.mse_loss(D.requires_grad_(True)(real), z[:, :1]), opt_d)
+        action, _ = G(z), D.requires_grad_(False)
+        update((0.2 * action[:, :1] - D(action.detach())).mean(), opt_g)  # <-
+        """,
+    ),
+    "D under no_grad in G's loss": (
+        "dead-term",
+        "G",
+        """
+        fake = G(z)
+        update(d_loss(real, fake.detach()), opt_d)
+        with torch.no_grad(): score = D(fake)  # <-
+        update(F.l1_loss(fake, real) + bce(score, 1), opt_g)
+        """,
+    ),
     "penalty without create_graph": (
         "dead-term",
         "D",
@@ -335,7 +363,7 @@ FAULTS = {
 def test_fault(name, tmp_path):
     kind, network, *parts = FAULTS[name]
     source = script(*parts)
-    report = checked(tmp_path, source)
+    report = checked(tmp_path, source, steps=5)
     found = [(finding.kind, finding.network, finding.line) for finding in report.findings]
     assert found == [(kind, network, *marked_lines(source))], str(report)
     assert report.findings[0].fix

@@ -29,9 +29,13 @@ def compare(network):
         wrong.add("G" if network is G else "D")
 """
 LOOPS = list(itertools.product(itertools.permutations(STATEMENTS), [".detach()", ""], [True, False]))
+SAMPLE = random.Random(0).sample(LOOPS, 400)
 
 
-@pytest.mark.parametrize(("order", "detach", "none"), random.Random(0).sample(LOOPS, 40))
+@pytest.mark.parametrize(
+    ("order", "detach", "none"),
+    SAMPLE[:20] + [pytest.param(*loop, marks=pytest.mark.sweep) for loop in SAMPLE[20:]],
+)
 def test_against_autograd_grad(order, detach, none, tmp_path):
     body = "\n".join(STATEMENTS[name].format(detach=detach, none=none) for name in order)
     oracle = {}

@@ -1,22 +1,70 @@
-"""Finds networks that no optimizer trains, and optimizers that train no network."""
+"""Finds what never happens: a network that nothing trains, and an optimizer or a scheduler that doesn't step."""
 
 from __future__ import annotations
 
+import ast
+import linecache
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from safetrain._check.recording import Recording, SeenOptimizer, listed
+from safetrain._check.recording import Recording, SeenOptimizer, Stack, listed
 from safetrain._check.report import Finding, Line
 from safetrain._text import count
 
+_ZERO_STEPS = 10  # Running. Fewer may be a hinge that is flat for a while.
+_FEWEST = 3  # Steps, if the whole run has fewer than that.
+LONGER = "If it starts later on purpose, make it start early for the check, or raise `--wait`."
+
 
 @dataclass
-class Coverage:
+class Verdict:
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
-    explained: int = 0  # The optimizers that the findings are about.
+    unseen: list[Finding] = field(
+        default_factory=list
+    )  # Notes about training that didn't happen while it watched.
+    explained: int = 0  # The parameters of the optimizers that the findings are about.
+
+
+class SeenScheduler(NamedTuple):
+    scheduler: Any
+    built: Line
+    first_epoch: int | None  # Its `last_epoch` then, which each step raises.
+
+
+class StepCalls:
+    """Tells a `step()` that hasn't been reached yet from one that was never written, by reading the script."""
+
+    def __init__(self) -> None:
+        self._files: set[str] = set()
+        self._reached: set[Line] = set()
+
+    def saw(self, stack: Stack, *, stepping: bool) -> None:
+        self._files.update(code.co_filename for code, _ in stack)
+        if stepping:
+            self._reached.update(Line(code.co_filename, number) for code, number in stack)
+
+    def were_all_reached(self) -> bool:
+        """False also if there is none to be read, as when Lightning does the stepping."""
+        reached = []
+        for file in self._files:
+            try:
+                tree = ast.parse("".join(linecache.getlines(file)))
+            except (SyntaxError, ValueError):
+                return False
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "step":
+                    lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+                    reached.append(any(Line(file, number) in self._reached for number in lines))
+        return bool(reached) and all(reached)
+
+
+def _running(recording: Recording) -> set[int]:
+    return {id(p) for ran in recording.modules.values() for p in ran.module.parameters()}
 
 
 def _stuck(recording: Recording) -> dict[int, Tensor]:
@@ -26,111 +74,114 @@ def _stuck(recording: Recording) -> dict[int, Tensor]:
     return {
         key: weight.parameter
         for key, weight in recording.weights.items()
-        if weight.pulled and weight.stepped_at < 0 and weight.changes < moving
+        if weight.had_gradient and weight.stepped_at < 0 and weight.changes < moving
     }
 
 
-def waiting(recording: Recording) -> dict[SeenOptimizer, list[Tensor]]:
-    """The optimizers that haven't stepped, with those of their parameters that are stuck for that reason."""
-    stepping = sum(owner.bit for owner in recording.owners.values() if owner.steps or owner.wrapped)
-    found: dict[SeenOptimizer, list[Tensor]] = {}
-    for key, parameter in _stuck(recording).items():
-        mask = recording.masks.get(key, 0)
-        if mask and not mask & stepping:
-            found.setdefault(recording.among(mask)[-1], []).append(parameter)
-    return found
-
-
-def judge(recording: Recording) -> Coverage:
-    """For a run that has had its chance to step every optimizer."""
-    result = Coverage()
+def judge(recording: Recording, *, has_waited_enough: bool) -> Verdict:
+    """`has_waited_enough` says that an optimizer which hasn't stepped by now isn't going to."""
+    result, stuck = Verdict(), _stuck(recording)
     # With no step at all, the script may not be one that trains.
-    unowned = {
-        key: value
-        for key, value in _stuck(recording).items()
-        if key not in recording.masks and recording.tick
-    }
-    stuck = waiting(recording)
-    for owner in recording.owners.values():
-        if owner in stuck:
-            result.findings.append(_never_steps(recording, owner, stuck[owner]))
-        elif owner.steps and (successors := _successors(recording, owner, unowned)):
-            result.findings.append(_replaced(recording, owner, successors))
+    unowned = {key: value for key, value in stuck.items() if key not in recording.holders and recording.tick}
+    waiting: dict[SeenOptimizer, list[Tensor]] = {}
+    for key, parameter in stuck.items():
+        holders = recording.holders.get(key, ())
+        if holders and not any(seen.steps or seen.is_wrapped for seen in holders):
+            waiting.setdefault(holders[-1], []).append(parameter)
+    for seen in recording.optimizers.values():
+        if seen in waiting and has_waited_enough:
+            result.findings.append(_never_steps(recording, seen, waiting[seen]))
+        elif seen.steps and (successors := _successors(recording, seen, unowned)):
+            result.findings.append(_replaced(recording, seen, successors))
             unowned = {key: value for key, value in unowned.items() if key not in successors}
+        elif seen.zero_steps >= max(_FEWEST, min(_ZERO_STEPS, seen.steps)):
+            result.findings.append(_zero_gradient(recording, seen))
         else:
             continue
-        result.explained |= owner.bit
+        result.explained |= seen.mask
     _judge_unowned(recording, unowned, result)
     return result
 
 
-def _never_steps(recording: Recording, owner: SeenOptimizer, parameters: list[Tensor]) -> Finding:
-    network, label = recording.describe(parameters), recording.label(owner)
+def _never_steps(recording: Recording, seen: SeenOptimizer, parameters: list[Tensor]) -> Finding:
+    network, label = recording.describe(parameters), recording.label(seen)
     weights = [recording.weights[id(parameter)] for parameter in parameters]
     span = f"{count(recording.most_steps(), 'step')} of the others" if recording.tick else "the whole run"
     message = (
-        f"Gradients reach {network} (at {weights[0].line}), but {label}, which is built here, didn't step "
-        f"once in {span}. Those parameters never learn."
+        f"Gradients reach {network} (at {weights[0].line}), but {label} didn't step once in {span}. Those "
+        "parameters never learn."
     )
-    fix = f"ModuleOutput `step()` on {label} after its backward pass. If it starts later on purpose, raise `--steps`."
-    if any(weight.spoiled for weight in weights):
+    fix = f"Call `step()` on {label} after its backward pass. {LONGER}"
+    if any(weight.non_finite for weight in weights):
         fix = (
             "Its gradients are NaN or infinite, which makes a GradScaler skip the step. "
             "`torch.autograd.set_detect_anomaly(True)` names the operation."
         )
-    return Finding.at(owner.built, "never-steps", network, message, fix)
+    return Finding.at(seen.built, "never-steps", network, message, fix)
 
 
-def _successors(recording: Recording, owner: SeenOptimizer, unowned: dict[int, Tensor]) -> dict[int, Tensor]:
+def _zero_gradient(recording: Recording, seen: SeenOptimizer) -> Finding:
+    network = recording.trained_by(seen)
+    message = (
+        f"This loss isn't zero, but the gradient that it gives {network} was exactly zero in the last "
+        f"{count(seen.zero_steps, 'step')} of {recording.label(seen)}. So {network} learns nothing."
+    )
+    fix = (
+        "Look between the network and the loss for a saturated sigmoid, a `clamp`, a `round` or `sign`, or ReLUs "
+        "that are all off. In place of `log(sigmoid(x))`, use `binary_cross_entropy_with_logits`."
+    )
+    return Finding.at(seen.zero_from or seen.built, "zero-gradient", network, message, fix)
+
+
+def _successors(recording: Recording, seen: SeenOptimizer, unowned: dict[int, Tensor]) -> dict[int, Tensor]:
     """The parameters that have taken the place of this optimizer's, if some of those are in no running module."""
-    running = {id(p) for seen_module in recording.modules.values() for p in seen_module.module.parameters()}
+    running = _running(recording)
     orphans = [
         p
-        for p in owner.parameters()
+        for p in seen.parameters()
         if id(p) not in running and id(p) not in recording.weights and p.grad is None
     ]
     if not orphans:
         return {}
     shapes = Counter(parameter.shape for parameter in orphans)
-    for seen_module in recording.covering(unowned):
-        own: dict[int, Tensor] = {id(p): p for p in seen_module.module.parameters() if id(p) in unowned}
+    for ran in recording.covering(unowned):
+        own: dict[int, Tensor] = {id(p): p for p in ran.module.parameters() if id(p) in unowned}
         if Counter(parameter.shape for parameter in own.values()) == shapes:
             return own
     # A new head has other shapes. It is known by its place: the rest of its network is this optimizer's.
     if any(recording.names.get(orphan) for orphan in orphans):
         return {}  # They still have a home, in a network that hasn't run yet.
-    for seen_module in recording.modules.values():
-        keys = [id(parameter) for parameter in seen_module.module.parameters()]
-        if {recording.masks.get(key, 0) for key in keys} == {0, owner.bit}:
+    for ran in recording.modules.values():
+        keys = [id(parameter) for parameter in ran.module.parameters()]
+        if {recording.holders.get(key) for key in keys} == {None, (seen,)}:
             return {key: unowned[key] for key in keys if key in unowned}
     return {}
 
 
-def _replaced(recording: Recording, owner: SeenOptimizer, successors: dict[int, Tensor]) -> Finding:
+def _replaced(recording: Recording, seen: SeenOptimizer, successors: dict[int, Tensor]) -> Finding:
     network = recording.describe(successors.values())
     message = (
-        f"{recording.label(owner)} holds parameters that no running network uses, while those of {network} get "
+        f"{recording.label(seen)} holds parameters that no running network uses, while those of {network} get "
         "gradients and are in no optimizer. They were replaced after the optimizer was built, so they "
         "never learn."
     )
     fix = (
         "Build the optimizer last: after replacing layers, copying the model, or loading with `assign=True`."
     )
-    return Finding.at(owner.built, "replaced-parameters", network, message, fix)
+    return Finding.at(seen.built, "replaced-parameters", network, message, fix)
 
 
-def _judge_unowned(recording: Recording, unowned: dict[int, Tensor], result: Coverage) -> None:
+def _judge_unowned(recording: Recording, unowned: dict[int, Tensor], result: Verdict) -> None:
     # A network may also have parameters that no loss uses, or whose gradient is zero.
-    outside = {id(p) for seen_module in recording.modules.values() for p in seen_module.module.parameters()}
-    outside -= recording.masks.keys()
+    outside = _running(recording) - recording.holders.keys()
     groups: dict[tuple[Line, bool], list[str]] = {}
     left = dict(unowned)
-    for seen_module in recording.covering(outside):
-        keys = [id(p) for p in seen_module.module.parameters() if left.pop(id(p), None) is not None]
+    for ran in recording.covering(outside):
+        keys = [id(p) for p in ran.module.parameters() if left.pop(id(p), None) is not None]
         # A perceptual network or a backbone is often left with requires_grad=True.
-        is_fixed = not seen_module.in_train_mode or recording.loaded.issuperset(keys)
+        is_fixed = not ran.in_train_mode or recording.loaded.issuperset(keys)
         if keys:
-            groups.setdefault((seen_module.line, is_fixed), []).append(recording.names.of(seen_module.module))
+            groups.setdefault((ran.line, is_fixed), []).append(recording.names.of(ran.module))
     for key, parameter in left.items():
         # A parameter that is made anew for each pass is an input, not a weight.
         if (name := recording.names.get(parameter)) is not None and "." in name:
@@ -155,39 +206,132 @@ def _judge_unowned(recording: Recording, unowned: dict[int, Tensor], result: Cov
             result.findings.append(Finding.at(line, "no-optimizer", network, message, fix))
 
 
-def judge_idle(recording: Recording, result: Coverage, *, has_dead_term: bool) -> None:
+def judge_idle(recording: Recording, result: Verdict, *, fewest_steps: int) -> None:
     """Optimizers that did nothing, where no other finding says why, and those that can't be judged."""
-    running = {id(p) for seen_module in recording.modules.values() for p in seen_module.module.parameters()}
-    for owner in recording.owners.values():
-        keys = set(map(id, owner.parameters()))
+    running = _running(recording)
+    dead = {finding.network for finding in result.findings if finding.kind == "dead-term"}
+    for seen in recording.optimizers.values():
+        keys = set(map(id, seen.parameters()))
         weights = [recording.weights[key] for key in keys & recording.weights.keys()]
-        if owner.had_gradients and (not owner.followed or owner.bit & recording.overwritten):
+        label, network = recording.label(seen), recording.trained_by(seen)
+        if seen.had_gradients and (not seen.followed or seen.mask & recording.overwritten):
             message = (
-                f"The gradients of {recording.label(owner)} don't come straight from `backward()` (as with FSDP, "
-                "master weights or a `.grad` that is assigned), so which losses they hold wasn't judged."
+                f"The gradients of {label} don't come straight from `backward()` (as with FSDP, master weights "
+                "or a `.grad` that is assigned), so which losses they hold wasn't judged."
             )
-            result.notes.append(Finding.at(owner.built, "not-followed", recording.trained_by(owner), message))
-        if owner.bit & result.explained or owner.had_gradients or owner.wrapped:
+            result.notes.append(Finding.at(seen.built, "not-followed", network, message))
+        if seen.mask & result.explained or not seen.is_expected():
             continue
-        if any(weight.stepped_at >= 0 and weight.pulled for weight in weights) and not owner.steps:
-            continue  # Another optimizer has taken over.
-        label, network = recording.label(owner), recording.trained_by(owner)
-        pulled = any(weight.pulled for weight in weights)
-        # A gradient of exactly zero is a loss whose weight starts at 0.
-        cut_off = not weights and not keys.isdisjoint(running)
-        if cut_off and owner.steps and has_dead_term:
+        if seen.steps < fewest_steps:
+            what = "stepped only once" if seen.steps else "didn't step"
+            message = f"{label} {what}, so the training of {network} wasn't judged."
+            fix = f"{LONGER} If it isn't needed, don't build it."
+            result.unseen.append(Finding.at(seen.built, "idle-optimizer", network, message, fix))
+        if seen.had_gradients or seen.stepped is None:
+            continue
+        had_gradient = any(weight.had_gradient for weight in weights)
+        is_cut_off = not weights and not keys.isdisjoint(running)
+        if network in dead or (is_cut_off and dead):
             continue  # That finding shows where the cut is.
-        if owner.stepped is None or not (pulled or cut_off):
-            what = "had no gradient in any step" if owner.steps else "didn't step"
-            message = f"{label} {what}, so its updates weren't judged. If it starts later, raise `--steps`."
-            result.notes.append(Finding.at(owner.built, "idle-optimizer", network, message))
+        if not (had_gradient or is_cut_off):  # A loss whose factor starts at 0, or a network that hasn't run.
+            message = f"{label} had no gradient in any step, so its updates weren't judged."
+            fix = "If its loss starts later, make it start early for the check, or raise `--steps`."
+            result.notes.append(Finding.at(seen.built, "idle-optimizer", network, message, fix))
             continue
-        reason = "they are cleared between `backward()` and `step()`" if pulled else "no loss reaches it"
+        reason = (
+            "they are cleared between `backward()` and `step()`" if had_gradient else "no loss reaches it"
+        )
         message = f"{label} steps, but finds no gradients in {network}: {reason}."
         fix = (
-            "Clear, then call `backward()`, then step; and see that this is the optimizer of that loss's "
-            "network."
-            if pulled
+            "Clear, then call `backward()`, then step; and see that this is the optimizer of that loss's network."
+            if had_gradient
             else f"Remove the `detach()` or `no_grad` between {network} and its loss, or unfreeze it."
         )
-        result.findings.append(Finding.at(owner.stepped, "idle-optimizer", network, message, fix))
+        result.findings.append(Finding.at(seen.stepped, "idle-optimizer", network, message, fix))
+
+
+def untrained_networks(recording: Recording) -> Iterator[tuple[str, nn.Module]]:
+    """The script's trainable networks that no loss has reached so far, by name.
+
+    One that is in no optimizer may get one later. It doesn't count if it looks fixed on purpose: frozen, in eval
+    mode, loaded, or a copy of a trained network, as an EMA or a target network is.
+    """
+    named = [(name, thing) for name, thing in recording.names.things() if isinstance(thing, nn.Module)]
+    inner = {id(child) for _, module in named for child in module.children()}
+    todo = [(name, module) for name, module in named if id(module) not in inner]
+    trained = {
+        _shapes(module) for _, module in named if any(id(p) in recording.holders for p in module.parameters())
+    }
+    for name, module in todo:
+        keys = {id(p) for p in module.parameters() if p.requires_grad}
+        has_run = any(id(part) in recording.called for part in module.modules())
+        if not keys or (id(module) in recording.unrelated and not has_run):
+            continue
+        if not keys.isdisjoint(recording.holders) or not keys.isdisjoint(recording.weights):
+            holders = {seen for key in keys for seen in recording.holders.get(key, ())}
+            if not has_run and keys.isdisjoint(recording.weights) and any(seen.steps for seen in holders):
+                yield name, module
+            elif id(module) not in recording.called:  # It may only hold networks, as a LightningModule does.
+                todo += [
+                    (recording.names.of(part), part)
+                    for part in module.children()
+                    if next(part.children(), None)
+                    and recording.holders.keys().isdisjoint(map(id, part.parameters()))
+                ]
+        elif module.training and keys.isdisjoint(recording.loaded) and _shapes(module) not in trained:
+            yield name, module
+
+
+def _shapes(module: nn.Module) -> tuple[object, ...]:
+    return tuple(None if nn.parameter.is_lazy(p) else p.shape for p in module.parameters())
+
+
+def judge_untrained(recording: Recording, result: Verdict, last_line: Line, *, has_ended: bool) -> None:
+    for name, module in untrained_networks(recording):
+        holders = [seen for p in module.parameters() for seen in recording.holders.get(id(p), ())]
+        if holders and holders[0].mask & result.explained:
+            continue
+        if holders:
+            message = f"{name} is in {recording.label(holders[0])}, but it never ran, so its training wasn't judged."
+            fix = f"{LONGER} If it isn't used, leave it out of the optimizer."
+        else:
+            message = f"{name} is trainable, but no optimizer holds it and no loss has reached it."
+            fix = f"{LONGER} If it is meant to stay fixed, call `requires_grad_(False)` on it."
+        note = Finding.at(holders[0].built if holders else last_line, "untrained-network", name, message, fix)
+        # Once the script has ended, no optimizer is still to come.
+        (result.notes if has_ended and not holders else result.unseen).append(note)
+
+
+def judge_schedulers(
+    recording: Recording,
+    result: Verdict,
+    schedulers: list[SeenScheduler],
+    *,
+    epochs: int,
+    is_sure: bool,
+) -> None:
+    # A SequentialLR steps its parts when their turn comes, so one of each optimizer's schedulers will do.
+    moving = {
+        id(s.scheduler.optimizer)
+        for s in schedulers
+        if getattr(s.scheduler, "last_epoch", None) != s.first_epoch
+    }
+    notes = []
+    for scheduler, built, _ in {id(s.scheduler.optimizer): s for s in schedulers}.values():
+        seen = recording.optimizers.get(id(scheduler.optimizer))
+        if seen is None or not seen.steps or id(seen.optimizer) in moving:
+            continue
+        span = count(seen.steps, "step") + (f" and {count(epochs, 'epoch')}" if epochs else "")
+        message = f"The {type(scheduler).__name__} of {recording.label(seen)} didn't step in {span}."
+        fix = (
+            "Call the scheduler's `step()` after each epoch or each step. Under manual optimization, Lightning leaves "
+            "that to you: use `self.lr_schedulers()`, or `safetrain.lightning.GANStep`."
+        )
+        finding = Finding.at(built, "scheduler-never-steps", recording.trained_by(seen), message, fix)
+        if is_sure:
+            result.findings.append(replace(finding, message=f"{message} So the learning rate never changes."))
+        else:
+            notes.append(finding)
+    if notes:
+        fix = "That is right only for a scheduler that steps later, as at the end of an epoch."
+        result.notes.append(replace(notes[0], message=" ".join(note.message for note in notes), fix=fix))

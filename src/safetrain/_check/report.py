@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from safetrain._explain.explain import Explanation
@@ -52,9 +53,18 @@ class Crash:
     explanation: Explanation | None
 
 
-@dataclass(frozen=True)
+class Ending(Enum):
+    FINISHED = auto()  # The script ran to its end.
+    STOPPED = auto()  # By check.
+    BROKEN = auto()  # By an error, an interrupt, or something that check can't watch.
+
+
+@dataclass
 class Report:
-    """`steps` counts by optimizer. `ending` says why the run ended."""
+    """`status` is 0 for no faults, 1 for faults or a known crash, and 2 if not all of the training was seen.
+
+    `steps` counts by optimizer. `ending` says why the run ended.
+    """
 
     status: int
     ending: str
@@ -63,13 +73,35 @@ class Report:
     notes: list[Finding] = field(default_factory=list)
     crash: Crash | None = None
 
+    @classmethod
+    def of(
+        cls,
+        text: str,
+        ending: Ending,
+        steps: dict[str, int],
+        findings: list[Finding],
+        notes: list[Finding],
+        crash: Crash | None,
+        *,
+        is_known: bool,
+        saw_all: bool,
+    ) -> Report:
+        is_complete = ending is not Ending.BROKEN
+        if is_complete and not steps:
+            text += " No torch optimizer stepped, so this doesn't show that its training is right."
+        elif is_complete and not saw_all:
+            text += " A part of the training never ran: see the notes."
+        status = 1 if findings or is_known else 0 if is_complete and steps and saw_all else 2
+        return cls(status, text, steps, findings, notes, crash)
+
     def __str__(self) -> str:
         blocks = []
         if self.crash is not None and self.crash.explanation is not None:
             blocks.append(f"The error above:\n{self.crash.explanation.advice()}")
         blocks += map(str, self.findings)
         blocks += [
-            paragraph(f"{Line(note.file, note.line)}: {note.message}", "note: ", 0) for note in self.notes
+            paragraph(f"{Line(note.file, note.line)}: {note.message} {note.fix}", "note: ", 0)
+            for note in self.notes
         ]
         if self.findings:
             verdict = count(len(self.findings), "fault")

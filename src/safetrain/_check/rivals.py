@@ -1,273 +1,352 @@
-"""Finds a rival's gradient in an update, and a graph that was used after its weights had stepped.
+"""Finds faults in the game between two networks: a leak, a shared aim, and a fake shown to the wrong discriminator.
 
-That two optimizers use one backward pass is no fault: an encoder and its decoder do. Networks are rivals
-only if their losses pull the same output of one of them, the *judge*, in opposite directions.
+The *judge* is the network in which a loss ends: a discriminator, or an actor's critic. The *generator* is what made the
+judge's input. That one backward pass trains both is no fault in itself, since an encoder and its decoder are trained
+so. It is a leak if the script shows elsewhere that they have losses of their own:
+
+    bce(D(fake.detach()), 0)    is D's own loss, as it is kept from G;
+    bce(D(fake), 1)             is G's own loss, if D's gradient from it is cleared unused.
+
+If only one of the two has a loss of its own, the shared pass is the other's, and the first is the victim.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack
-from functools import partial
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from safetrain._check.paths import Aim, aim_of, differ
+from safetrain._check.recording import REAL, Pass, Path, Recording, Update, union
+from safetrain._check.report import Finding, Line
 
-from safetrain._check.recording import (
-    ModuleOutput,
-    OutputGradient,
-    Pass,
-    Recording,
-    SeenOptimizer,
-    Slot,
-    TermGradient,
-)
-from safetrain._check.report import Finding
-from safetrain._step.graph import Graph, terms_of
-from safetrain._torch.nodes import Node
-from safetrain._torch.watching import unobserved
-
-UNANIMOUS = 0.9
-_SOME = 0.25  # Real and fake samples may share one batch.
-_MIRRORED = -0.7
-_FEWEST_VALUES = 8  # Short vectors point in opposite directions by chance.
-OFTEN = 1 / 3  # Of the updates. Labels are sometimes flipped, and hinge losses go flat.
+# A term that is weaker than another by more than this factor may be label smoothing, or a penalty on the score.
+_ALIKE = 3
 
 
-class _Act(NamedTuple):
-    record: Pass
-    pull: OutputGradient
+@dataclass(eq=False)
+class _Route:
+    """One path of one kind of pass, over all iterations."""
 
-    def sign(self) -> int:
-        """1 or -1 if it pulls all samples' scores one way."""
-        return (self.pull.up >= UNANIMOUS) - (self.pull.down >= UNANIMOUS)
+    passes: list[Pass]
+    applied: int  # The parameters that were ever stepped with this kind of pass.
+    head: int
+    paths: list[Path] = field(default_factory=list)
+    reach: int = 0
+    origins: int = 0
+    trains: int = 0
 
-    def pulls(self, sign: int) -> bool:
-        return sign != 0 and (self.pull.up if sign > 0 else self.pull.down) >= _SOME
+    @property
+    def kind(self) -> Hashable:
+        return self.passes[0].kind
 
-    def mirrors(self, other: _Act) -> bool:
-        """For judges that give no score, such as autoencoders."""
-        one, two = self.pull.direction, other.pull.direction
-        if one is None or two is None or one.shape != two.shape or len(one) < _FEWEST_VALUES:
-            return False
-        # Within one loss, any distance between two outputs does this.
-        return self.record.kind != other.record.kind and float(one @ two) < _MIRRORED
+    @property
+    def line(self) -> Line:
+        """Where the judge is called."""
+        output = self.paths[0].output
+        return output.line if output else self.passes[0].line
 
-    def calls(self) -> int:
-        """A judge's own loss calls it more often than its rival's does: on real data as well."""
-        return sum(pull.call.slot == self.pull.call.slot for pull in self.record.pulls)
+    @property
+    def trains_judge(self) -> bool:
+        return self.head & self.trains != 0
+
+    @property
+    def cut_from(self) -> int:
+        """The parameters that made its input and learn nothing from it, by a `detach` or a `zero_grad`."""
+        return (self.origins | self.reach) & ~self.trains & ~REAL
+
+    def shows_data(self, generator: int) -> bool:
+        """Whether some of the judge's input here isn't from this generator."""
+        return self.origins & REAL != 0 or not (self.origins | self.reach) & generator
+
+    @cached_property
+    def aim(self) -> Aim | None:
+        return aim_of([path.gradient for path in self.paths if path.gradient])
+
+    def restores(self) -> bool:
+        """Whether the loss brings a whole output nearer to a target, as a decoder's does."""
+        return all(path.nears_target for path in self.paths) and self.aim is None
+
+    def has_opposed_terms(self) -> bool:
+        """Whether two terms of about the same weight want different things of these very scores."""
+        aims = [
+            (
+                first.weight,
+                aim_of([p.term_gradients[term].gradient for p in self.paths if term in p.term_gradients]),
+            )
+            for term, first in self.paths[-1].term_gradients.items()
+        ]
+        return any(
+            differ(one, other) and 0 < max(a, b) <= _ALIKE * min(a, b)
+            for (a, one), (b, other) in combinations(aims, 2)
+        )
+
+
+def _routes(recording: Recording) -> list[_Route]:
+    routes: dict[Hashable, _Route] = {}
+    for passes in recording.by_kind():
+        applied = union(record.applied for record in passes)
+        # A pass that still waits in the gradients doesn't show yet whom it trains.
+        if not applied and not any(record.cleared for record in passes):
+            continue
+        for record in passes:
+            for place, path in enumerate(record.paths):
+                route = routes.setdefault((record.kind, place, path.head), _Route(passes, applied, path.head))
+                route.paths.append(path)
+                route.reach |= path.reach
+                route.origins |= path.origins
+                route.trains |= path.reach & ~path.frozen & applied
+    return list(routes.values())
+
+
+class _Player(IntEnum):
+    JUDGE = 0
+    GENERATOR = 1
 
 
 class _Leak(NamedTuple):
-    victim: SeenOptimizer
-    rival: SeenOptimizer
-    act: _Act
-    into_judge: bool
+    route: _Route
+    generator: int
+    victim: _Player
+    own: _Route | None  # The victim's own loss.
 
 
-def _by_slot(passes: Iterable[Pass], optimizers: int = -1) -> dict[Slot, list[_Act]]:
-    """The pulls that reach these optimizers. Passes of one kind are alike, so the last of each will do."""
-    slots: dict[Slot, dict[Hashable, _Act]] = {}
-    for record in passes:
-        for place, pull in enumerate(record.pulls):
-            if pull.reaches & optimizers:
-                slots.setdefault(pull.call.slot, {})[record.kind, place] = _Act(record, pull)
-    return {slot: list(acts.values()) for slot, acts in slots.items()}
+def _leak(recording: Recording, shared: _Route, judge: int, routes: list[_Route]) -> _Leak | None:
+    """Decide whether a route that trains the judge is meant to, and likewise for the generator."""
+    generator = shared.reach & ~judge & recording.held
+    related = [route for route in routes if route.reach & shared.head and route is not shared]
+    same_head = [route for route in related if route.head == shared.head]
+    judges_own = [route for route in related if route.trains_judge and not route.trains & generator]
+    on_fakes = [route for route in judges_own if route.cut_from & generator]
+    on_data = [route for route in related if route.trains_judge and route.shows_data(generator)]
+    # A part that both players use, such as a text encoder, may learn from both. The generator as a whole may not.
+    spared = union(r.cut_from for r in (shared, *related) if r.kind == shared.kind) & ~shared.applied & ~judge
+    others = [r for r in routes if r.kind != shared.kind and r.head & shared.reach and r.trains & generator]
+    others = [route for route in others if not route.trains & spared]
+    generators_own = [route for route in others if not route.trains_judge]
+
+    def blame(victim: _Player, own: list[_Route]) -> _Leak:
+        return _Leak(shared, generator, victim, own[0] if own else None)
+
+    def opposes(rivals: list[_Route]) -> bool:
+        return any(differ(shared.aim, route.aim) for route in rivals if route.head == shared.head)
+
+    def has_data(route: _Route) -> bool:
+        """A loss that also scores real data is the judge's."""
+        return any(other.kind == route.kind and other.shows_data(generator) for other in same_head)
+
+    # 1. A player's own loss never reaches it, and it learns from its rival's alone.
+    lost = [r for r in same_head if (r.reach | r.origins) & generator and has_data(r)]
+    if lost and not on_data and not on_fakes and not has_data(shared):
+        return blame(_Player.JUDGE, lost)
+    if not shared.applied & generator:
+        return None
+    lost = [r for r in same_head if r.reach & generator and not r.trains and not has_data(r)]
+    if lost and has_data(shared) and not others:
+        return blame(_Player.GENERATOR, lost)
+
+    # 2. One player has a loss of its own. With no real data and one aim, they would be an encoder and its head.
+    is_restorer = all(route.restores() for route in (shared, *on_fakes))
+    if on_fakes and not generators_own and not is_restorer and (on_data or opposes(on_fakes)):
+        return blame(_Player.JUDGE, on_fakes)
+    if generators_own and (has_data(shared) or (not on_fakes and (on_data or opposes(generators_own)))):
+        return blame(_Player.GENERATOR, generators_own)
+
+    # 3. One player has stepped with this pass and moved on, and it lingers in the other's gradients.
+    if own := _left_over(shared, shared.head, generator, [r for r in related if r.trains_judge]):
+        return blame(_Player.JUDGE, judges_own or own)
+    if own := _left_over(shared, generator, shared.head, others):
+        return blame(_Player.GENERATOR, own)
+
+    # 4. No detached fake was seen: it went through NumPy or a replay buffer, or there is none. Only now does it
+    # matter what the losses ask for, and the two must be known to be separate networks.
+    output = shared.paths[0].output
+    is_apart = set(recording.holding(shared.head)).isdisjoint(recording.holding(generator))
+    if generators_own or not on_data or not (is_apart or (output and not output.mask & generator)):
+        return None
+    is_actors_loss = shared.paths[0].is_linear and any(not r.paths[0].is_linear for r in judges_own)
+    if is_actors_loss or any(differ(a.aim, b.aim) for a, b in combinations(judges_own, 2)):
+        return blame(_Player.JUDGE, judges_own)
+    if shared.has_opposed_terms():
+        return blame(_Player.JUDGE, [shared])
+    twins = [r for r in same_head if r.trains_judge and r.reach == shared.reach and not r.origins]
+    if not opposes(twins):
+        return None
+    # Both losses reach both networks. The generator's is the one that asks for the score of real data.
+    is_generators = any(differ(shared.aim, route.aim) is False for route in on_data)
+    return blame(_Player.JUDGE if is_generators else _Player.GENERATOR, twins)
 
 
-def _into_judge(
-    recording: Recording, judge: SeenOptimizer, acts: list[_Act], everything: list[_Act]
-) -> Iterator[_Leak]:
-    """The judge's own losses pull real one way and fake the other. The generator's loss comes on top."""
-    others = acts
-    if all(act.pull.feeders for act in acts):
-        # With nothing but generated data in the update, the judge's own loss may have been cleared unused.
-        used = {record.kind for record in recording.passes if record.used_by & judge.bit}
-        if not any(act.record.kind in used and not act.pull.feeders for act in everything):
-            others = [*acts, *(act for act in everything if act.record.kind not in used)]
-    has_lost_real = any(not other.pull.feeders for other in others[len(acts) :])
-    for act in acts:
-        for rival in recording.among(act.pull.feeders & (-1 if has_lost_real else act.record.used_by))[:1]:
-            own = [
-                other for other in others if not other.pull.feeders or other.record.kind != act.record.kind
-            ]
-            both_ways = all(any(other.pulls(sign) for other in own) for sign in (act.sign(), -act.sign()))
-            if both_ways or any(act.mirrors(other) and act.calls() <= other.calls() for other in own):
-                yield _Leak(judge, rival, act, into_judge=True)
+def _left_over(shared: _Route, victim: int, other: int, own: list[_Route]) -> list[_Route]:
+    """The victim's own routes with which this one is applied, after the other player has stepped and moved on."""
+    for record in shared.passes:
+        first = min(
+            (update.after for update in record.updates if update.optimizer.mask & other), default=math.inf
+        )
+        for update in record.updates:
+            found = [route for route in own if route.kind != shared.kind and route.kind in update.kinds]
+            if found and update.optimizer.mask & victim and update.after > first:
+                return found
+    return []
 
 
-def _into_generator(
-    recording: Recording, generator: SeenOptimizer, acts: list[_Act], everything: list[_Act]
-) -> Iterator[_Leak]:
-    """The generator's own loss pulls the judge's output one way, and the judge's loss pulls it back."""
-    real = {act.sign() for act in everything if not act.pull.feeders and not act.pull.call.input_is_cut}
-    for act in acts:
-        judges = act.pull.call.owners
-        for rival in recording.among(judges & act.record.used_by)[:1]:
-            for own in acts + (everything if real else []):
-                if own.record.kind == act.record.kind or not own.pull.reaches & generator.bit:
-                    continue
-                # The generator's own loss asks for the score of real data. Failing that, it is known by
-                # being kept out of the judge's update.
-                is_apart = not own.record.used_by & judges
-                by_score = act.pulls(-own.sign()) and (own.sign() in real if real else is_apart)
-                if by_score or (
-                    act.mirrors(own) and (act.calls() > own.calls() or (is_apart and own.record.used_by))
-                ):
-                    yield _Leak(generator, rival, act, into_judge=False)
+def _leaks(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
+    # A judge is what one loss reaches when the generator is cut off, or what is left of a path without it.
+    judges = {mask for r in routes for mask in (r.reach, r.trains if r.trains_judge else r.reach & ~r.trains)}
+    generators = union(route.trains for route in routes if not route.trains_judge)
+    found: dict[Line, list[_Leak]] = {}
+    for shared in routes:
+        if not shared.trains_judge or shared.head & generators or shared.passes[0].by_gan_step:
+            continue
+        for judge in sorted(judges, key=int.bit_count):
+            generator = shared.reach & ~judge & recording.held
+            is_meant = not generator & ~recording.reversed or shared.head & recording.reversed
+            if judge & shared.head and not is_meant and (leak := _leak(recording, shared, judge, routes)):
+                found.setdefault(shared.passes[0].line, []).append(leak)
+                break
+    for leaks in found.values():
+        victim = min(leak.victim for leak in leaks)
+        if finding := _worded(recording, [leak for leak in leaks if leak.victim == victim]):
+            yield finding
 
 
-def leaks(recording: Recording) -> Iterator[Finding]:
-    everything = _by_slot(recording.passes)
-    slots = [(update.owner, _by_slot(update.passes, update.owner.bit)) for update in recording.updates]
-    updates = Counter(owner for owner, _ in slots)
-    times: Counter[tuple[SeenOptimizer, SeenOptimizer]] = Counter()
-    first: dict[tuple[SeenOptimizer, SeenOptimizer], _Leak] = {}
-    for owner, groups in slots:
-        found = {
-            (leak.victim, leak.rival): leak
-            for slot, acts in groups.items()
-            for find in [_into_judge if acts[0].pull.call.owners & owner.bit else _into_generator]
-            for leak in find(recording, owner, acts, everything.get(slot, acts))
-        }
-        times.update(found.keys())
-        first = found | first
-    for (victim, rival), leak in first.items():
-        # With several judge steps to each of the generator's, only one of them can hold the leak. An optimizer
-        # that never clears its gradients has been told so, and the same line cures both.
-        if times[victim, rival] >= OFTEN * min(updates[victim], updates[rival]) and not victim.reuses:
-            yield _worded(recording, leak)
+def _whole(recording: Recording, mask: int, rival: int) -> str:
+    """Names the networks that these parameters are part of, as far as those aren't the rival's."""
+    for seen in recording.holding(mask):
+        if not seen.mask & rival and not seen.mask & ~mask & union(r.filled for r in recording.passes):
+            mask |= seen.mask
+    for _, network in recording.names.things():
+        own = recording.mask(p for p in getattr(network, "parameters", list)() if id(p) in recording.holders)
+        if (
+            own & mask
+            and not own & rival
+            and len(recording.holding(own)) == len(recording.holding(own & mask))
+        ):
+            mask |= own
+    return recording.describe(recording.parameters(mask))
 
 
-def _worded(recording: Recording, leak: _Leak) -> Finding:
-    victim, rival, call = (
-        recording.trained_by(leak.victim),
-        recording.trained_by(leak.rival),
-        leak.act.pull.call,
-    )
-    optimizer = recording.names.get(leak.victim.optimizer) or "optimizer"
+def _worded(recording: Recording, leaks: list[_Leak]) -> Finding | None:
+    shared, _, player, own = leaks[0]
+    into_judge = player is _Player.JUDGE
+    generator = union(leak.generator for leak in leaks)
+    judge = union(leak.route.reach for leak in leaks) & ~generator & recording.held
+    side = shared.head if into_judge else generator
+    updates: list[Update] = [u for record in shared.passes for u in record.updates if u.optimizer.mask & side]
+    update = next((u for u in updates if own and own.kind in u.kinds), updates[0])
+    if (
+        update.optimizer.reuses
+    ):  # It never clears its gradients and has been told so. The same line cures both.
+        return None
+    judge_name, generator_name = _whole(recording, judge, generator), _whole(recording, generator, judge)
+    victim, rival = (judge_name, generator_name) if into_judge else (generator_name, judge_name)
+    label = recording.label(update.optimizer)
+    optimizer = recording.names.get(update.optimizer.optimizer) or "optimizer"
     message = (
         f"This backward pass is for {rival}, but it also fills the gradients of its rival {victim}, and "
-        f"{recording.label(leak.victim)} applies them at {leak.victim.stepped}. So {victim} is partly trained "
-        "to lose."
+        f"{label} applies them at {update.line}. That partly trains {victim} to lose."
     )
-    if leak.into_judge:
-        network = "generator" if " " in rival else rival  # It may be a list of names.
-        first = f"Pass `inputs=list({network}.parameters())` here"
+    inputs = (
+        f"`inputs=list({rival}.parameters())`"
+        if " " not in rival
+        else f"the parameters of {rival} as `inputs=`"
+    )
+    if own is not None and own.kind == shared.kind:
+        message = (
+            f"This backward pass adds up the losses of {rival} and of its rival {victim}. Both terms fill the "
+            f"gradients of {victim}, and {label} applies them at {update.line}. That partly trains {victim} to lose."
+        )
+        fix = "Call `backward(inputs=...)` on each of the two losses, with the parameters of its own network."
+    elif own is not None and not own.applied & side:
+        fix = (
+            f"{victim} never gets its own loss, from {own.passes[0].line}. See that each optimizer holds its own "
+            "network, and steps after that network's backward pass, before its gradients are cleared."
+        )
+    elif (
+        own is not None and own.kind not in update.kinds and not update.optimizer.mask & ~side & shared.trains
+    ):
+        fix = f"Remove that step of {label}, or pass {inputs} here."
     else:
-        first = f"Detach the input of {rival} for its own loss, at {call.line}"
-    fix = (
-        f"{first}, or order the calls so: this pass, `{optimizer}.zero_grad()`, that optimizer's own pass, "
-        "its step. `safetrain.gan_step` sends each loss to its own optimizer."
-    )
-    return Finding.at(leak.act.record.line, "rival-gradient", victim, message, fix)
-
-
-def stale_graphs(recording: Recording) -> Iterator[Finding]:
-    seen = set()
-    for record in recording.passes:
-        for call, reaches, owner in record.stale:
-            # A wrong gradient that is cleared unused does no harm.
-            if (record.failed or record.used_by & reaches) and (record.line, owner) not in seen:
-                seen.add((record.line, owner))
-                name = recording.names.of(call.network)
-                outcome = "" if record.failed else " torch doesn't notice, and the gradient is used."
-                message = (
-                    f"This backward pass goes through {name}'s forward pass at {call.line}, but "
-                    f"{recording.label(owner)} has changed {name}'s weights since, at {owner.stepped}.{outcome}"
-                )
-                fix = (
-                    f"Run {name} again after its step, or detach its output if this loss isn't meant to "
-                    "train it. Merely moving both steps to the end lets one loss leak into the other "
-                    "network. Given both losses, `safetrain.gan_step` differentiates them before it steps."
-                )
-                yield Finding.at(record.line, "stale-graph", name, message, fix)
-
-
-_ALIKE = (
-    3  # A term that is weaker by more than this factor may be label smoothing, or a penalty on the score.
-)
-
-Gradients = tuple[Tensor | None, ...]
-
-
-def watch_terms(
-    record: Pass, graph: Graph, score: Node, call: ModuleOutput, feeders: int, hooks: ExitStack
-) -> None:
-    """If several terms of the loss use this score, note how each pulls it."""
-    fork = score
-    while len(users := set(graph.parents[fork])) == 1:
-        (fork,) = users
-    terms = terms_of(graph) if users else []
-    for user in users:
-        above = graph.above([user]).intersection(terms)
-        if len(above) == 1:
-            place = next(i for i, (child, _) in enumerate(graph.edges[user]) if child is fork)
-            term, output = above.pop(), graph.edges[user][place][1]
-            record.term_gradients.append(
-                term_gradient := TermGradient(call, feeders, output, terms.index(term))
+        fix = f"Pass {inputs} here"
+        if own is not None and not update.optimizer.mask & (generator if into_judge else judge):
+            fix += (
+                f", or order the calls so: this pass, `{optimizer}.zero_grad()`, the pass at {own.passes[0].line}, "
+                f"`{optimizer}.step()`"
             )
-            hooks.enter_context(term.register_prehook(partial(_note_weight, term_gradient)))
-            hooks.enter_context(user.register_hook(partial(_note_term_gradient, term_gradient, place)))
+        fix += "."
+    fix += " `safetrain.gan_step` sends each loss to its own optimizer."
+    return Finding.at(shared.passes[0].line, "rival-gradient", victim, message, fix)
 
 
-def _note_weight(term_gradient: TermGradient, gradients: Gradients) -> None:
-    if gradients[0] is not None:
-        with unobserved(), torch.no_grad():
-            term_gradient.weight = float(gradients[0].abs().sum())
-
-
-def _note_term_gradient(term_gradient: TermGradient, place: int, gradients: Gradients, _: Gradients) -> None:
-    if (gradient := gradients[place]) is not None and gradient.is_floating_point():
-        with unobserved(), torch.no_grad():
-            total, size = float(gradient.double().sum()), float(gradient.double().abs().sum())
-        term_gradient.pull = total if abs(total) >= UNANIMOUS * size else 0
-
-
-def _are_rivals(one: TermGradient, other: TermGradient) -> bool:
-    return (
-        one.call is other.call
-        and one.output == other.output
-        and one.term != other.term
-        and one.pull > 0 > other.pull
-        and 0 < max(one.weight, other.weight) <= _ALIKE * min(one.weight, other.weight)
-        and max(one.pull, -other.pull) <= _ALIKE * min(one.pull, -other.pull)
-    )
-
-
-def _judges_real_data(passes: list[Pass], call: ModuleOutput) -> bool:
-    """Whether these passes also pull the score of data that no trained network made, all one way."""
-    real = [p for record in passes for p in record.pulls if p.call.slot == call.slot and not p.feeders]
-    return any(max(pull.up, pull.down) >= UNANIMOUS for pull in real)
-
-
-def added_rivals(recording: Recording) -> Iterator[Finding]:
-    times: Counter[tuple[SeenOptimizer, SeenOptimizer]] = Counter()
-    first: dict[tuple[SeenOptimizer, SeenOptimizer], tuple[Pass, ModuleOutput]] = {}
-    for judge, passes in recording.updates:
-        found = {
-            (judge, generator): (record, term_gradient.call)
-            for record in passes
-            for term_gradient in record.term_gradients
-            if term_gradient.call.owners & judge.bit
-            and any(_are_rivals(term_gradient, other) for other in record.term_gradients)
-            for generator in recording.among(term_gradient.feeders & record.used_by)[:1]
-            if _judges_real_data(passes, term_gradient.call)
-        }
-        times.update(found.keys())
-        first = found | first
-    for (judge, generator), (record, call) in first.items():
-        if times[judge, generator] >= OFTEN * min(judge.steps, generator.steps) and not judge.reuses:
-            victim, rival = recording.trained_by(judge), recording.trained_by(generator)
+def _same_aims(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
+    for route in routes:
+        generator = route.trains
+        if route.trains_judge or not generator or (generator | route.head) & recording.reversed:
+            continue
+        own = [r for r in routes if r.head == route.head and r.trains_judge and not r.trains & generator]
+        fakes = [r for r in own if r.cut_from & generator]
+        data = [r for r in own if r.shows_data(generator)]
+        if not fakes or not any(r.aim for r in data):
+            continue
+        judge = route.reach & ~generator & recording.held
+        judge_name, name = _whole(recording, judge, generator), _whole(recording, generator, judge)
+        if all(differ(a.aim, b.aim) is False for a in fakes for b in data):
             message = (
-                f"This backward pass adds two losses that pull the score from {call.line} in opposite "
-                f"directions, and both {recording.label(judge)} and {recording.label(generator)} apply the sum. So "
-                f"{victim} and its rival {rival} are each partly trained to lose."
+                f"The loss of {judge_name} asks for the same score for the generated samples here as for the real "
+                f"data at {data[0].line}. So it never learns to tell them apart, and {name} learns nothing from it."
+            )
+            fix = "Give real and generated samples different labels, or opposite signs."
+            yield Finding.at(fakes[0].line, "same-direction", judge_name, message, fix)
+        elif all(differ(route.aim, r.aim) is False for r in fakes):
+            message = (
+                f"The loss of {name} pulls this score the same way as the loss of {judge_name} does at "
+                f"{fakes[0].line}. So {name} is trained to look fake, and helps its rival."
             )
             fix = (
-                "ModuleOutput `backward(inputs=...)` on each loss, with the parameters of its own network. "
-                "`safetrain.gan_step` sends each loss to its own optimizer."
+                f"In the loss of {name}, use the label or the sign that real data has at {data[0].line}: "
+                "`bce(D(fake), ones)`, or `-D(fake).mean()`."
             )
-            yield Finding.at(record.line, "rival-gradient", victim, message, fix)
+            yield Finding.at(route.line, "same-direction", name, message, fix)
+
+
+def _crossed(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
+    """A judge that has only ever seen one generator's samples scores another's, whose own judge goes unasked."""
+    asked = [route for route in routes if not route.trains_judge and route.trains]
+    for route in asked:
+        own = [r for r in routes if r.trains_judge and r.reach & route.head]
+        seen = union(r.cut_from for r in own) & recording.held
+        if not seen or (seen | union(r.trains for r in own)) & route.trains:
+            continue
+        for other in routes:
+            generator = other.cut_from & route.trains
+            if not other.trains_judge or not generator or not other.trains & ~generator:
+                continue
+            if any(r.head & other.reach and r.trains & generator for r in asked):
+                continue
+            judge, right = route.reach & ~route.trains, other.trains
+            name, wrong = (
+                _whole(recording, generator, seen | judge),
+                _whole(recording, judge, right | generator),
+            )
+            proper = _whole(recording, right, judge | generator)
+            message = (
+                f"{wrong} scores the output of {name} here, but it has never been trained on that: it learns from "
+                f"the output of {_whole(recording, seen, generator | judge)}. The one that learns from {name} is "
+                f"{proper}, at {other.line}."
+            )
+            fix = f"In this loss, give the output of {name} to {proper}."
+            yield Finding.at(route.line, "wrong-discriminator", name, message, fix)
+            break
+
+
+def findings(recording: Recording) -> Iterator[Finding]:
+    routes = _routes(recording)
+    leaks = list(_leaks(recording, routes))
+    yield from leaks
+    if not leaks:  # After a leak it isn't clear which loss is whose.
+        yield from _same_aims(recording, routes)
+        yield from _crossed(recording, routes)

@@ -10,9 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from threading import Thread
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from safetrain._check.report import Crash, Report
+from safetrain._check.report import Crash, Ending, Finding, Line, Report
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain, headline
 from safetrain._explain.notes import is_annotated
@@ -25,13 +26,46 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_STOPS_IGNORED = 20
-_GRACE_SECONDS = 5.0
+
+WAIT = 60.0  # Seconds. A WGAN's first 300 critic steps take less on a GPU.
+_STOPS_IGNORED = 20  # A bare `except:` in the loop catches every one, and then only ending the process helps.
+_GRACE_SECONDS = 5.0  # For `finally` blocks, before the process is ended.
+
+
+def _is_crash(error: BaseException) -> bool:
+    return not isinstance(error, KeyboardInterrupt | SystemExit)
+
+
+def conclude(
+    watch: Watch | None, text: str, ending: Ending, crash: Crash | None = None, *, is_known: bool = False
+) -> Report:
+    if watch is None:  # The script never imported torch.
+        return Report.of(text, ending, {}, [], [], crash, is_known=is_known, saw_all=True)
+    return watch.report(text, ending, crash, is_known=is_known)
+
+
+def conclude_after(watch: Watch | None, error: BaseException | None) -> Report:
+    """The report for a script that has ended by itself, with this error or with none."""
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return conclude(watch, "The script ran to its end.", Ending.FINISHED)
+    if not _is_crash(error):
+        what = f"exited with {error.code!r}" if isinstance(error, SystemExit) else "was interrupted"
+        return conclude(watch, f"The script {what}.", Ending.BROKEN)
+    if watch is not None:
+        watch.crashed(error)
+    explanation = explain(error)
+    crash = Crash(headline(error), None if is_annotated(error) else explanation)
+    is_known = explanation is not None or isinstance(error, SafeTrainError)
+    return conclude(
+        watch, f"The script raised {type(error).__name__}.", Ending.BROKEN, crash, is_known=is_known
+    )
 
 
 class _Run:
-    def __init__(self, steps: int, publish: Callable[[Report], None]) -> None:
-        self._steps, self._publish = steps, publish
+    def __init__(
+        self, steps: int, wait: float, publish: Callable[[Report], None], outside: FrameType
+    ) -> None:
+        self._steps, self._wait, self._publish, self._outside = steps, wait, publish, outside
         self._watch: Watch | None = None
         self._stopped: Report | None = None
         self._stops = 0
@@ -44,7 +78,7 @@ class _Run:
     def start_watching(self, stack: ExitStack) -> None:
         from safetrain._check.watch import Watch
 
-        self._watch = Watch(self._steps, self._stop)
+        self._watch = Watch(self._steps, self._wait, self._stop, self._outside)
         stack.enter_context(self._watch.installed())
         self._watch_thread()
 
@@ -59,13 +93,13 @@ class _Run:
             if self.threads.error is not None:
                 raise self.threads.error
 
-    def _stop(self, ending: str, complete: bool) -> None:
+    def _stop(self, text: str, ending: Ending) -> None:
         if os.getpid() != self._process:
             return
         # Judged here, while the script's variables still exist.
-        self._stopped = self._stopped or self._report(ending, complete)
+        self._stopped = self._stopped or conclude(self._watch, text, ending)
         self._stops += 1
-        if self._stops > _STOPS_IGNORED:  # A bare `except:` in the loop catches every one.
+        if self._stops > _STOPS_IGNORED:
             self._leave(self._stopped)
         if calling_thread() != self._home:  # The main thread may wait for this one for ever.
             _later(self._leave, self._stopped)
@@ -83,27 +117,10 @@ class _Run:
     def conclude(self, error: BaseException | None) -> Report:
         if self._stopped is not None:
             return self._stopped
-        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-            return self._report("The script ran to its end.", complete=True)
-        if isinstance(error, KeyboardInterrupt):
-            return self._report("The script was interrupted.", complete=False)
-        if isinstance(error, SystemExit):
-            return self._report(f"The script exited with {error.code!r}.", complete=False)
-        if self.threads.error is None or error is not self.threads.error:  # Python has printed that one.
+        # Python has printed a thread's error already.
+        if error is not None and _is_crash(error) and error is not self.threads.error:
             print_traceback(error)
-        if self._watch is not None:
-            self._watch.crashed(error)
-        explanation = explain(error)
-        crash = Crash(headline(error), None if is_annotated(error) else explanation)
-        known = explanation is not None or isinstance(error, SafeTrainError)
-        return self._report(f"The script raised {type(error).__name__}.", False, crash, known)
-
-    def _report(self, ending: str, complete: bool, crash: Crash | None = None, known: bool = False) -> Report:
-        steps, findings, notes = self._watch.verdict(complete) if self._watch else ({}, [], [])
-        if complete and not steps:
-            ending += " No torch optimizer stepped, so this doesn't show that its training is right."
-        status = 1 if findings or known else 0 if complete and steps else 2
-        return Report(status, ending, steps, findings, notes, crash)
+        return conclude_after(self._watch, error)
 
     def publish(self, report: Report) -> None:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
@@ -114,11 +131,19 @@ class _Run:
             self._publish(report)
 
 
-def check(program: Program, publish: Callable[[Report], None], *, steps: int, sync: bool = False) -> int:
+def check(
+    program: Program, publish: Callable[[Report], None], *, steps: int, wait: float = WAIT, sync: bool = False
+) -> int:
     """Run `program` for its first steps, hand the report to `publish`, and return the exit status."""
     if sync:
         os.environ.update(CUDA_LAUNCH_BLOCKING="1", HIP_LAUNCH_BLOCKING="1")
-    run, threads = _Run(steps, publish), set(threading.enumerate())
+        message = "`--sync` set CUDA_LAUNCH_BLOCKING=1. That makes a GPU slower, and may hide a race between streams."
+        note, plain = Finding.at(Line(program.target, 1), "altered", "", message), publish
+
+        def publish(report: Report) -> None:
+            plain(replace(report, notes=[*report.notes, note]))
+
+    run, threads = _Run(steps, wait, publish, sys._getframe()), set(threading.enumerate())
     with ExitStack() as stack:
         try:
             with run.threads.followed(), after_import("torch", lambda: run.start_watching(stack)):

@@ -1,58 +1,45 @@
-"""Finds terms of a loss that train nothing."""
+"""Finds graphs that are put to no use, or to a wrong one: dead terms, stale graphs, and graphs that are kept."""
 
 from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 
 from torch import Tensor
 
-from safetrain._check.forward import CALLS, Cut, Stage
-from safetrain._check.recording import ModuleOutput, Pass, Recording, Term, listed, variables
+from safetrain._check.forward import Cut, GraphToken, Stage
+from safetrain._check.paths import LINEAR, OUTPUTS, LossReader, operation
+from safetrain._check.recording import REAL, NetworkOutput, Pass, Recording, Term, listed, union, variables
 from safetrain._check.report import Finding, Line
 from safetrain._step.graph import Graph
 from safetrain._text import count
 from safetrain._torch.nodes import Node
-from safetrain._warn import user_frames
 
 KIND = "dead-term"
-_LINEAR = (
-    "Add",
-    "Sub",
-    "Rsub",
-    "Neg",
-    "Sum",
-    "Mean",
-    "Stack",
-    "Cat",
-    "View",
-    "Squeeze",
-    "Unsqueeze",
-    "ToCopy",
-)
 _REATTACH = (
     "Remove the `detach()`, `.data` or `no_grad` on the way to this term. If it is only there to be logged, "
     "leave it out of the loss."
 )
 _FEWEST = 3  # A pass that trains nothing once or twice is a warm-up, or a skipped step.
+_FEWEST_KEPT = 5  # Steps whose graphs are alive at once. A loop's own variables hold one or two.
+_NEARLY_ALL = 0.9  # Of the steps so far. A window of the last few losses doesn't grow.
 
 
-def judge_constant_term(recording: Recording, graph: Graph, node: Node, cut: Cut) -> None:
-    """`node` added something without a graph. That is a term only if the loss is linear in it."""
-
-    def is_linear(user: Node) -> bool:
-        name = type(user).__name__.partition("Backward")[0]
-        return name in _LINEAR or (name in ("Mul", "Div") and any(c is None for c, _ in graph.edges[user]))
-
-    if (
-        cut.line is None
-        or (KIND, cut.line) in recording.findings
-        or graph.above([node], is_linear).isdisjoint(graph.roots)
-    ):
+def judge_constant_term(recording: Recording, loss: LossReader, node: Node, cut: Cut) -> None:
+    """`node` added something without a graph. That is a term, and not a target, if the loss is linear in it."""
+    graph, reach = loss.graph, union(loss.reach[root] for root in loss.graph.roots)
+    if cut.line is None or (KIND, cut.line) in recording.findings:
         return
+    if graph.above([node], lambda user: operation(user) in LINEAR).isdisjoint(graph.roots):
+        return
+    if cut.network is not None:
+        own = recording.mask(p for p in cut.network.parameters() if id(p) in recording.holders)
+        # A baseline: the same network also has a term with a graph, or its input has nothing to do with this loss.
+        if own & reach or (cut.is_per_sample and not (own and cut.origins & reach)):
+            return
     trained = recording.describe(
-        leaf.variable for key, leaf in graph.leaves.items() if key in recording.masks
+        leaf.variable for key, leaf in graph.leaves.items() if key in recording.holders
     )
     if cut.stage is Stage.GRADIENT:
         message = (
@@ -62,8 +49,8 @@ def judge_constant_term(recording: Recording, graph: Graph, node: Node, cut: Cut
         fix = "Pass `create_graph=True` to `autograd.grad`."
     else:
         message = (
-            f"{recording.names.of(cut.network)} is frozen, and its input here is cut from its graph. So the "
-            f"term made from it is a constant in the loss, and {trained} learns nothing from it."
+            f"This call of {recording.names.of(cut.network)} makes no graph: it is under `no_grad`, or the network is "
+            f"frozen and its input is detached. So its term is a constant, and {trained} learns nothing from it."
         )
         fix = _REATTACH
     recording.findings[KIND, cut.line] = Finding.at(cut.line, KIND, trained, message, fix)
@@ -80,64 +67,41 @@ def unused_penalties(made: Mapping[Line, int], used: Set[Line]) -> Iterator[Find
 
 
 def dead_terms(recording: Recording, explained: int) -> Iterator[Finding]:
-    """`explained` are the optimizers that have a finding of their own, which their terms would only repeat."""
-    kinds: dict[Hashable, list[Pass]] = {}
-    for record in recording.passes:
-        kinds.setdefault(record.kind, []).append(record)
-    live = explained | sum(owner.bit for owner in recording.owners.values() if not owner.steps)
-    for records in kinds.values():
-        used = 0
-        for record in records:
-            used |= record.used_by
-        first = records[0]
-        if used:
+    """`explained` are the parameters that have a finding of their own, which their terms would only repeat."""
+    stepping = union(seen.mask for seen in recording.optimizers.values() if seen.steps)
+    excused = explained | (recording.held & ~stepping)
+    for passes in recording.by_kind():
+        first, applied = passes[0], union(record.applied for record in passes)
+        if applied:
             for term in first.terms:
-                if not term.reaches & (used | live) and not _is_excused(term, first):
-                    yield _dead_term(recording, first, term, used)
-        elif (
-            len({record.tick for record in records}) >= _FEWEST
-            and first.reaches
-            and not first.reaches & live
-            and (call := _only_on_cut_input(first))
-        ):
-            name = recording.names.of(call.network)
-            message = (
-                f"{name}'s input here is cut from its graph, so the backward pass at {first.line} reaches "
-                f"only {name}, whose gradients are cleared before it steps. That loss trains nothing."
-            )
-            starved = [
-                owner for owner in recording.owners.values() if owner.steps and not owner.had_gradients
-            ]
-            yield Finding.at(
-                call.line, KIND, listed(map(recording.trained_by, starved)) or name, message, _REATTACH
-            )
+                if not term.reach & (applied | excused) and not _is_excused(recording, term, first, applied):
+                    yield _dead_term(recording, first, term, applied)
+        elif len({record.tick for record in passes if record.cleared}) >= _FEWEST - 1:
+            # Other unused passes have their reasons: sharpness-aware steps, attacks on the input, measurements.
+            is_cut = all(path.origins and not path.origins & REAL for path in first.paths)
+            if first.paths and is_cut and not first.filled & excused:
+                yield _dead_pass(recording, first)
 
 
-def _only_on_cut_input(record: Pass) -> ModuleOutput | None:
-    """Other unused passes have their reasons: sharpness-aware steps, attacks on the input, measurements."""
-    calls = [call for call, _ in record.calls]
-    return calls[0] if calls and all(call.input_is_cut for call in calls) else None
-
-
-def _is_excused(term: Term, record: Pass) -> bool:
-    if term.unowned or not term.reaches:  # Whether those ought to be trained is another rule's question.
+def _is_excused(recording: Recording, term: Term, record: Pass, applied: int) -> bool:
+    if (
+        term.reach & ~recording.held or not term.reach
+    ):  # Whether those ought to be trained is another rule's question.
         return True
+    is_cut = any(path.origins & applied for path in term.paths)
     # A minimax loss has a term for real data, constant for the generator, beside the one that trains it.
-    call = term.call
-    return (
-        call is not None
-        and not call.input_is_cut
-        and any(other.network is call.network and reaches & ~other.owners for other, reaches in record.calls)
-    )
+    has_twin = any(path.head & term.reach and path.reach & applied for path in record.paths)
+    return (has_twin or not is_cut) if term.is_per_sample else (has_twin and not is_cut)
 
 
-def _dead_term(recording: Recording, record: Pass, term: Term, used: int) -> Finding:
-    trained = listed(map(recording.trained_by, recording.among(used)))
-    reached = recording.trained_by(recording.among(term.reaches)[0])
+def _dead_term(recording: Recording, record: Pass, term: Term, applied: int) -> Finding:
+    # The network that was cut off may have got nothing at all from this pass.
+    origins = union(path.origins for path in term.paths)
+    applied |= union(seen.mask for seen in recording.holding(applied) if seen.mask & origins) & ~term.reach
+    trained, reached = (recording.describe(recording.parameters(mask)) for mask in (applied, term.reach))
+    output = next((path.output for path in term.paths if path.output), None)
     source = (
-        f"that comes from this call of {recording.names.of(term.call.network)}"
-        if term.call
-        else "of this loss"
+        f"that comes from this call of {recording.names.of(output.network)}" if output else "of this loss"
     )
     message = (
         f"The term {source} (it ends in {term.operation}) doesn't reach {trained}, which the backward pass "
@@ -145,65 +109,93 @@ def _dead_term(recording: Recording, record: Pass, term: Term, used: int) -> Fin
         "trains nothing."
     )
     fix = f"{_REATTACH} If it is meant for {reached}, step that optimizer before its gradients are cleared."
-    return Finding.at(term.call.line if term.call else record.line, KIND, trained, message, fix)
+    return Finding.at(output.line if output else record.line, KIND, trained, message, fix)
 
 
-_FEWEST_KEPT = 5
-_NEARLY_ALL = 0.9  # A window of the last few losses doesn't grow.
+def _dead_pass(recording: Recording, record: Pass) -> Finding:
+    name, output = recording.describe(recording.parameters(record.filled)), record.paths[0].output
+    message = (
+        f"The input of {name} here is cut from its graph, so the backward pass at {record.line} reaches "
+        f"only {name}, whose gradients are cleared before it steps. That loss trains nothing."
+    )
+    starved = [seen for seen in recording.optimizers.values() if seen.steps and not seen.had_gradients]
+    network = listed(map(recording.trained_by, starved)) or name
+    return Finding.at(output.line if output else record.line, KIND, network, message, _REATTACH)
+
+
+def stale_graphs(recording: Recording) -> Iterator[Finding]:
+    reported = set()
+    for record in recording.passes:
+        for output, reach, stepper, stepped in record.stale:
+            # A wrong gradient that is cleared unused does no harm.
+            if (record.failed or record.applied & reach) and (record.line, stepper) not in reported:
+                reported.add((record.line, stepper))
+                name = recording.names.of(output.network)
+                outcome = "" if record.failed else " torch doesn't notice, and the gradient is used."
+                message = (
+                    f"This backward pass goes through {name}'s forward pass at {output.line}, but "
+                    f"{recording.label(stepper)} has changed {name}'s weights since, at {stepped}.{outcome}"
+                )
+                fix = (
+                    f"Run {name} again after its step, or detach its output if this loss isn't meant to "
+                    "train it. Merely moving both steps to the end lets one loss leak into the other "
+                    "network. Given both losses, `safetrain.gan_step` differentiates them before it steps."
+                )
+                yield Finding.at(record.line, "stale-graph", name, message, fix)
 
 
 class KeptGraphs:
-    """Asked after every step, since the variables that hold graphs may be gone when the script has ended."""
+    """Is asked after every step, since the variables that hold graphs may be gone when the script has ended."""
 
-    def __init__(self, recording: Recording, alive: list[weakref.ref[ModuleOutput]]) -> None:
+    def __init__(self, recording: Recording, alive: list[weakref.ref[GraphToken]]) -> None:
         self._recording, self._alive = recording, alive
         self._made: dict[Line, set[int]] = {}
         self._holder: str | None = None
-        self._growing: tuple[ModuleOutput, int] | None = None
+        self._growing: tuple[NetworkOutput, int] | None = None
 
-    def look(self) -> None:
+    def after_step(self) -> None:
         growing = self._find()
         if growing is not None and self._growing is None:
             gc.collect()  # A graph in a reference cycle is only waiting for this.
             if (growing := self._find()) is not None:
-                self._holder = _holder()
+                self._holder = self._find_holder()
         self._growing = growing
 
-    def _find(self) -> tuple[ModuleOutput, int] | None:
-        kept: dict[Line, dict[int, ModuleOutput]] = {}
+    def _find(self) -> tuple[NetworkOutput, int] | None:
+        """A call whose graphs are alive from nearly all steps, and from how many."""
+        kept: dict[Line, dict[int, NetworkOutput]] = {}
         self._alive[:] = [reference for reference in self._alive if reference() is not None]
-        for call in filter(None, (reference() for reference in self._alive)):
-            kept.setdefault(call.line, {})[call.tick] = call
-        for line, calls in kept.items():
+        for token in filter(None, (reference() for reference in self._alive)):
+            kept.setdefault(token.output.line, {})[token.output.tick] = token.output
+        for line, outputs in kept.items():
             made = self._made.setdefault(line, set())
-            made.update(calls)
-            if len(calls) >= max(_FEWEST_KEPT, _NEARLY_ALL * len(made)):
-                return ModuleOutput(**vars(next(iter(calls.values())))), len(calls)
+            made.update(outputs)
+            if len(outputs) >= max(_FEWEST_KEPT, _NEARLY_ALL * len(made)):
+                return next(iter(outputs.values())), len(outputs)
         return None
+
+    def _find_holder(self) -> str | None:
+        """The variable whose tensors' graphs come from the most steps."""
+        tensors: dict[str, list[Tensor]] = {}
+        for path, value in variables(reversed(self._recording.frames())):
+            if issubclass(type(value), Tensor) and value.grad_fn is not None:  # type: ignore[attr-defined]
+                tensors.setdefault(path.partition("[")[0], []).append(value)  # type: ignore[arg-type]
+
+        def steps(name: str) -> int:
+            nodes = Graph(tensors[name]).edges
+            return len({output.tick for node in nodes for output in node.metadata.get(OUTPUTS, ())})
+
+        best = max(tensors, key=steps, default=None)
+        return best if best is not None and steps(best) >= _FEWEST_KEPT - 1 else None
 
     def findings(self) -> list[Finding]:
         if self._growing is None:
             return []
-        call, steps = self._growing
-        name = self._recording.names.of(call.network)
+        output, steps = self._growing
+        name = self._recording.names.of(output.network)
         message = (
             f"The graphs of this call of {name} are still alive from {count(steps, 'step')}"
             f"{f', held by {self._holder}' if self._holder else ''}. Memory grows with every step."
         )
         fix = "Store or add up `loss.item()` or `tensor.detach()`, not the tensor itself."
-        return [Finding.at(call.line, "kept-graph", name, message, fix)]
-
-
-def _holder() -> str | None:
-    """The variable whose tensors' graphs come from the most steps."""
-    tensors: dict[str, list[Tensor]] = {}
-    for path, value in variables(reversed(list(user_frames()))):
-        if issubclass(type(value), Tensor) and value.grad_fn is not None:  # type: ignore[attr-defined]
-            tensors.setdefault(path.partition("[")[0], []).append(value)  # type: ignore[arg-type]
-
-    def steps(name: str) -> int:
-        nodes = Graph(tensors[name]).edges
-        return len({call.tick for node in nodes for call, _ in node.metadata.get(CALLS, ())})
-
-    best = max(tensors, key=steps, default=None)
-    return best if best is not None and steps(best) >= _FEWEST_KEPT - 1 else None
+        return [Finding.at(output.line, "kept-graph", name, message, fix)]

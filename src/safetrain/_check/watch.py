@@ -1,4 +1,9 @@
-"""Puts the watchers in place, counts the steps, and gathers the verdict."""
+"""Puts the watchers in place, decides when enough has been seen, and gathers the verdict.
+
+While the script runs, `forward` tags each graph, `backward` reads the tags and notes whose gradients a pass fills, and
+`gradients` notes which passes each step applies. All of that goes into one `Recording`. When the run has ended, the
+rules in `rivals`, `losses`, `unused` and `optimizers` read it.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +11,14 @@ import atexit
 import functools
 import os
 import sys
+import threading
+import time
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -17,15 +26,18 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from safetrain._check import optimizers, rivals, unused
 from safetrain._check.backward import BackwardWatcher
 from safetrain._check.forward import CallWatcher, ForwardWatcher
 from safetrain._check.gradients import GradientSources
-from safetrain._check.recording import Recording, SeenOptimizer, here
-from safetrain._check.report import Finding
-from safetrain._check.unused import KeptGraphs
+from safetrain._check.losses import LossRules
+from safetrain._check.ranks import RankComparison
+from safetrain._check.recording import Recording, SeenOptimizer, here, union, variables
+from safetrain._check.report import Crash, Ending, Finding, Report
 from safetrain._errors import (
     ChainedGeneratorWarning,
     DeadTermWarning,
@@ -35,16 +47,26 @@ from safetrain._errors import (
     SafeTrainError,
     SafeTrainWarning,
     SharedParameterWarning,
+    UsageError,
 )
 from safetrain._guards import mode_rules
 from safetrain._guards.base import watching
 from safetrain._patch import Patch
+from safetrain._text import count
 from safetrain._threads import calling_thread, frames
-from safetrain._torch.watching import EngineCall, intercepting_engine, unobserved
-from safetrain._warn import overhearing
+from safetrain._torch.watching import (
+    EngineCall,
+    compiling_off,
+    intercepting_engine,
+    unobserved,
+    warnings_at_their_lines,
+)
+from safetrain._warn import is_library, overhearing
 
+_FEWEST_STEPS = 3  # Of every optimizer. The second shows a gradient that is reused, and the third a habit.
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
 _MOST_PASSES = 1000  # With no step between them.
+_ACTIVE: list[Watch] = []
 # safetrain's other warnings announce what oom_guard does.
 _FAULTS = (
     ChainedGeneratorWarning,
@@ -60,37 +82,54 @@ _OTHER_PROCESSES = (
 
 
 class Watch:
-    """`stop(ending, complete)` ends the script, by raising."""
+    """`stop` ends the script, by raising. `outside` is the innermost frame that isn't the script's."""
 
-    def __init__(self, steps: int, stop: Callable[[str, bool], None]) -> None:
-        self._steps, self._stop = steps, stop
-        self._recording = recording = Recording()
+    def __init__(
+        self, steps: int, wait: float, stop: Callable[[str, Ending], None], outside: FrameType | None
+    ) -> None:
+        self._steps, self._wait, self._stop = steps, wait, stop
+        self._recording = recording = Recording(outside)
         self._sources = GradientSources(recording)
-        self._calls = CallWatcher(self._guard_finding)
-        self._forward = ForwardWatcher(recording, self._calls)
-        self._backward = BackwardWatcher(recording, self._sources, self._calls)
-        self._kept = KeptGraphs(recording, self._forward.alive)
+        self._losses = LossRules(recording)
+        self._calls = CallWatcher(recording, self._losses, self._guard_finding)
+        self._forward = ForwardWatcher(recording, self._calls, self._losses)
+        self._backward = BackwardWatcher(recording, self._sources, self._calls, self._losses)
+        self._kept = unused.KeptGraphs(recording, self._forward.alive)
+        self._ranks = RankComparison(recording, min(steps, _FEWEST_STEPS))
+        self._step_calls = optimizers.StepCalls()
+        self._schedulers: list[optimizers.SeenScheduler] = []
+        self._epochs: dict[int, set[int]] = {}  # For each DataLoader, the ticks at which it was started.
         self._previous: SeenOptimizer | None = None
         self._closing: SeenOptimizer | None = (
             None  # Whose step ends the iteration in which the count was reached.
         )
-        self._done = False
+        self._deadline: float | None = None
+        self._is_done = False
         self.stepping: set[int] = set()
         """The threads that have called an optimizer's step."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        if _ACTIVE:
+            raise UsageError(
+                "a check is already running. Use `safetrain check` or one `with safetrain.check():`."
+            )
         with ExitStack() as stack:
+            _ACTIVE.append(self)
+            stack.callback(_ACTIVE.clear)
             stack.callback(mode_rules.tidy)
             # Compiled code shows neither its modules nor its graph, and compiling outlasts the whole check.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+            stack.enter_context(compiling_off(self._compiled))
+            stack.enter_context(warnings_at_their_lines())
             stack.enter_context(register_module_forward_pre_hook(self._forward.before))
             stack.enter_context(register_module_forward_hook(self._forward.after, always_call=True))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(intercepting_engine(self._differentiate))
             stack.enter_context(_followed_by(Optimizer, "__init__", self._built))
+            stack.enter_context(_followed_by(LRScheduler, "__init__", self._scheduled))
+            stack.enter_context(_followed_by(ReduceLROnPlateau, "__init__", self._scheduled))
+            stack.enter_context(_followed_by(DataLoader, "__iter__", self._epoch_began))
             stack.enter_context(_followed_by(nn.Module, "load_state_dict", self._loaded))
             stack.enter_context(overhearing(self._warned))
             homes: list[Any] = [torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]]
@@ -102,11 +141,40 @@ class Watch:
         """The part of the watching that torch keeps for each thread."""
         return watching(self._calls)
 
+    def adopt(self, frame: FrameType) -> None:
+        """Take in what was built before the watching began. Other cells' networks have no part in this training."""
+        recording, code = self._recording, frame.f_code
+        recording.learn_names(again=True)
+        for path, value in variables([frame]):
+            is_named = path.replace("[", ".").partition(".")[0] in (*code.co_names, *code.co_varnames)
+            if issubclass(type(value), Optimizer) and "param_groups" in vars(value):
+                recording.seen(value).is_unrelated = not is_named  # type: ignore[arg-type]
+            elif issubclass(type(value), LRScheduler):
+                self._scheduled(value)
+            elif issubclass(type(value), nn.Module) and not is_named:
+                recording.unrelated.add(id(value))
+
     def _built(self, optimizer: Optimizer, *_: Any, **__: Any) -> None:
-        self._recording.owner(optimizer)
+        self._recording.seen(optimizer)
+        self._step_calls.saw(self._recording.stack(), stepping=False)
+
+    def _scheduled(self, scheduler: Any, *_: Any, **__: Any) -> None:
+        self._schedulers.append(
+            optimizers.SeenScheduler(scheduler, here(), getattr(scheduler, "last_epoch", None))
+        )
+        self._step_calls.saw(self._recording.stack(), stepping=False)
+
+    def _epoch_began(self, loader: object) -> None:
+        self._epochs.setdefault(id(loader), set()).add(self._recording.tick)
 
     def _loaded(self, module: nn.Module, *_: Any, **__: Any) -> None:
         self._recording.loaded.update(map(id, module.parameters()))
+
+    def _compiled(self) -> None:
+        if not self._forward.has_compiled:
+            self._forward.has_compiled = True
+            message = "check turned `torch.compile` off to watch, so errors of compiled code weren't seen."
+            self._recording.notes["compile"] = Finding.at(here(), "altered", "", message)
 
     def _warned(self, category: type[SafeTrainWarning], message: str) -> None:
         """The script's own `gan_step` has found something, so the run isn't clean."""
@@ -115,36 +183,43 @@ class Watch:
         table.setdefault(message, Finding.at(here(), category.__name__, "", message))
 
     def _spawning(self, *_: Any, **__: Any) -> None:
-        self._stop(_OTHER_PROCESSES, False)
+        self._stop(_OTHER_PROCESSES, Ending.BROKEN)
 
     def _guard_finding(self, error: SafeTrainError) -> None:
         kind = "device" if isinstance(error, DeviceError) else "range"
-        finding = Finding.at(here(), kind, "", error.problem, error.fix)
-        self._recording.findings.setdefault((kind, here()), finding)
+        self._recording.findings.setdefault(
+            (kind, here()), Finding.at(here(), kind, "", error.problem, error.fix)
+        )
 
     def _differentiate(self, call: EngineCall) -> Any:
-        if self._done:
+        if self._is_done:
             self._finish()
         if self._backward.passes_since_step >= _MOST_PASSES:
-            self._stop(f"Stopped after {_MOST_PASSES} backward passes with no step between them.", True)
+            self._stop(
+                f"Stopped after {_MOST_PASSES} backward passes with no step between them.", Ending.STOPPED
+            )
         return self._backward(call)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         recording = self._recording
-        owner = recording.owner(optimizer)
+        seen = recording.seen(optimizer)
         if _is_nested_step():
-            owner.wrapped = True
+            seen.is_wrapped = seen.stepped is None
             return None
-        if self._done or (owner.steps >= self._steps and self._has_seen_enough()):
+        if self._is_done or (seen.steps >= self._steps and self._has_seen_enough()):
             self._finish()
-        owner.stepped = here()
+        seen.stepped, seen.is_wrapped, seen.is_unrelated = here(), False, False
         self.stepping.add(calling_thread())
+        self._step_calls.saw(recording.stack(), stepping=True)
 
         def judge() -> None:
             with unobserved():
                 recording.read_optimizers()
-                recording.learn_names(again=owner.steps == 0)
-                self._sources.before_update(owner)
+                recording.learn_names(again=seen.steps == 0)
+                self._sources.before_update(seen)
+                if seen.steps <= self._steps:
+                    self._ranks.before_update(seen)
+            self._calls.stepping_thread = threading.get_ident()
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -152,6 +227,7 @@ class Watch:
             return None
 
         def judged() -> Any:  # The closure makes the gradients, as it does under Lightning.
+            self._calls.stepping_thread = None
             loss = closure()
             judge()
             return loss
@@ -163,57 +239,142 @@ class Watch:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if _is_nested_step():
             return
-        owner = self._recording.owner(optimizer)
+        recording, self._calls.stepping_thread = self._recording, None
+        seen = recording.seen(optimizer)
         with unobserved():
-            self._sources.after_update(owner)
-            self._kept.look()
-        self._recording.tick += 1
+            self._sources.after_update(seen)
+            self._kept.after_step()
+        if not seen.steps:
+            seen.first_tick = recording.tick
+        recording.tick += 1
+        seen.steps += 1
         self._backward.passes_since_step = 0
-        owner.steps += 1
-        if owner.steps >= self._steps and self._closing is None:
-            self._closing = self._previous
-        self._previous = owner
-        if self._closing is owner and self._has_seen_enough():
+        for other in recording.optimizers.values():
+            # The two references are the recording's and this call's.
+            other.is_discarded = other.is_discarded or sys.getrefcount(other.optimizer) <= 2
+        if seen.steps >= self._steps and self._deadline is None:
+            self._closing, self._deadline = self._previous, time.monotonic() + self._wait
+            recording.learn_names(again=True)
+        self._previous = seen
+        if (self._closing is seen or self._is_late()) and self._has_seen_enough():
             self._finish()
 
+    def _is_late(self) -> bool:
+        """Whether the wait is over. The iteration in which the count was reached is always finished."""
+        has_gone_on = self._recording.most_steps() > self._steps
+        return has_gone_on and self._deadline is not None and time.monotonic() >= self._deadline
+
     def _has_seen_enough(self) -> bool:
-        return self._recording.most_steps() >= self._steps * _PATIENCE or not optimizers.waiting(
-            self._recording
+        """The busiest optimizer has taken its steps. Wait for the rest of the training, but not for ever."""
+        recording = self._recording
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            return True
+        fewest = min(self._steps, _FEWEST_STEPS)
+        if any(
+            seen.steps < fewest and not seen.is_discarded and seen.is_expected()
+            for seen in recording.optimizers.values()
+        ):
+            return False
+        with unobserved():
+            if next(optimizers.untrained_networks(recording), None) is not None:
+                return False
+        if recording.most_steps() >= self._steps * _PATIENCE:
+            return True
+        # After 20 steps of D and then 20 of G, only D's next step shows what becomes of G's gradient in D.
+        stepping = union(
+            seen.mask for seen in recording.optimizers.values() if seen.steps and not seen.is_discarded
+        )
+        return not any(
+            passes[0].filled
+            & stepping
+            & ~union(record.applied | record.cleared | record.zero for record in passes)
+            for passes in recording.by_kind()
+            if passes[0].paths
         )
 
     def _finish(self) -> None:
-        if not self._done and torch.distributed.is_available() and torch.distributed.is_initialized():
+        if not self._is_done and torch.distributed.is_available() and torch.distributed.is_initialized():
             atexit.register(_end_other_ranks)
-        self._done = True
-        self._stop("The script was stopped after its first steps.", True)
+        self._is_done = True
+        is_late = self._deadline is not None and time.monotonic() >= self._deadline and self._wait > 0
+        when = f"a wait of {self._wait:g} s for the rest of its training" if is_late else "its first steps"
+        self._stop(f"The script was stopped after {when}.", Ending.STOPPED)
 
     def crashed(self, error: BaseException) -> None:
-        self._recording.names.learn(
-            frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_users(frame)
-        )
+        walked = traceback.walk_tb(error.__traceback__)
+        self._recording.names.learn(frame for frame, _ in walked if not is_library(frame))
 
-    def verdict(self, complete: bool) -> tuple[dict[str, int], list[Finding], list[Finding]]:
-        """The steps by optimizer, the faults and the notes. What never happened is judged only if `complete`."""
+    def report(
+        self, text: str, ending: Ending, crash: Crash | None = None, *, is_known: bool = False
+    ) -> Report:
         recording = self._recording
         with unobserved():
-            recording.read_optimizers()
-            found = [*recording.findings.values(), *rivals.stale_graphs(recording), *rivals.leaks(recording)]
-            found += [*rivals.added_rivals(recording), *self._kept.findings()]
-            self._sources.note_changes()
-            covered = optimizers.judge(recording) if complete else optimizers.Coverage()
-            if complete and recording.tick:
-                found += unused.dead_terms(recording, covered.explained)
-                found += unused.unused_penalties(self._backward.penalties, self._backward.penalties_used)
-                optimizers.judge_idle(
-                    recording, covered, has_dead_term=any(f.kind == unused.KIND for f in found)
+            verdict = self._verdict(ending)
+            steps: Counter[str] = Counter()
+            for seen in recording.optimizers.values():
+                if seen.steps:
+                    steps[recording.label(seen)] += seen.steps
+        once = {(f.file, f.line, f.kind, f.network): f for f in reversed(verdict.findings)}
+        findings, notes = [once[key] for key in sorted(once)], [*verdict.notes, *verdict.unseen]
+        return Report.of(
+            text, ending, dict(steps), findings, notes, crash, is_known=is_known, saw_all=not verdict.unseen
+        )
+
+    def _verdict(self, ending: Ending) -> optimizers.Verdict:
+        recording, backward = self._recording, self._backward
+        recording.read_optimizers()
+        self._sources.note_changes()
+        # What never happened is judged only if the script had its chance.
+        is_complete, has_ended = ending is not Ending.BROKEN, ending is Ending.FINISHED
+        verdict = optimizers.Verdict()
+        if is_complete:
+            is_long = (
+                recording.most_steps() >= self._steps * _PATIENCE and self._step_calls.were_all_reached()
+            )
+            is_stalled = backward.passes_since_step >= _MOST_PASSES
+            verdict = optimizers.judge(recording, has_waited_enough=has_ended or is_long or is_stalled)
+        verdict.findings[:0] = [*recording.findings.values(), *unused.stale_graphs(recording)]
+        verdict.findings += [*rivals.findings(recording), *self._kept.findings()]
+        verdict.notes[:0] = recording.notes.values()
+        for finding, is_sure in (
+            *self._losses.judge(backward.penalties_used, complete=is_complete),
+            *self._ranks.judge(),
+        ):
+            (verdict.findings if is_sure else verdict.notes).append(finding)
+        if not is_complete or self._previous is None:
+            return verdict
+        verdict.findings += unused.dead_terms(recording, verdict.explained)
+        verdict.findings += unused.unused_penalties(backward.penalties, backward.penalties_used)
+        fewest_steps = 1 if has_ended else min(self._steps, _FEWEST_STEPS - 1)
+        optimizers.judge_idle(recording, verdict, fewest_steps=fewest_steps)
+        last_line = self._previous.stepped or self._previous.built
+        optimizers.judge_untrained(recording, verdict, last_line, has_ended=has_ended)
+        epochs = max(map(len, self._epochs.values()), default=1) - (not has_ended or not self._epochs)
+        is_sure = (has_ended or epochs >= 2) and self._step_calls.were_all_reached()
+        optimizers.judge_schedulers(recording, verdict, self._schedulers, epochs=epochs, is_sure=is_sure)
+        if not has_ended and not self._saw_validation():
+            span = f"in {count(epochs, 'epoch')}" if epochs else "and no end of an epoch"
+            message = (
+                f"check saw no validation {span}, so it can't say whether one leaves a network in eval mode."
+            )
+            verdict.notes.append(
+                Finding.at(
+                    last_line,
+                    "no-validation",
+                    "",
+                    message,
+                    "To see one, use a few samples, or raise `--steps`.",
                 )
-            steps: dict[str, int] = {}
-            for owner in recording.owners.values():
-                if owner.steps:
-                    label = recording.label(owner)
-                    steps[label] = steps.get(label, 0) + owner.steps
-        once = {(f.file, f.line, f.kind, f.network): f for f in reversed(found + covered.findings)}
-        return steps, [once[key] for key in sorted(once)], [*recording.notes.values(), *covered.notes]
+            )
+        return verdict
+
+    def _saw_validation(self) -> bool:
+        """Whether training went on after one, or no layer would care."""
+        recording, evaluated_at = self._recording, self._forward.evaluated_at
+        if evaluated_at is not None and evaluated_at < recording.tick:
+            return True
+        trained = (ran.module for ran in recording.modules.values() if ran.in_train_mode)
+        return not any(mode_rules.depends_on_mode(part) for module in trained for part in module.modules())
 
 
 def _end_other_ranks() -> None:
@@ -235,10 +396,6 @@ def _is_silenced_by_name(category: type[SafeTrainWarning], message: str) -> bool
         and (not text or text.match(message))
     )
     return next(actions, None) == "ignore"
-
-
-def _is_users(frame: Any) -> bool:
-    return not str(frame.f_globals.get("__name__")).startswith(("safetrain.", "torch.", "runpy"))
 
 
 def _is_nested_step() -> bool:
