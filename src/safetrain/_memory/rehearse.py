@@ -79,9 +79,11 @@ class Backup:
     def before_step(self, optimizer: Optimizer) -> str:
         """Copy what this step is about to change to the host, and return the optimizer's name."""
         if optimizer not in self._optimizers:
-            named = self._tracked.reach.places.get(id(optimizer))
+            reach = self._tracked.reach
             self._optimizers[optimizer] = (
-                name_of(named) if named else f"optimizer {len(self._optimizers) + 1}"
+                name_of(reach.place_of(optimizer))
+                if optimizer in reach.optimizers
+                else f"optimizer {len(self._optimizers) + 1}"
             )
             groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
             tensors = [
@@ -297,12 +299,15 @@ class _Stage:
             outcome = self._run(plan, measured=True)
             outcome.seconds = self._run(plan, measured=False).seconds
         except OutOfMemoryError:
-            return "it doesn't fit in memory"
+            pass
         except Exception as error:
             if is_plain or isinstance(error, RankError):
                 raise
             return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        return outcome
+        else:
+            return outcome
+        gc.collect()  # what the failed run held mustn't count against the next rung
+        return "it doesn't fit in memory"
 
     def _run(self, plan: Plan, *, measured: bool, seed: int | None = None) -> _Outcome:
         """Measuring slows a call down, so each plan runs a second time for its seconds."""
@@ -310,7 +315,6 @@ class _Stage:
         options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
         guard, outcome = GuardState(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
         guard.rehearse(plan, self._known, outcome.causes, measured=measured)
-        gc.collect()
         call = self._make_call(guard)
         with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
             if seed is not None:
