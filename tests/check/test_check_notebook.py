@@ -55,6 +55,18 @@ def test_an_optimizer_from_an_earlier_cell_is_awaited(capsys):
     assert "`wait=`" in capsys.readouterr().out
 
 
+def test_a_loop_in_another_cell_s_function():
+    train = """
+def train():
+    for step in range(99):
+        update(bce(D(torch.randn(8, 6)), 1), opt_d)
+        if step >= 9:
+            update(bce(D(G(torch.randn(8, 4))), 1), opt_g)
+"""
+    report = run_cells(train, "with safetrain.check(3) as report: train()")["report"]
+    assert (report.status, report.steps["opt_g"]) == (0, 3)
+
+
 def test_an_error_is_raised_after_the_report_and_nothing_stays_behind(capsys):
     model = torch.nn.Linear(2, 2)
     loss = model(torch.ones(2)).exp().sum()
@@ -67,7 +79,6 @@ def test_an_error_is_raised_after_the_report_and_nothing_stays_behind(capsys):
     assert not torch.overrides._get_current_function_mode_stack()
 
 
-@pytest.mark.sweep
 def test_the_report_keeps_no_network_alive():
     names = run_cells(LOOP.replace("CLEAR", "pass"))
     weight = weakref.ref(names["D"][0].weight)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 
 import pytest
+import torch
 
 from tests.check.loops import checked, script
 
@@ -17,6 +18,11 @@ torch.manual_seed(rank + 1)
 opt_g, opt_d = adam(G), adam(D)
 """
 LOOP = "update(d_loss(real, G(z).detach()), opt_d)\nupdate(bce(D(G(z)), 1), opt_g)\n"
+SHARDED = """
+from torch.distributed.fsdp import fully_shard
+fully_shard(G), fully_shard(D)
+update = lambda loss, optimizer: safetrain.gan_step({str(optimizer is opt_g): (loss, optimizer)})
+"""
 AVERAGE = "if step % 2:\n    for p in (*G.parameters(), *D.parameters()): torch.distributed.all_reduce(p.data.div_(2))"
 
 
@@ -27,8 +33,6 @@ def rank(number, folder, source, results):
     results.put(
         [(finding.kind, finding.network) for finding in report.findings] if report.status < 2 else str(report)
     )
-    import torch.distributed
-
     torch.distributed.barrier()
 
 
@@ -40,8 +44,15 @@ def rank(number, folder, source, results):
         ("G, D = wrap(G), mlp(6, 1)", "", ["D"]),
         ("G, D = wrap(G), wrap(D)", "", []),
         ("", AVERAGE, []),
+        pytest.param(SHARDED, "", [], marks=pytest.mark.sweep),
     ],
-    ids=["the wrapper is bypassed", "D is never wrapped", "both are wrapped", "averaged now and then"],
+    ids=[
+        "the wrapper is bypassed",
+        "D is never wrapped",
+        "both are wrapped",
+        "averaged now and then",
+        "sharded",
+    ],
 )
 def test_ranks(wrapping, more, differing, tmp_path):
     source = script(LOOP + more, SETUP.format(wrapping).replace("STORE", str(tmp_path / "store")))

@@ -285,6 +285,8 @@ class ForwardWatcher:
         if not parameters or len({recording.holders.get(id(p)) for p in parameters} - {None}) > 1:
             return None
         mask = recording.mask(p for p in parameters if id(p) in recording.holders)
+        for seen in recording.holding(mask):
+            seen.is_unrelated = False
         stack = recording.stack()
         output = NetworkOutput(module, mask, stack, line_of(stack), recording.tick, module.training)
         inputs = tensors(args)

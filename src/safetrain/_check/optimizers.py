@@ -83,6 +83,10 @@ def judge(recording: Recording, *, has_waited_enough: bool) -> Verdict:
     result, stuck = Verdict(), _stuck(recording)
     # With no step at all, the script may not be one that trains.
     unowned = {key: value for key, value in stuck.items() if key not in recording.holders and recording.tick}
+    # FSDP computes with gathered copies of the parameters that the optimizer holds.
+    indirect = [seen for seen in recording.optimizers.values() if seen.had_gradients and not seen.followed]
+    shapes = {parameter.shape for seen in indirect for parameter in seen.parameters()}
+    unowned = {key: value for key, value in unowned.items() if value.shape not in shapes}
     waiting: dict[SeenOptimizer, list[Tensor]] = {}
     for key, parameter in stuck.items():
         holders = recording.holders.get(key, ())

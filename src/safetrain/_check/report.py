@@ -6,7 +6,7 @@ import linecache
 import os
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetrain._explain.explain import Explanation
 from safetrain._text import count, paragraph, printable
@@ -93,6 +93,10 @@ class Report:
             text += " A part of the training never ran: see the notes."
         status = 1 if findings or is_known else 0 if is_complete and steps and saw_all else 2
         return cls(status, text, steps, findings, notes, crash)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """How a notebook shows it."""
+        printer.text(str(self))
 
     def __str__(self) -> str:
         blocks = []

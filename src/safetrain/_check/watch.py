@@ -18,7 +18,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import psutil
@@ -143,10 +143,10 @@ class Watch:
 
     def adopt(self, frame: FrameType) -> None:
         """Take in what was built before the watching began. Other cells' networks have no part in this training."""
-        recording, code = self._recording, frame.f_code
+        recording, used = self._recording, _names_used(frame)
         recording.learn_names(again=True)
         for path, value in variables([frame]):
-            is_named = path.replace("[", ".").partition(".")[0] in (*code.co_names, *code.co_varnames)
+            is_named = path.replace("[", ".").partition(".")[0] in used
             if issubclass(type(value), Optimizer) and "param_groups" in vars(value):
                 recording.seen(value).is_unrelated = not is_named  # type: ignore[arg-type]
             elif issubclass(type(value), LRScheduler):
@@ -375,6 +375,22 @@ class Watch:
             return True
         trained = (ran.module for ran in recording.modules.values() if ran.in_train_mode)
         return not any(mode_rules.depends_on_mode(part) for module in trained for part in module.modules())
+
+
+def _names_used(frame: FrameType) -> set[str]:
+    """The variables that a frame's code names, also through the notebook's functions that it names."""
+    names: set[str] = set()
+    codes = [frame.f_code]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for name in {*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars} - names:
+            names.add(name)
+            if (
+                type(function := frame.f_globals.get(name)) is FunctionType
+                and function.__globals__ is frame.f_globals
+            ):
+                codes.append(function.__code__)
+    return names
 
 
 def _end_other_ranks() -> None:

@@ -38,7 +38,7 @@ class EngineCall:
 def intercepting_engine(handler: Callable[[EngineCall], Any]) -> Iterator[None]:
     """Hand every differentiation to `handler`, under whatever name the script imported it."""
     autograd: Any = torch.autograd
-    original = autograd._engine_run_backward
+    original, handlers = autograd._engine_run_backward, [handler]
 
     def intercepted(
         outputs: Any, seeds: Any, retain: Any, create_graph: Any, inputs: Any, *more: Any, **named: Any
@@ -46,13 +46,14 @@ def intercepting_engine(handler: Callable[[EngineCall], Any]) -> Iterator[None]:
         def run() -> Any:
             return original(outputs, seeds, retain, create_graph, inputs, *more, **named)
 
-        return handler(EngineCall(outputs, inputs, create_graph, named["accumulate_grad"], run))
+        return handlers[0](EngineCall(outputs, inputs, create_graph, named["accumulate_grad"], run))
 
     autograd._engine_run_backward = intercepted
     try:
         yield
     finally:
         autograd._engine_run_backward = original
+        handlers[0] = lambda call: call.run()  # A later patch remembers ours, and would keep all that was watched.
 
 
 @contextmanager
