@@ -1,4 +1,4 @@
-"""What `safetrain check` costs on a DCGAN, and how quickly `safetrain explain` answers."""
+"""What `safetrain check` costs on a DCGAN and on tiny networks, and how quickly `safetrain explain` answers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from benchmarks.timing import race, table, verdict
@@ -44,6 +45,24 @@ for _ in range({STEPS}):
     opt_g.step()
 """
 
+# The worst case: the networks are so small that a step is all Python.
+TINY = f"""
+import torch
+from torch import nn
+from torch.nn.functional import softplus
+
+G, D = (nn.Sequential(nn.Linear(a, 32), nn.ReLU(), nn.Linear(32, b)) for a, b in ((8, 2), (2, 1)))
+opt_g, opt_d = (torch.optim.Adam(net.parameters(), 2e-4) for net in (G, D))
+for _ in range({STEPS}):
+    fake = G(torch.randn(64, 8))
+    opt_d.zero_grad()
+    (softplus(-D(torch.randn(64, 2))) + softplus(D(fake.detach()))).mean().backward()
+    opt_d.step()
+    opt_g.zero_grad()
+    softplus(-D(fake)).mean().backward()
+    opt_g.step()
+"""
+
 
 def _python(*words: str) -> None:
     subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
@@ -51,21 +70,22 @@ def _python(*words: str) -> None:
 
 def _watched(program: Program) -> None:
     if check(program, lambda report: None, steps=STEPS) != 0:
-        raise RuntimeError("check raised an alarm on the DCGAN")
+        raise RuntimeError("check raised an alarm on a correct loop")
 
 
 def _check_rows(script: Path) -> list[list[str]]:
-    script.write_text(DCGAN)
     rows = []
-    for width, batch, whole in (("32", "16", True), ("32", "16", False)):
-        words, program = (str(script), width, batch), Program(str(script), (width, batch))
+    cases = ("DCGAN, width 32, batch 16", DCGAN, ("32", "16")), ("Two-layer MLPs", TINY, ())
+    for (title, source, arguments), whole in product(cases, (True, False)):
+        script.write_text(source)
+        words, program = (str(script), *arguments), Program(str(script), arguments)
         if whole:
             plain, watched = partial(_python, *words), partial(_python, "-m", "safetrain", "check", *words)
         else:
             plain, watched = partial(program.run), partial(_watched, program)
         times = race({"plain": plain, "check": watched}, rounds=3)
         ratio = times.ratio("check", "plain")
-        case = f"DCGAN, width {width}, batch {batch}, {'whole command' if whole else 'without start-up'}"
+        case = f"{title}, {'whole command' if whole else 'without start-up'}"
         seconds = [f"{times.seconds(name):.2f} s" for name in ("plain", "check")]
         rows.append([case, *seconds, f"{ratio:.2f}", verdict(ratio, 1.5)])
     return rows

@@ -56,7 +56,7 @@ def test_it_leaves_nothing_behind(body, tmp_path):
             *map(dict, hooks),
             torch.overrides._get_current_function_mode_stack(),
             (torch.autograd._engine_run_backward, torch.optim.Optimizer.__init__, list(_warn._LISTENERS)),
-            (warnings._showwarnmsg, torch._dynamo.eval_frame._callback_from_stance),
+            (list(warnings.filters), warnings._showwarnmsg, torch._dynamo.eval_frame._callback_from_stance),
             (torch.utils.data.DataLoader.__iter__, torch.optim.lr_scheduler.LRScheduler.__init__),
             (threading.Thread.start, threading.Thread.join),
             (list(sys.argv), list(sys.path), sys.modules["__main__"]),

@@ -125,6 +125,12 @@ TWINS = {
         "bce(D(G(z)), 1).backward()  # <-\nCLEAR; opt.step()",
         ("CLEAR", "pass", "D.zero_grad()"),
     ),
+    "G's optimizer holds D too, and a helper steps": (
+        ("rival-gradient", "D"),
+        "opt_g, opt_d = adam(NETWORKS), adam(D)",
+        AIMS.format("d_loss(real, G(z).detach())", "bce(D(G(z)), 1)"),
+        ("NETWORKS", "G, D", "G"),
+    ),
     "one optimizer, and no detach": (
         ("rival-gradient", "D"),
         "opt = adam(G, D)",

@@ -100,8 +100,9 @@ class BackwardWatcher:
                 outputs = [(node, output) for node, data in tags.items() for output in data.get(OUTPUTS, ())]
                 loss = LossReader(recording, graph, tags)
                 # One line in a helper may serve every loss, so the networks' calls tell the kinds apart too.
-                kind = recording.stack(), frozenset((out.line, out.mask) for _, out in outputs)
-                record = Pass(line_of(kind[0]), kind, recording.tick, recording.pass_count, by_gan_step)
+                stack = recording.stack()
+                kind = stack, frozenset((out.line, out.mask) for _, out in outputs)
+                record = Pass(line_of(stack), stack, kind, recording.tick, recording.pass_count, by_gan_step)
                 receivers = self._receivers(call, graph, record.line)
                 self._sources.drop_cleared(receivers)
                 record.stale = list(self._stale(loss, outputs))

@@ -314,6 +314,7 @@ def judge_schedulers(
     epochs: int,
     is_sure: bool,
 ) -> None:
+    """`is_sure` says that a scheduler which hasn't stepped by now isn't going to."""
     # A SequentialLR steps its parts when their turn comes, so one of each optimizer's schedulers will do.
     moving = {
         id(s.scheduler.optimizer)

@@ -6,6 +6,7 @@ process group's store: a collective of ours would hang if another rank isn't und
 
 from __future__ import annotations
 
+import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from safetrain._torch.watching import rank_store
 _WAIT_SECONDS = 10.0  # For the other rank, once. Ranks that exchange no gradients drift apart in time too.
 _POLL_SECONDS = 0.02
 _ROUNDING = 0.01  # Of the distance that the weights have moved. Different GPUs may round differently.
+_CHECKS = itertools.count()  # A notebook may run several, and the store keeps what the earlier ones posted.
 
 Sums = list[float | None]  # One for each parameter. None for a shard, which is meant to differ.
 
@@ -43,13 +45,14 @@ class RankComparison:
         self._other: dict[SeenOptimizer, list[Sums]] = {}
         self._is_alone = False
         self._peer = 0
+        self._number = next(_CHECKS)
 
     def before_update(self, seen: SeenOptimizer) -> None:
         if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() < 2:
             return
         rank, store = dist.get_rank(), rank_store()
         self._peer = (rank + 1) % dist.get_world_size()
-        prefix = f"safetrain/check/{list(self._recording.optimizers.values()).index(seen)}"
+        prefix = f"safetrain/check/{self._number}/{list(self._recording.optimizers.values()).index(seen)}"
         own, other = self._own.setdefault(seen, {}), self._other.setdefault(seen, [])
         step = len(own)
         own[step] = [_sum(parameter) for parameter in seen.parameters()]

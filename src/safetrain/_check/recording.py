@@ -163,6 +163,7 @@ class Pass:
     """One `backward()`. Passes of one `kind` are the same statement in different iterations."""
 
     line: Line
+    stack: Stack
     kind: Hashable
     tick: int
     number: int

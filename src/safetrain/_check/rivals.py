@@ -20,8 +20,10 @@ from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
+from torch import nn
+
 from safetrain._check.paths import Aim, aim_of, differ
-from safetrain._check.recording import REAL, Pass, Path, Recording, Update, union
+from safetrain._check.recording import REAL, Pass, Path, Recording, Stack, line_of, union
 from safetrain._check.report import Finding, Line
 
 # A term that is weaker than another by more than this factor may be label smoothing, or a penalty on the score.
@@ -112,7 +114,7 @@ class _Leak(NamedTuple):
     route: _Route
     generator: int
     victim: _Player
-    own: _Route | None  # The victim's own loss.
+    own: _Route  # The victim's own loss.
 
 
 def _leak(recording: Recording, shared: _Route, judge: int, routes: list[_Route]) -> _Leak | None:
@@ -130,7 +132,7 @@ def _leak(recording: Recording, shared: _Route, judge: int, routes: list[_Route]
     generators_own = [route for route in others if not route.trains_judge]
 
     def blame(victim: _Player, own: list[_Route]) -> _Leak:
-        return _Leak(shared, generator, victim, own[0] if own else None)
+        return _Leak(shared, generator, victim, own[0])
 
     def opposes(rivals: list[_Route]) -> bool:
         return any(differ(shared.aim, route.aim) for route in rivals if route.head == shared.head)
@@ -198,7 +200,7 @@ def _leaks(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
     # A judge is what one loss reaches when the generator is cut off, or what is left of a path without it.
     judges = {mask for r in routes for mask in (r.reach, r.trains if r.trains_judge else r.reach & ~r.trains)}
     generators = union(route.trains for route in routes if not route.trains_judge)
-    found: dict[Line, list[_Leak]] = {}
+    found: dict[Stack, list[_Leak]] = {}
     for shared in routes:
         if not shared.trains_judge or shared.head & generators or shared.passes[0].by_gan_step:
             continue
@@ -206,7 +208,7 @@ def _leaks(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
             generator = shared.reach & ~judge & recording.held
             is_meant = not generator & ~recording.reversed or shared.head & recording.reversed
             if judge & shared.head and not is_meant and (leak := _leak(recording, shared, judge, routes)):
-                found.setdefault(shared.passes[0].line, []).append(leak)
+                found.setdefault(shared.passes[0].stack, []).append(leak)
                 break
     for leaks in found.values():
         victim = min(leak.victim for leak in leaks)
@@ -215,71 +217,66 @@ def _leaks(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
 
 
 def _whole(recording: Recording, mask: int, rival: int) -> str:
-    """Names the networks that these parameters are part of, as far as those aren't the rival's."""
-    for seen in recording.holding(mask):
-        if not seen.mask & rival and not seen.mask & ~mask & union(r.filled for r in recording.passes):
-            mask |= seen.mask
+    """Names the whole networks that these parameters are part of. Feature matching reaches only a part of D."""
     for _, network in recording.names.things():
-        own = recording.mask(p for p in getattr(network, "parameters", list)() if id(p) in recording.holders)
-        if (
-            own & mask
-            and not own & rival
-            and len(recording.holding(own)) == len(recording.holding(own & mask))
-        ):
-            mask |= own
+        if isinstance(network, nn.Module):
+            own = recording.mask(p for p in network.parameters() if id(p) in recording.holders)
+            if own & mask and not own & rival and recording.holding(own) == recording.holding(own & mask):
+                mask |= own
     return recording.describe(recording.parameters(mask))
+
+
+def _lines(shared: Pass, own: Pass) -> tuple[Line, Line]:
+    """Where two passes are started. If one helper starts both, that is where it is called."""
+    for depth, (one, other) in enumerate(zip(shared.stack, own.stack, strict=False)):
+        if one != other:
+            return line_of(shared.stack[depth:]), line_of(own.stack[depth:])
+    return shared.line, own.line
 
 
 def _worded(recording: Recording, leaks: list[_Leak]) -> Finding | None:
     shared, _, player, own = leaks[0]
-    into_judge = player is _Player.JUDGE
     generator = union(leak.generator for leak in leaks)
     judge = union(leak.route.reach for leak in leaks) & ~generator & recording.held
-    side = shared.head if into_judge else generator
-    updates: list[Update] = [u for record in shared.passes for u in record.updates if u.optimizer.mask & side]
-    update = next((u for u in updates if own and own.kind in u.kinds), updates[0])
-    if (
-        update.optimizer.reuses
-    ):  # It never clears its gradients and has been told so. The same line cures both.
+    harmed, other = (judge, generator) if player is _Player.JUDGE else (generator, judge)
+    updates = [
+        update for record in shared.passes for update in record.updates if update.optimizer.mask & harmed
+    ]
+    update = next((update for update in updates if own.kind in update.kinds), updates[0])
+    # One that never clears its gradients has been told so, and the same line cures both.
+    if update.optimizer.reuses:
         return None
-    judge_name, generator_name = _whole(recording, judge, generator), _whole(recording, generator, judge)
-    victim, rival = (judge_name, generator_name) if into_judge else (generator_name, judge_name)
-    label = recording.label(update.optimizer)
-    optimizer = recording.names.get(update.optimizer.optimizer) or "optimizer"
-    message = (
-        f"This backward pass is for {rival}, but it also fills the gradients of its rival {victim}, and "
-        f"{label} applies them at {update.line}. That partly trains {victim} to lose."
+    victim, rival = _whole(recording, harmed, other), _whole(recording, other, harmed)
+    line, own_line = _lines(shared.passes[0], own.passes[0])
+    label, optimizer = recording.label(update.optimizer), recording.names.get(update.optimizer.optimizer)
+    is_module = any(
+        name == rival and isinstance(thing, nn.Module) for name, thing in recording.names.things()
     )
     inputs = (
-        f"`inputs=list({rival}.parameters())`"
-        if " " not in rival
-        else f"the parameters of {rival} as `inputs=`"
+        f"`inputs=list({rival}.parameters())`" if is_module else f"the parameters of {rival} as `inputs=`"
     )
-    if own is not None and own.kind == shared.kind:
-        message = (
-            f"This backward pass adds up the losses of {rival} and of its rival {victim}. Both terms fill the "
-            f"gradients of {victim}, and {label} applies them at {update.line}. That partly trains {victim} to lose."
-        )
+    what = f"is for {rival}, but it also fills the gradients of its rival {victim}"
+    if own.kind == shared.kind:
+        what = f"adds the loss of {rival} to that of its rival {victim}. Both fill the gradients of {victim}"
         fix = "Call `backward(inputs=...)` on each of the two losses, with the parameters of its own network."
-    elif own is not None and not own.applied & side:
+    elif not own.applied & harmed:
         fix = (
-            f"{victim} never gets its own loss, from {own.passes[0].line}. See that each optimizer holds its own "
-            "network, and steps after that network's backward pass, before its gradients are cleared."
+            f"{victim} never gets its own loss, from {own_line}. See that each optimizer holds its own network, "
+            "and steps after that network's backward pass, before its gradients are cleared."
         )
-    elif (
-        own is not None and own.kind not in update.kinds and not update.optimizer.mask & ~side & shared.trains
-    ):
-        fix = f"Remove that step of {label}, or pass {inputs} here."
+    elif update.optimizer.mask & other:
+        fix = f"{label} holds both networks. Give each its own optimizer, or pass {inputs} to this `backward()`."
+    elif own.kind not in update.kinds:
+        fix = f"Remove that step of {label}, or pass {inputs} to this `backward()`."
     else:
-        fix = f"Pass {inputs} here"
-        if own is not None and not update.optimizer.mask & (generator if into_judge else judge):
-            fix += (
-                f", or order the calls so: this pass, `{optimizer}.zero_grad()`, the pass at {own.passes[0].line}, "
-                f"`{optimizer}.step()`"
-            )
-        fix += "."
+        fix = (
+            f"Pass {inputs} to this `backward()`, or order the calls so: this pass, "
+            f"`{optimizer or 'optimizer'}.zero_grad()`, the pass at {own_line}, `{optimizer or 'optimizer'}.step()`."
+        )
+    message = f"This backward pass {what}, and {label} applies them at {update.line}."
+    message += f" That partly trains {victim} to lose."
     fix += " `safetrain.gan_step` sends each loss to its own optimizer."
-    return Finding.at(shared.passes[0].line, "rival-gradient", victim, message, fix)
+    return Finding.at(line, "rival-gradient", victim, message, fix)
 
 
 def _same_aims(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:

@@ -284,13 +284,11 @@ class Watch:
         stepping = union(
             seen.mask for seen in recording.optimizers.values() if seen.steps and not seen.is_discarded
         )
-        return not any(
-            passes[0].filled
-            & stepping
-            & ~union(record.applied | record.cleared | record.zero for record in passes)
-            for passes in recording.by_kind()
-            if passes[0].paths
-        )
+        for passes in recording.by_kind():
+            settled = union(record.applied | record.cleared | record.zero for record in passes)
+            if passes[0].filled & stepping & ~settled:
+                return False
+        return True
 
     def _finish(self) -> None:
         if not self._is_done and torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -336,45 +334,41 @@ class Watch:
         verdict.findings[:0] = [*recording.findings.values(), *unused.stale_graphs(recording)]
         verdict.findings += [*rivals.findings(recording), *self._kept.findings()]
         verdict.notes[:0] = recording.notes.values()
-        for finding, is_sure in (
-            *self._losses.judge(backward.penalties_used, complete=is_complete),
-            *self._ranks.judge(),
-        ):
+        judged = [*self._losses.judge(backward.penalties_used, complete=is_complete), *self._ranks.judge()]
+        for finding, is_sure in judged:
             (verdict.findings if is_sure else verdict.notes).append(finding)
         if not is_complete or self._previous is None:
             return verdict
+        return self._judge_omissions(verdict, self._previous, has_ended=has_ended)
+
+    def _judge_omissions(
+        self, verdict: optimizers.Verdict, last: SeenOptimizer, *, has_ended: bool
+    ) -> optimizers.Verdict:
+        """For a run that has trained, and wasn't cut short. `last` is the optimizer that stepped last."""
+        recording, backward = self._recording, self._backward
         verdict.findings += unused.dead_terms(recording, verdict.explained)
         verdict.findings += unused.unused_penalties(backward.penalties, backward.penalties_used)
         fewest_steps = 1 if has_ended else min(self._steps, _FEWEST_STEPS - 1)
         optimizers.judge_idle(recording, verdict, fewest_steps=fewest_steps)
-        last_line = self._previous.stepped or self._previous.built
+        last_line = last.stepped or last.built
         optimizers.judge_untrained(recording, verdict, last_line, has_ended=has_ended)
         epochs = max(map(len, self._epochs.values()), default=1) - (not has_ended or not self._epochs)
         is_sure = (has_ended or epochs >= 2) and self._step_calls.were_all_reached()
         optimizers.judge_schedulers(recording, verdict, self._schedulers, epochs=epochs, is_sure=is_sure)
-        if not has_ended and not self._saw_validation():
+        if not has_ended and self._missed_validation():
             span = f"in {count(epochs, 'epoch')}" if epochs else "and no end of an epoch"
-            message = (
-                f"check saw no validation {span}, so it can't say whether one leaves a network in eval mode."
-            )
-            verdict.notes.append(
-                Finding.at(
-                    last_line,
-                    "no-validation",
-                    "",
-                    message,
-                    "To see one, use a few samples, or raise `--steps`.",
-                )
-            )
+            message = f"check saw no validation {span}. One may leave a network in eval mode."
+            fix = "To see one, use a few samples, or raise `--steps`."
+            verdict.notes.append(Finding.at(last_line, "no-validation", "", message, fix))
         return verdict
 
-    def _saw_validation(self) -> bool:
-        """Whether training went on after one, or no layer would care."""
+    def _missed_validation(self) -> bool:
+        """Whether some layer depends on the mode, and training wasn't seen to go on after a validation."""
         recording, evaluated_at = self._recording, self._forward.evaluated_at
         if evaluated_at is not None and evaluated_at < recording.tick:
-            return True
+            return False
         trained = (ran.module for ran in recording.modules.values() if ran.in_train_mode)
-        return not any(mode_rules.depends_on_mode(part) for module in trained for part in module.modules())
+        return any(mode_rules.depends_on_mode(part) for module in trained for part in module.modules())
 
 
 def _names_used(frame: FrameType) -> set[str]:

@@ -53,7 +53,9 @@ def intercepting_engine(handler: Callable[[EngineCall], Any]) -> Iterator[None]:
         yield
     finally:
         autograd._engine_run_backward = original
-        handlers[0] = lambda call: call.run()  # A later patch remembers ours, and would keep all that was watched.
+        handlers[0] = lambda call: (
+            call.run()
+        )  # A later patch remembers ours, and would keep all that was watched.
 
 
 @contextmanager
@@ -67,8 +69,14 @@ def compiling_off(on_call: Callable[[], None]) -> Iterator[None]:
 
     patch = Patch(eval_frame, "_callback_from_stance", chosen)
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-    with torch.compiler.set_stance("force_eager"), patch:
-        yield
+    added = warnings.filters[0]
+    try:
+        with torch.compiler.set_stance("force_eager"), patch:
+            yield
+    finally:
+        filters: Any = warnings.filters
+        if added in filters:
+            filters.remove(added)
 
 
 def compiler_backend() -> str | None:
