@@ -1277,6 +1277,7 @@ _DEVICES = (
             "no CUDA-capable device is detected",
             "module 'torch._C' has no attribute '_cuda_setDevice'",
             "Invalid device id",
+            "Cannot access accelerator device when none is available",
         ),
         cause="The program asks for a GPU that this process can't see: torch is a CPU build, there is no "
         "driver, or the GPU's number is too high. `CUDA_VISIBLE_DEVICES` renumbers GPUs from 0.",

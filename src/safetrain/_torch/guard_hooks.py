@@ -81,7 +81,11 @@ def spectral_norm_of(module: nn.Module) -> nn.Module | None:
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, SpectralNorm):
             return module
-    if (by_tensor := module._modules.get("parametrizations")) is not None:
+    # A TorchScript module's table has no `get`.
+    if (
+        "parametrizations" in module._modules
+        and (by_tensor := module._modules["parametrizations"]) is not None
+    ):
         for chain in by_tensor._modules.values():
             for part in chain._modules.values() if chain is not None else ():
                 if isinstance(part, _SpectralNorm):
