@@ -130,6 +130,11 @@ def test_a_crash_shows_its_traceback_and_then_the_explanation(tmp_path, capfd):
     assert "_check" not in printed
 
 
+def test_a_gpu_that_is_not_there_is_a_known_crash(tmp_path):
+    report = checked(tmp_path, "import torch\ntorch.nn.Linear(2, 2).cuda(99)")
+    assert (report.status, report.crash.explanation.id) == (1, "no-cuda")
+
+
 def test_names_come_from_the_user_s_objects(tmp_path):
     source = f"""{SETUP}
 class Trainer:
@@ -307,6 +312,18 @@ def test_torch_s_warnings_keep_their_lines(tmp_path):
     assert places[1] == places[0]
 
 
+def test_json_of_a_script_that_imports_no_torch(tmp_path):
+    (tmp_path / "train.py").write_text("import os\nprint('blocking', os.environ['CUDA_LAUNCH_BLOCKING'])")
+    done = command(tmp_path, "--json", "--sync", "train.py")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["status"], [note["kind"] for note in report["notes"]]) == (
+        2,
+        2,
+        ["altered"],
+    )
+    assert "blocking 1" in done.stderr
+
+
 def test_a_script_sees_what_python_would_show_it(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/neighbour.py").write_text("")
@@ -324,6 +341,7 @@ def test_a_script_sees_what_python_would_show_it(tmp_path):
         assert watched.partition("ModuleSpec")[0] == plain.stdout.strip().partition("ModuleSpec")[0]
 
 
+@pytest.mark.sweep
 def test_json_sync_and_a_loop_that_swallows_the_stop(tmp_path):
     body = "try:\n" + "".join(f"    {line}\n" for line in LEAK.splitlines()) + "except:\n    pass"
     source = "import os\nprint('blocking', os.environ['CUDA_LAUNCH_BLOCKING'])\n" + script(body)

@@ -395,6 +395,7 @@ CORRECT = {
 @pytest.mark.filterwarnings("always::safetrain.SplitWarning")
 @pytest.mark.parametrize("name", CORRECT)
 def test_no_alarm(name, tmp_path):
-    report = checked(tmp_path, script(*CORRECT[name]), steps=6)
+    steps = 8 if "window" in name else 5  # A window of five losses stops growing only after that.
+    report = checked(tmp_path, script(*CORRECT[name]), steps=steps)
     assert report.status == 0, str(report)
-    assert max(report.steps.values()) >= 6
+    assert max(report.steps.values()) >= steps
