@@ -12,7 +12,7 @@ LAYERS = [
     {"_torch", "_trees"},
     {"_step", "_guards"},
     {"_memory", "_check", "_doctor"},
-    {"lightning", "_cli", "__main__"},
+    {"lightning", "_wrap", "_cli", "__main__"},
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
 

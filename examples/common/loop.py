@@ -24,8 +24,8 @@ import torch
 from tqdm import tqdm
 
 from examples.common import LAUNCHED, saving, stopping
-from examples.common.errors import InputError
 from examples.common.world import World
+from safetrain._wrap.shared.terminal import InputError
 
 Batch = TypeVar("Batch")
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol
 
 import torch
 
-from examples.common.errors import InputError
+from safetrain._wrap.shared.terminal import InputError
 
 FORMAT = 1
 _START_AGAIN = "Choose another --out, or pass --restart to replace it."

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from examples.common.errors import InputError
+from safetrain._wrap.shared.terminal import InputError
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from examples.common import images
-from examples.common.errors import InputError
+from safetrain._wrap.shared.terminal import InputError
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from examples.common import vgg
-from examples.common.errors import InputError
 from examples.common.wrapping import Patches, importable
+from safetrain._wrap.shared.terminal import InputError
 
 Transform = Callable[[Any], Any]
 

@@ -18,9 +18,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from examples.common import images
-from examples.common.cli import printable
-from examples.common.errors import InputError
 from examples.edgeconnect import masks
+from safetrain._text import printable
+from safetrain._wrap.shared.terminal import InputError
 
 BUNDLED_TRAINING = (
     *("astronaut.png", "coffee.png", "motorcycle_left.png", "motorcycle_right.png"),
@@ -65,7 +65,7 @@ class Reader:
         except InputError as error:
             self._known[path] = None
             if not self._quiet:
-                tqdm.write(f"{printable(error)} Skipping it.", file=sys.stderr)
+                tqdm.write(f"{printable(str(error))} Skipping it.", file=sys.stderr)
             return None
 
     def keep(self, paths: Iterable[Path]) -> list[Path]:

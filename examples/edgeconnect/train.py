@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 import safetrain
-from examples.common import images, loop, memory, saving, vgg, world
-from examples.common.errors import InputError
+from examples.common import images, loop, saving, vgg, world
 from examples.edgeconnect import data, model
 from examples.edgeconnect.evaluation import Evaluator
 from examples.edgeconnect.networks import MULTIPLE_OF
 from examples.edgeconnect.options import RECIPE, parse
+from safetrain._wrap.shared import memory
+from safetrain._wrap.shared.terminal import InputError
 
 FIGURES = "held-out.json"
 

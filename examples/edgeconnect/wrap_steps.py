@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 import safetrain
-from examples.common import memory
 from examples.common.wrapping import Patches
 from examples.edgeconnect.model import composite
 from examples.edgeconnect.networks import MULTIPLE_OF
+from safetrain._wrap.shared import memory
 
 EDGE, INPAINT, EDGE_INPAINT, JOINT = 1, 2, 3, 4  # The config's MODEL.
 

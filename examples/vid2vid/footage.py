@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,16 @@ import psutil
 from numpy.typing import NDArray
 from PIL import Image
 
-import safetrain
-from examples.common import cli, images
-from examples.common.errors import InputError
-from examples.vid2vid.pairing import check_pairs
+from examples.common import images
 from examples.vid2vid.truncation import warn_if_cut
+from safetrain._wrap.shared.maps import check_pairs, class_numbers
+from safetrain._wrap.shared.terminal import InputError
 
 Pixels = NDArray[Any]
 
 VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 # So many maps are read at the start, spread over all clips. The rest are checked when they are first used.
 CHECKED_AT_START = 500
-_LABEL_FLAGS = {"pass ignore=": "pass --ignore-label ", "num_classes": "--classes"}
 
 
 @dataclass(frozen=True)
@@ -65,28 +63,6 @@ def _scaled(pixels: Pixels, size: int) -> Pixels:
     scale = size / min(pixels.shape[:2])
     shape = [round(side * scale) for side in pixels.shape[1::-1]]
     return cv2.resize(pixels, shape, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
-
-
-def class_numbers(
-    pixels: Pixels,
-    path: Path,
-    classes: int,
-    ignore: int | None = None,
-    flags: Mapping[str, str] = _LABEL_FLAGS,
-) -> NDArray[np.int32]:
-    """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal."""
-    labels = np.atleast_3d(pixels)
-    if labels.shape[2] >= 3 and (labels[..., :3] != labels[..., :1]).any():
-        raise InputError(
-            f"{path} is an RGB image, but a label map holds one class number for each pixel. "
-            "Give the maps of numbers (in Cityscapes, *_labelIds.png), saved as grey or palette PNGs."
-        )
-    numbers = labels[..., 0]
-    try:
-        safetrain.check_labels(numbers, classes, ignore=ignore)
-    except safetrain.RangeError as error:
-        raise InputError(f"{path} doesn't fit {classes} classes. {cli.reworded(error, flags)}") from None
-    return numbers.astype(np.int32)
 
 
 @dataclass(frozen=True)

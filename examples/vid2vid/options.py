@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from examples.common import cli, vgg
-from examples.common.errors import InputError
-from examples.vid2vid.flow import MIN_SIZE
 from examples.vid2vid.model import reach
+from safetrain._wrap.shared.flow import MIN_SIZE
+from safetrain._wrap.shared.terminal import InputError
 
 PRESETS: dict[str, dict[str, object]] = {
     "full": {

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 import safetrain
-from examples.common import images, loop, memory, vgg
-from examples.common.errors import InputError
+from examples.common import images, loop, vgg
 from examples.common.world import join
 from examples.vid2vid import camera, evaluation, footage
 from examples.vid2vid.batches import Batches, Footage, Video
@@ -19,6 +18,8 @@ from examples.vid2vid.chunks import run_chunks
 from examples.vid2vid.model import Vid2Vid, lead_in
 from examples.vid2vid.networks import PAST
 from examples.vid2vid.options import parse, recipe
+from safetrain._wrap.shared import memory
+from safetrain._wrap.shared.terminal import InputError
 
 
 def train_sequence(guard: Any, video: Video, chunk: int, device: torch.device) -> dict[str, Tensor]:

@@ -14,12 +14,12 @@ if not __package__:  # Run as a file: import from the repository, and not from t
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 from examples.common import cli, vgg
-from examples.common.errors import InputError
 from examples.common.wrapping import Project, inside, parse_command, run_script
 from examples.common.wrapping_old_names import restore_old_names
 from examples.common.wrapping_torchvision import provide_torchvision
 from examples.vid2vid import wrap_repairs
 from examples.vid2vid.wrap_loop import run_training
+from safetrain._wrap.shared.terminal import InputError
 
 VID2VID = Project(
     "NVIDIA/vid2vid",

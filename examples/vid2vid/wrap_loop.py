@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import safetrain
-from examples.common import memory
 from examples.vid2vid.chunks import run_chunks
 from examples.vid2vid.wrap_script import HOOK, Names, Script, take_apart
+from safetrain._wrap.shared import memory
 
 SIZE_MULTIPLE = 64  # Its flow module rounds sizes down to this.
 _LIST = "<list>"

@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 import safetrain
 from examples.common import cli, images
-from examples.common.errors import InputError
 from examples.common.wrapping import Patches
-from examples.vid2vid.flow import reference_flow, warp
-from examples.vid2vid.footage import class_numbers
-from examples.vid2vid.pairing import check_pairs
+from safetrain._wrap.shared.flow import reference_flow, warp
+from safetrain._wrap.shared.maps import check_pairs, class_numbers
+from safetrain._wrap.shared.terminal import InputError
 
 Original = Callable[..., Any]
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from examples.common.errors import InputError
+from safetrain._wrap.shared.terminal import InputError
 
 Names = dict[str, Any]
 

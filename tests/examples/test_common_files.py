@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from examples.common import images, saving, vgg
-from examples.common.errors import InputError
+from safetrain._wrap.shared.terminal import InputError
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 RGB = np.stack([GREY, GREY[::-1], 255 - GREY], -1)
@@ -16,7 +16,7 @@ GREY_AS_RGB = np.stack([GREY] * 3, -1)
 
 @pytest.fixture(autouse=True)
 def _none_named_yet(monkeypatch):
-    monkeypatch.setattr(images, "_named_as_dark", set())
+    monkeypatch.setattr("safetrain._wrap.shared.images._named_as_dark", set())
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_vgg_loads_from_a_file_or_a_hub_name(tmp_path, monkeypatch, vgg_weights,
     else:
         save_file(vgg_weights, "vgg.safetensors")
     hub = {("someone/vgg19", "model.safetensors"): "vgg.safetensors"}
-    monkeypatch.setattr(vgg, "hf_hub_download", lambda *name: hub[name])
+    monkeypatch.setattr("safetrain._wrap.shared.vgg.hf_hub_download", lambda *name: hub[name])
     features = vgg.load(source)
     assert torch.equal(features[34].weight, vgg_weights["features.34.weight"].float())
     assert not any(parameter.requires_grad for parameter in features.parameters())
@@ -164,7 +164,7 @@ def test_other_weights_are_refused(tmp_path, monkeypatch):
         raise OSError("no connection")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(vgg, "hf_hub_download", unreachable)
+    monkeypatch.setattr("safetrain._wrap.shared.vgg.hf_hub_download", unreachable)
     torch.save(torch.nn.Linear(2, 2).state_dict(), "linear.pth")
     (tmp_path / "page.pth").write_text("<html>")
     reasons = {

@@ -17,8 +17,9 @@ import pytest
 import torch
 
 import safetrain
-from examples.common import cli, loop, memory, saving, world
-from examples.common.errors import InputError
+from examples.common import cli, loop, saving, world
+from safetrain._wrap.shared import memory
+from safetrain._wrap.shared.terminal import InputError
 
 ROOT = Path(__file__).parents[2]
 HERE = world.World(torch.device("cpu"))

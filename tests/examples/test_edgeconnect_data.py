@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from examples.common.errors import InputError
 from examples.edgeconnect import data, masks
+from safetrain._wrap.shared.terminal import InputError
 
 
 def sampler_for(folder):

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from examples.common import images, saving
-from examples.common.errors import InputError
 from examples.edgeconnect import evaluation, model, train
+from safetrain._wrap.shared.terminal import InputError
 from tests.examples.edgeconnect_support import flat, relative_error, run_out_of_memory
 
 ROOT = Path(__file__).parents[2]

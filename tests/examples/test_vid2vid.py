@@ -8,13 +8,13 @@ from PIL import Image
 import safetrain
 from benchmarks.allocations import Allocations
 from examples.common import saving, vgg
-from examples.common.errors import InputError
 from examples.vid2vid import camera
 from examples.vid2vid.batches import Batches
 from examples.vid2vid.model import Vid2Vid
 from examples.vid2vid.networks import continue_video
 from examples.vid2vid.options import parse, recipe
 from examples.vid2vid.train import main, make_guard, train_sequence
+from safetrain._wrap.shared.terminal import InputError
 
 CPU = torch.device("cpu")
 TINY = ["--preset", "demo", "--device", "cpu", "--minutes", "0", "--size", "16", "--batch-size", "2"]

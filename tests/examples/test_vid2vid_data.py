@@ -7,11 +7,12 @@ import pytest
 import torch
 from PIL import Image
 
-from examples.common.errors import InputError
-from examples.vid2vid import camera, flow
+from examples.vid2vid import camera
 from examples.vid2vid.batches import Batches
 from examples.vid2vid.footage import Maps, fingerprint, load_clips
 from examples.vid2vid.options import parse
+from safetrain._wrap.shared import flow
+from safetrain._wrap.shared.terminal import InputError
 
 LABELS = np.repeat(np.arange(48, dtype=np.uint8)[None] // 16, 32, axis=0)
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import safetrain
-from examples.common.errors import InputError
 from examples.common.wrapping import Patches, inside, run_script
 from examples.vid2vid import wrap, wrap_repairs
 from examples.vid2vid.wrap_loop import run_training
+from safetrain._wrap.shared.terminal import InputError
 
 NO_LIMITS = Namespace(memory_limit=None, memory_allowance=0, min_resolution=None)
 SCRIPT = """

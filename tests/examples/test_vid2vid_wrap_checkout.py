@@ -17,11 +17,11 @@ from PIL import Image
 import safetrain
 from benchmarks.allocations import Allocations
 from examples.common import vgg
-from examples.common.errors import InputError
 from examples.common.wrapping import inside, run_script
 from examples.common.wrapping_old_names import restore_old_names
 from examples.common.wrapping_torchvision import provide_torchvision
 from examples.vid2vid import camera, wrap, wrap_loop, wrap_repairs
+from safetrain._wrap.shared.terminal import InputError
 
 CHECKOUT = Path(os.environ.get("VID2VID_CHECKOUT", "")).resolve()
 pytestmark = pytest.mark.skipif(not os.environ.get("VID2VID_CHECKOUT"), reason="VID2VID_CHECKOUT isn't set")

@@ -12,8 +12,8 @@ from PIL import Image
 from examples.common import images
 from examples.common import wrapping_old_names as old
 from examples.common import wrapping_torchvision as vision
-from examples.common.errors import InputError
 from examples.common.wrapping import Patches, Project, inside, parse_command, run_script
+from safetrain._wrap.shared.terminal import InputError
 
 PROJECT = Project("someone/toy", {"train.py": "toy_data", "toy_data/load.py": "def load"})
 

@@ -1,14 +1,42 @@
-"""Whether frames and maps that are paired in order belong together, as far as their names tell."""
+"""Whether label maps hold class numbers, and whether maps and frames that are paired in order belong together."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-from examples.common import cli
-from examples.common.errors import InputError
+import numpy as np
+from numpy.typing import NDArray
+
+import safetrain
+from safetrain._wrap.shared.terminal import InputError, reworded, warn
+
+_LABEL_FLAGS = {"pass ignore=": "pass --ignore-label ", "num_classes": "--classes"}
+
+
+def class_numbers(
+    pixels: NDArray[Any],
+    path: Path,
+    classes: int,
+    ignore: int | None = None,
+    flags: Mapping[str, str] = _LABEL_FLAGS,
+) -> NDArray[np.int32]:
+    """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal."""
+    labels = np.atleast_3d(pixels)
+    if labels.shape[2] >= 3 and (labels[..., :3] != labels[..., :1]).any():
+        raise InputError(
+            f"{path} is an RGB image, but a label map holds one class number for each pixel. "
+            "Give the maps of numbers (in Cityscapes, *_labelIds.png), saved as grey or palette PNGs."
+        )
+    numbers = labels[..., 0]
+    try:
+        safetrain.check_labels(numbers, classes, ignore=ignore)
+    except safetrain.RangeError as error:
+        raise InputError(f"{path} doesn't fit {classes} classes. {reworded(error, flags)}") from None
+    return numbers.astype(np.int32)
 
 
 def check_pairs(these: Sequence[Path], those: Sequence[Path]) -> None:
@@ -25,7 +53,7 @@ def check_pairs(these: Sequence[Path], those: Sequence[Path]) -> None:
         raise InputError(f"{pair}, so a file seems to be missing. Add it, or give partners the same name.")
     # Neither has a gap. One may count from 0 and the other from 1, or they may cover different times.
     if ours_apart == theirs_apart and _mostly_shared(*stems):
-        cli.warn(f"{pair}, and so on. If that is wrong, remove the files that have no namesake.")
+        warn(f"{pair}, and so on. If that is wrong, remove the files that have no namesake.")
 
 
 def _numbers(files: Sequence[Path]) -> list[int]:

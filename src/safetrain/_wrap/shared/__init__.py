@@ -1,0 +1,1 @@
+"""What the wrappers and the repository's examples both use."""
