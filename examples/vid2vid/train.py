@@ -14,11 +14,11 @@ from examples.common import images, loop, vgg
 from examples.common.world import join
 from examples.vid2vid import camera, evaluation, footage
 from examples.vid2vid.batches import Batches, Footage, Video
-from examples.vid2vid.chunks import run_chunks
 from examples.vid2vid.model import Vid2Vid, lead_in
 from examples.vid2vid.networks import PAST
 from examples.vid2vid.options import parse, recipe
 from safetrain._wrap.shared import memory
+from safetrain._wrap.shared.chunks import run_chunks
 from safetrain._wrap.shared.terminal import InputError
 
 

@@ -89,6 +89,20 @@ def _parser() -> argparse.ArgumentParser:
         "paths", nargs="*", type=Path, metavar="PATH", help="extensions or folders (default: those installed)"
     )
     doctor.set_defaults(run=_doctor)
+
+    summary = "train an unedited checkout of edge-connect or vid2vid"
+    epilog = "`safetrain wrap PROJECT --help` lists the flags."
+    wrap = commands.add_parser("wrap", help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+    wrap.usage = "safetrain wrap (edge-connect | vid2vid) PATH [ARGS ...]"
+    wrap.add_argument("--as-example", action="store_true", help=argparse.SUPPRESS)
+    wrap.add_argument("project", choices=["edge-connect", "vid2vid"], help="whose code it is")
+    wrap.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        metavar="PATH",
+        help="your checkout, then its train.py's arguments",
+    )
+    wrap.set_defaults(run=_wrap, json=False)
     return parser
 
 
@@ -168,6 +182,13 @@ def _run(options: argparse.Namespace) -> int:
     from safetrain._memory.script import run
 
     return run(_program(options), options.memory_limit)
+
+
+def _wrap(options: argparse.Namespace) -> int:
+    from safetrain._wrap.command import wrap
+
+    wrap(options.project, options.arguments, as_example=options.as_example)
+    return 0
 
 
 def _check(options: argparse.Namespace) -> int:

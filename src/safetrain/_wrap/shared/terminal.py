@@ -82,6 +82,11 @@ def reworded(message: object, flags: Mapping[str, str]) -> str:
     return text
 
 
+def tell(message: str) -> None:
+    """Say what a wrapper does for the user, where that is no cause for worry."""
+    tqdm.write(f"safetrain: {printable(message)}", file=sys.stderr)
+
+
 def warn(message: str) -> None:
     """Print a line that leaves the progress bar whole."""
     tqdm.write(f"warning: {printable(message)}", file=sys.stderr)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from examples.common import vgg
-from examples.common.wrapping import Patches, importable
+from safetrain._wrap.patches import Patches, importable
+from safetrain._wrap.shared import vgg
 from safetrain._wrap.shared.terminal import InputError
 
 Transform = Callable[[Any], Any]
@@ -38,8 +38,10 @@ def provide_torchvision(patches: Patches, vgg19: Callable[[], nn.Sequential] | N
     transforms = importlib.import_module("torchvision.transforms")
     patches.add(transforms, "Scale", resize)
     patches.set(transforms, "Normalize", normalize)
-    if vgg19 is not None:
-        models = importlib.import_module("torchvision.models")
+    models = importlib.import_module("torchvision.models")
+    if vgg19 is None:
+        patches.wrap(models, "vgg19", _downloaded_vgg19)
+    else:
         patches.set(models, "vgg19", lambda *_, **__: nn.ModuleDict({"features": vgg19()}))
 
 
@@ -78,6 +80,15 @@ def normalize(mean: Sequence[float], std: Sequence[float]) -> Transform:
         return image
 
     return apply
+
+
+def _downloaded_vgg19(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
+    try:
+        return original(*args, **kwargs)
+    except OSError as error:
+        raise InputError(
+            f"torchvision couldn't get VGG-19's weights ({error}). Pass --vgg with a file, or --vgg {vgg.HUB_NAME}."
+        ) from error
 
 
 def _cached_vgg19() -> nn.Sequential:

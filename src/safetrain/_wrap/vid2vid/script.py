@@ -47,6 +47,8 @@ class Script:
     inputs: Assignment
     body: Assignment
     """Its `names` are the history, and what the rest of the file reads."""
+    used: frozenset[str]
+    """The variables that the body reads and never sets."""
 
 
 def take_apart(path: Path) -> Script:
@@ -64,7 +66,7 @@ def take_apart(path: Path) -> Script:
         except SyntaxError as error:  # A break, continue or return of the user's own.
             raise InputError(
                 f"{path}, line {error.lineno}: a chunk can't be retried if it leaves its loop early. "
-                "The wrapper's README shows how to edit the loop instead."
+                "Use an `if` around the rest of the loop instead."
             ) from error
 
     block[position] = ast.Pass()
@@ -82,6 +84,7 @@ def take_apart(path: Path) -> Script:
         assignment(history, carried),
         assignment(loop.body[:prepared], _names(loop.body[:prepared], ast.Store)),
         body,
+        frozenset(_names(loop.body[prepared:], ast.Load) - _names([loop, *history], ast.Store)),
     )
 
 
@@ -102,7 +105,7 @@ def _find_loop(tree: ast.Module, path: Path) -> tuple[list[ast.stmt], ast.For]:
 def _unknown_outline(path: Path) -> InputError:
     return InputError(
         f"{path} has no loop that follows init_data and calls prepare_data and loss_backward, as "
-        "NVIDIA/vid2vid's has had since 2019. Update the checkout, or edit it as the wrapper's README shows."
+        "NVIDIA/vid2vid's has had since 2019. Update the checkout."
     )
 
 

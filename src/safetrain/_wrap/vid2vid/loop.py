@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -13,16 +14,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import safetrain
-from examples.vid2vid.chunks import run_chunks
-from examples.vid2vid.wrap_script import HOOK, Names, Script, take_apart
 from safetrain._wrap.shared import memory
+from safetrain._wrap.shared.chunks import run_chunks
+from safetrain._wrap.vid2vid.frames import SIZE_MULTIPLE
+from safetrain._wrap.vid2vid.script import HOOK, Names, Script, take_apart
 
-SIZE_MULTIPLE = 64  # Its flow module rounds sizes down to this.
 _LIST = "<list>"
 
 
 def run_training(path: Path, arguments: Sequence[str], options: Namespace) -> None:
-    """Run the checkout's train.py, with the memory flags in `options`. Call it within `wrapping.inside`."""
+    """Run the checkout's train.py, with the memory flags in `options`. Call it within `checkout.inside`."""
     script = take_apart(path)
     loop = Loop(script, options)
     with mock.patch.object(sys, "argv", [str(path), *arguments]):
@@ -46,6 +47,7 @@ class Loop:
             self.guard = self._make_guard()
         # After --niter_fix_global epochs the model has a new optimizer, while the script keeps the old one.
         scope["optimizer_G"] = scope["modelG"].module.optimizer_G
+        train_py = SimpleNamespace(**{name: scope[name] for name in sorted(script.used & scope.keys())})
         history: Names = {}
         first = 0
 
@@ -53,10 +55,10 @@ class Loop:
             nonlocal history, first
             if fresh:
                 history, first = _pack(script.history.run(scope)), start
-            inputs = script.inputs.run(scope | {script.index: start})
+            inputs = _pack(script.inputs.run(scope | {script.index: start}))
             # The script takes index 0 to mean that there is no history.
             scope[script.index] = start - first
-            history = self.guard(inputs, history)
+            history = self.guard(inputs, history, train_py)
             scope.update(_unpack(self.shown | history))
 
         try:
@@ -69,18 +71,25 @@ class Loop:
         generator, discriminators = self.scope["modelG"].module, self.scope["modelD"].module
         # Across GPUs it pads each batch for --batchSize samples, so a piece of one would be misread.
         # Otherwise the default ladder serves, and warns if a split changes BatchNorm's statistics.
-        unsplit = [rung for rung in memory.rungs(self.options) if rung != "split"]
+        unsplit: list[memory.Rung] = ["recompute", "offload"]
+        if self.options.min_resolution:
+            unsplit.append("resolution")
         return safetrain.oom_guard(
             generator,
             discriminators,
             rungs=unsplit if len(self.scope["opt"].gpu_ids) > 1 else None,
             memory_limit=memory.limit(self.options, next(generator.parameters()).device),
+            batch_dim={"train_py": None},
             min_resolution=self.options.min_resolution,
             multiple_of=SIZE_MULTIPLE,
         )(self.train_chunk)
 
-    def train_chunk(self, inputs: Names, history: Names) -> Names:
-        """The script's own loop body, with its backward passes gathered into one `gan_step`."""
+    def train_chunk(self, inputs: Names, history: Names, train_py: SimpleNamespace) -> Names:
+        """The script's own loop body, with its backward passes gathered into one `gan_step`.
+
+        `train_py` holds the variables that the body uses. As an argument it is within the guard's reach, so an EMA or
+        a list that the user has added is put back before a retry.
+        """
         names = {
             optimizer: name.removeprefix("optimizer_")
             for model in ("modelG", "modelD")
@@ -94,13 +103,12 @@ class Loop:
             if name in updates:
                 raise safetrain.UnsupportedError(
                     f"train.py steps optimizer_{name} twice in one chunk, which the wrapper can't keep in "
-                    "order. Its README shows how to call gan_step from your own loop."
+                    "order. Add the two losses, and pass their sum to loss_backward."
                 )
             updates[name] = loss, optimizer
 
-        # A copy, since the script appends to its history in place and a retry must start from the old one.
         results = self.script.body.run(
-            self.scope | _unpack(_pack(inputs) | history) | {"loss_backward": gather}
+            self.scope | vars(train_py) | _unpack(inputs | history) | {"loss_backward": gather}
         )
         safetrain.gan_step(updates)
         results = _pack(results)

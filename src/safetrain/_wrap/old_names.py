@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from examples.common.wrapping import Patches, importable
+from safetrain._wrap.patches import Patches, importable
 
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,

@@ -17,12 +17,9 @@ import torch
 from torch import Tensor, nn
 
 import safetrain
-from examples.common.wrapping import Patches
-from examples.edgeconnect.model import composite
-from examples.edgeconnect.networks import MULTIPLE_OF
+from safetrain._wrap.edge_connect.settings import EDGE, EDGE_INPAINT, JOINT, MIN_SIZE, MULTIPLE_OF
+from safetrain._wrap.patches import Patches
 from safetrain._wrap.shared import memory
-
-EDGE, INPAINT, EDGE_INPAINT, JOINT = 1, 2, 3, 4  # The config's MODEL.
 
 Call = dict[str, Any]
 """A call's `inputs` and `outputs`. For `process`, also `gen_loss`, `dis_loss` and `logs`."""
@@ -59,7 +56,7 @@ class _Steps:
             min_resolution=options.min_resolution,
             multiple_of=MULTIPLE_OF,
         )(self.train_step)
-        self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self._call)
+        self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self.run_model)
 
     def without_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with Patches() as patches, torch.no_grad():
@@ -104,9 +101,6 @@ class _Steps:
         self._holes = masks.mean()
         with Patches() as patches:
             patches.set(self, "_running", True)
-            for model in self.models.values():
-                # `process` counts iterations, and may run several times for one batch.
-                patches.set(model, "iteration", model.iteration)
             yield
 
     def train_step(
@@ -114,13 +108,13 @@ class _Steps:
     ) -> tuple[tuple[Tensor, ...], dict[str, Call]]:
         calls: dict[str, Call] = {}
         if self._mode in (EDGE, JOINT):
-            calls["edge"] = self._call("edge", "process", grey, edges, masks)
+            calls["edge"] = self.run_model("edge", "process", grey, edges, masks)
         elif self._mode == EDGE_INPAINT:
             with torch.no_grad():
-                calls["edge"] = self._call("edge", "forward", grey, edges, masks)
+                calls["edge"] = self.run_model("edge", "forward", grey, edges, masks)
         if self._mode != EDGE:
-            drawn = composite(calls["edge"]["outputs"], edges, masks) if calls else edges
-            calls["inpaint"] = self._call("inpaint", "process", images, drawn, masks)
+            drawn = calls["edge"]["outputs"] * masks + edges * (1 - masks) if calls else edges
+            calls["inpaint"] = self.run_model("inpaint", "process", images, drawn, masks)
 
         updates = {}
         generators: list[torch.optim.Optimizer] = []
@@ -133,10 +127,10 @@ class _Steps:
         safetrain.gan_step(updates)
         return (images, grey, edges, masks), calls
 
-    def _call(self, name: str, method: str, *inputs: Tensor) -> Call:
+    def run_model(self, name: str, method: str, *inputs: Tensor) -> Call:
         model = self.models[name]
         if method == "forward":
-            return {"inputs": inputs, "outputs": model.forward(*inputs)}
+            return {"inputs": inputs, "outputs": _at_any_size(model.forward, inputs)}
 
         # Its L1 loss is divided by the mean of the masks. A piece must use the whole batch's, or splitting
         # would change the gradient.
@@ -146,6 +140,8 @@ class _Steps:
 
         with Patches() as patches:
             patches.wrap(torch, "mean", mean)
+            # `process` counts an iteration, which is left to the loop's own call.
+            patches.set(model, "iteration", model.iteration)
             outputs, gen_loss, dis_loss, logs = model.process(*inputs)
         logs = {label: torch.tensor(value, dtype=torch.float64) for label, value in logs}
         return {
@@ -169,6 +165,16 @@ class _Steps:
             raise _edited(f"changes the losses before {name}_model.backward")
 
 
+def _at_any_size(forward: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:
+    """Repeat the last rows and columns up to a size that a generator takes, and cut them off its result."""
+    height, width = inputs[0].shape[-2:]
+    below, right = (max(MIN_SIZE - side, -side % MULTIPLE_OF) for side in (height, width))
+    if not (below or right):
+        return forward(*inputs)
+    padded = (nn.functional.pad(each, (0, right, 0, below), mode="replicate") for each in inputs)
+    return forward(*padded)[..., :height, :width]
+
+
 def _same(these: tuple[Tensor, ...], those: tuple[Tensor, ...]) -> bool:
     return len(these) == len(those) and all(
         a.shape == b.shape and torch.allclose(a, b, atol=1e-6, equal_nan=True)
@@ -179,5 +185,5 @@ def _same(these: tuple[Tensor, ...], those: tuple[Tensor, ...]) -> bool:
 def _edited(how: str) -> safetrain.UnsupportedError:
     return safetrain.UnsupportedError(
         f"This checkout's training loop isn't the published one: it {how}, which the wrapper would ignore. "
-        "Nothing from this step was saved. Call gan_step in your copy, as examples/edgeconnect/README.md shows."
+        "Nothing from this step was saved. Make your change in the model's `process` method, which is used as it is."
     )

@@ -1,14 +1,4 @@
-"""Runs a script of someone's unedited checkout in this process, under patches that are undone afterwards.
-
-A wrapper is `cli.run(main)`, where `main` does:
-
-    options, checkout, arguments = parse_command(parser, PROJECT)
-    with inside(checkout) as patches:
-        restore_old_names(patches)
-        provide_torchvision(patches)
-        ...
-        run_script(checkout / "train.py", arguments)
-"""
+"""Runs a script of someone's unedited checkout in this process, under patches that are undone afterwards."""
 
 from __future__ import annotations
 
@@ -26,10 +16,13 @@ from typing import Any
 from unittest import mock
 
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
 
-from examples.common import images
-from safetrain._wrap.shared.terminal import InputError
+from safetrain._text import parse_size
+from safetrain._wrap.patches import Patches
+from safetrain._wrap.shared import images, vgg
+from safetrain._wrap.shared.terminal import InputError, add_memory_flags
 
 
 @dataclass(frozen=True)
@@ -64,91 +57,37 @@ class Project:
         return None
 
 
-def parse_command(
-    parser: argparse.ArgumentParser, project: Project, argv: Sequence[str] | None = None
-) -> tuple[argparse.Namespace, Path, list[str]]:
-    """Split `CHECKOUT [its own arguments]` into the wrapper's options, the checkout and the rest.
+def parser_for(command: str, project: Project) -> argparse.ArgumentParser:
+    """The flags that both wrappers take."""
+    parser = argparse.ArgumentParser(
+        prog=f"safetrain wrap {command}",
+        usage="%(prog)s PATH [its own arguments] [options]",
+        description=f"Train an unedited checkout of {project.name}. Put --help after PATH to see its own flags.",
+        allow_abbrev=False,  # An abbreviation of ours might be one of the checkout's flags in full.
+    )
+    add = parser.add_argument
+    add("checkout", metavar="PATH", help="the folder that holds its train.py")
+    add("--test", action="store_true", help="run its test.py instead of its train.py")
+    add("--vgg", metavar="WEIGHTS", help=f"VGG-19 in place of torchvision's: a file, or {vgg.HUB_NAME}")
+    add_memory_flags(parser)
+    return parser
 
-    `parser` holds the wrapper's options, which may stand anywhere. `--help` shows them before CHECKOUT,
-    and belongs to the checkout after it.
+
+def parse_command(
+    parser: argparse.ArgumentParser, project: Project, words: Sequence[str]
+) -> tuple[argparse.Namespace, Path, list[str]]:
+    """Split `PATH [its own arguments]` into the wrapper's options, the checkout and the rest.
+
+    The wrapper's options may stand anywhere. `--help` shows them before PATH, and belongs to the checkout after it.
     """
-    words = list(sys.argv[1:] if argv is None else argv)
-    # An abbreviation of ours might be one of the checkout's flags in full.
-    parser.allow_abbrev = False
-    parser.add_argument("checkout", metavar="CHECKOUT", help=f"a checkout of {project.name}")
-    parser.usage = "%(prog)s CHECKOUT [its own arguments] [options]"
     helps = [word for word in words if word in ("-h", "--help")]
     if helps and all(word.startswith("-") for word in words[: words.index(helps[0])]):
         parser.print_help()
         parser.exit()
     options, rest = parser.parse_known_args([word for word in words if word not in helps])
+    if options.memory_limit is not None:
+        parse_size(options.memory_limit)  # Now, and not once the networks are built.
     return options, project.find(options.checkout), rest + helps
-
-
-class Patches(contextlib.ExitStack):
-    """A `with` block whose changes to other people's objects are undone at its end, last first."""
-
-    def set(self, owner: object, name: str, value: object) -> None:
-        """Replace or add an attribute."""
-        self.enter_context(mock.patch.object(owner, name, value, create=True))
-
-    def add(self, owner: object, name: str, value: object) -> None:
-        """Add an attribute, unless `owner` has its own."""
-        # Not hasattr: NumPy and SciPy answer a question about a removed name with a warning.
-        if name not in vars(owner):
-            setattr(owner, name, value)
-            self.callback(delattr, owner, name)
-
-    def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
-        """Make a function or method call `replacement(original, *args, **kwargs)`."""
-        original = getattr(owner, name)
-
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
-
-        self.set(owner, name, wrapped)
-
-    def module(self, name: str, **members: object) -> ModuleType:
-        """Make `import name` give a module of `members`. Its parent package must be importable."""
-        made = ModuleType(name)
-        vars(made).update(members, __path__=[])
-        parent, _, child = name.rpartition(".")
-        if parent:
-            self._set_item(vars(importlib.import_module(parent)), child, made)
-        self._set_item(sys.modules, name, made)
-        return made
-
-    def placeholder(self, name: str, package: str) -> bool:
-        """If `name` doesn't import, let it import and fail only when used. Returns whether it did so."""
-        if importable(name):
-            return False
-        parent = name.rpartition(".")[0]
-        if parent:
-            self.placeholder(parent, package)
-
-        def missing(attribute: str) -> object:
-            if attribute.startswith("__"):
-                raise AttributeError(attribute)
-            raise InputError(f"The checkout uses {name}.{attribute}. Type: pip install {package}")
-
-        self.module(name, __getattr__=missing, __all__=[])
-        return True
-
-    def _set_item(self, table: dict[str, Any], key: str, value: object) -> None:
-        if key in table:
-            self.callback(table.__setitem__, key, table[key])
-        else:
-            self.callback(table.pop, key, None)
-        table[key] = value
-
-
-def importable(name: str) -> bool:
-    """Whether `name` imports. A torchvision built for another torch fails with errors of many kinds."""
-    try:
-        importlib.import_module(name)
-    except Exception:
-        return False
-    return True
 
 
 @contextlib.contextmanager
@@ -169,7 +108,7 @@ def inside(checkout: Path) -> Iterator[Patches]:
         patches.enter_context(contextlib.chdir(checkout))
         patches.set(sys, "path", [str(checkout), *sys.path])
         patches.set(sys, "dont_write_bytecode", True)
-        patches.wrap(DataLoader, "__init__", _loader_with_patched_workers)
+        patches.wrap(DataLoader, "__init__", _patched_loader)
         patches.wrap(Image, "open", _open_and_decode)
         importlib.invalidate_caches()
         yield patches
@@ -186,14 +125,25 @@ def _open_and_decode(original: Callable[..., Image.Image], fp: Any, *args: Any, 
     return image
 
 
-def _loader_with_patched_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _patched_loader(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     # Only a forked worker inherits the patches. Forking is unsafe on macOS and absent on Windows.
     if kwargs.get("num_workers"):
         if sys.platform == "linux":
             kwargs["multiprocessing_context"] = multiprocessing.get_context("fork")
         else:
             kwargs["num_workers"] = 0
+    kwargs.setdefault("collate_fn", _collate)
     original(*args, **kwargs)
+
+
+def _collate(samples: list[Any]) -> Any:
+    for parts in zip(*(each.values() if isinstance(each, dict) else each for each in samples), strict=True):
+        if len(shapes := sorted({tuple(part.shape) for part in parts if isinstance(part, Tensor)})) > 1:
+            raise InputError(
+                f"Two samples of one batch have the shapes {shapes[0]} and {shapes[1]}. Use a batch size of 1, or give "
+                "all images one size and all sequences one length."
+            )
+    return default_collate(samples)
 
 
 def run_script(script: Path, arguments: Sequence[str]) -> None:

@@ -1,0 +1,39 @@
+"""Starts a wrapper, once the packages that it needs are known to import."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from safetrain._errors import UsageError
+
+# The `wrap` extra of pyproject.toml: the name to import, and the name to install.
+PACKAGES = {
+    "numpy": "numpy",
+    "PIL": "pillow",
+    "cv2": "opencv-python-headless",
+    "scipy": "scipy",
+    "skimage": "scikit-image",
+    "yaml": "pyyaml",
+    "tqdm": "tqdm",
+    "safetensors": "safetensors",
+    "huggingface_hub": "huggingface_hub",
+}
+
+
+def wrap(project: str, arguments: Sequence[str], *, as_example: bool = False) -> None:
+    """Run `safetrain wrap project arguments...`. `as_example` is for `examples/*/wrap.py`: see `Places`."""
+    missing = {}
+    for module, package in PACKAGES.items():
+        try:
+            import_module(module)
+        except ImportError as error:
+            missing[package] = error
+    if missing:
+        first = str(next(iter(missing.values()))).partition("\n")[0]
+        raise UsageError(f'needs {", ".join(missing)} ({first}). Type: pip install "safetrain[wrap]"')
+
+    from safetrain._wrap.shared.terminal import run
+
+    wrapper = import_module(f"safetrain._wrap.{project.replace('-', '_')}.main")
+    run(lambda: wrapper.main(arguments, as_example=as_example))

@@ -1,0 +1,1 @@
+"""The wrapper of knazeri/edge-connect."""

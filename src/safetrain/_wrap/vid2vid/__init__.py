@@ -1,0 +1,1 @@
+"""The wrapper of NVIDIA/vid2vid."""
