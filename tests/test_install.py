@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.docs import pages
+from tests.wrap import support
 
 # What a build of the package could pick up, and more, to see that it doesn't.
 SOURCES = ["pyproject.toml", "README.md", "LICENSE", "src", "tests", "examples", "benchmarks"]
@@ -95,3 +96,26 @@ def test_it_installs_and_runs(origin, request, tmp_path):
         report = json.loads(run(safetrain, "check", "--json", "train.py", cwd=tmp_path))
         assert report["steps"]
         assert report["findings"] == []
+    else:
+        support.write_videos(tmp_path / "clips", length=3)
+        flags = [
+            "--dataroot",
+            "clips",
+            "--label_nc",
+            "4",
+            "--n_frames_total",
+            "1",
+            "--checkpoints_dir",
+            "runs",
+            "--gpu_ids",
+            "-1",
+        ]
+        run(
+            safetrain,
+            "wrap",
+            "vid2vid",
+            support.vid2vid_miniature(tmp_path / "checkout"),
+            *flags,
+            cwd=tmp_path,
+        )
+        assert support.weights(tmp_path / "runs" / "run").keys() == {"G0", "D"}

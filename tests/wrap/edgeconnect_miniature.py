@@ -1,31 +1,56 @@
 """A tiny program with edge-connect's interface and its fault, to stand in for a checkout."""
 
-import json
-import sys
+import argparse
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
+import yaml
+from PIL import Image
+from scipy.misc import imread, imresize
+from skimage.color import rgb2gray
 from torch import nn
+
+DEFAULTS = {"MODEL": 1, "MASK": 3, "EDGE": 1, "GAN_LOSS": "nsgan", "GPU": [], "DEVICE": torch.device("cpu")}
+ZEROS = ("_INTERVAL", "_WEIGHT", "LR", "SEED", "SIGMA", "_THRESHOLD")
+
+
+class Config:
+    def __init__(self, path):
+        vars(self).update(DEFAULTS | yaml.load(Path(path).read_text()), PATH=Path(path).parent)
+
+    def __getattr__(self, name):
+        if not name.isupper():
+            raise AttributeError(name)
+        return 0 if name.endswith(ZEROS) else None
 
 
 class Dataset:
-    def __init__(self, files, masks):
-        self.data, self.mask_data = self.load_flist(files), self.load_flist(masks)
+    def __init__(self, config, part):
+        self.data, self.mask_data, self.edge_data = (
+            getattr(config, f"{part}{kind}_FLIST") for kind in ("", "_MASK", "_EDGE")
+        )
+        self.training, self.input_size = part != "TEST", config.INPUT_SIZE
 
-    def __len__(self):
-        return len(self.data)
+    def load_item(self, index):
+        colour = imread(self.data[index])
+        colour = self.resize(colour, self.input_size, self.input_size) if self.input_size else colour
+        grey = rgb2gray(colour)
+        planes = grey, self.load_edge(grey, index), self.load_mask(grey, index)
+        return [
+            torch.tensor(np.atleast_3d(each)).float().permute(2, 0, 1) for each in (colour / 255, *planes)
+        ]
 
-    def load_flist(self, path):
-        return np.genfromtxt(path, dtype=np.str) if Path(path).is_file() else []
+    def load_mask(self, grey, index):
+        path = self.mask_data[index % len(self.mask_data)]
+        return self.resize(imread(path), *grey.shape, centerCrop=False) > 0
 
-    def load_mask(self, path):
-        import scipy.misc
+    def load_edge(self, grey, index):
+        return self.resize(imread(self.edge_data[index]), *grey.shape) / 255 if self.edge_data else grey > 0.6
 
-        return scipy.misc.imread(path)
-
-    load_edge = load_mask
+    def resize(self, pixels, height, width, centerCrop=True):
+        side = min(pixels.shape[:2]) if centerCrop else None
+        return imresize(pixels[:side, :side], [height, width])
 
 
 class EdgeModel(nn.Module):
@@ -33,7 +58,8 @@ class EdgeModel(nn.Module):
 
     def __init__(self, config):
         super().__init__()
-        self.iteration = 0
+        self.config, self.iteration = config, 0
+        self.dis_weights_path = config.PATH / f"{type(self).__name__}_dis.pth"
         self.gen_weights_path = config.PATH / f"{type(self).__name__}_gen.pth"
         self.generator = nn.Conv2d(self.inputs, self.outputs, 3, padding=1)
         self.discriminator = nn.Sequential(
@@ -45,7 +71,20 @@ class EdgeModel(nn.Module):
         )
 
     def forward(self, picture, edges, masks):
-        return self.generator(torch.cat([picture, edges, masks], 1)).sigmoid()
+        made = self.generator(torch.cat([picture, edges, masks], 1)).sigmoid()
+        return made[..., : made.shape[-2] // 4 * 4, : made.shape[-1] // 4 * 4]
+
+    def load(self):
+        if self.gen_weights_path.exists():
+            saved = torch.load(self.gen_weights_path)
+            self.generator.load_state_dict(saved["generator"])
+            self.iteration = saved["iteration"]
+
+    def save(self):
+        torch.save(
+            {"generator": self.generator.state_dict(), "iteration": self.iteration}, self.gen_weights_path
+        )
+        self.dis_weights_path.touch()
 
     def process(self, picture, edges, masks):
         self.iteration += 1
@@ -70,17 +109,22 @@ class EdgeConnect:
     def __init__(self, config):
         self.config = config
         self.edge_model, self.inpaint_model = EdgeModel(config), InpaintingModel(config)
-        self.train_dataset = Dataset(config.TRAIN_FLIST, config.TRAIN_MASK_FLIST)
-        self.val_dataset = Dataset(config.VAL_FLIST, config.VAL_MASK_FLIST)
+        self.models = {1: [self.edge_model], 2: [self.inpaint_model]}.get(
+            config.MODEL, [self.edge_model, self.inpaint_model]
+        )
+        self.dataset = Dataset(config, "TEST" if config.MODE == 2 else "TRAIN")
         self.results = []
+
+    def save(self):
+        for model in self.models:
+            model.save()
 
     def cuda(self, *items):
         return iter(items)
 
     def batch(self):
-        colour = torch.rand(self.config.BATCH_SIZE, 3, self.config.INPUT_SIZE, self.config.INPUT_SIZE)
-        masks = colour[:, 1:2] < torch.linspace(0.1, 0.7, len(colour)).view(-1, 1, 1, 1)
-        return self.cuda(colour, colour.mean(1, keepdim=True), (colour[:, :1] > 0.8).float(), masks.float())
+        samples = [self.dataset[index] for index in range(self.config.BATCH_SIZE)]
+        return self.cuda(*map(torch.stack, zip(*samples, strict=True)))
 
     def losses(self):
         colour, grey, lines, masks = self.batch()
@@ -111,12 +155,29 @@ class EdgeConnect:
         self.results.append((self.edge_model(*list(self.batch())[1:]), []))
 
     def test(self):
-        self.sample()
+        Path(self.config.RESULTS).mkdir(exist_ok=True)
+        for index, path in enumerate(self.dataset.data):
+            colour, grey, lines, masks = self.cuda(*(each[None] for each in self.dataset[index]))
+            known = lines if self.config.MODEL == 1 else colour
+            lines = lines if self.config.MODEL == 2 else self.edge_model(grey, lines, masks)
+            made = lines if self.config.MODEL == 1 else self.inpaint_model(colour, lines, masks)
+            pixels = (255 * made.where(masks > 0, known)[0]).round().byte().permute(1, 2, 0).squeeze(2)
+            Image.fromarray(pixels.numpy()).save(Path(self.config.RESULTS, Path(path).name))
 
 
 def main(mode):
-    folder = Path(sys.argv[sys.argv.index("--checkpoints") + 1])
-    config = SimpleNamespace(**json.loads((folder / "config.yml").read_text()), PATH=folder)
-    config.MODE, config.DEVICE = mode, torch.device("cpu")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--path", "--checkpoints")
+    parser.add_argument("--model", type=int)
+    names = {"input": "TEST_FLIST", "mask": "TEST_MASK_FLIST", "edge": "TEST_EDGE_FLIST", "output": "RESULTS"}
+    for flag in names:
+        parser.add_argument(f"--{flag}")
+    flags = parser.parse_args()
+    config = Config(Path(flags.path, "config.yml"))
+    config.MODE, config.INPUT_SIZE = mode, config.INPUT_SIZE if mode == 1 else 0
+    for flag, name in (names | {"model": "MODEL"}).items():
+        setattr(config, name, getattr(flags, flag) or getattr(config, name))
     program = EdgeConnect(config)
+    for model in program.models:
+        model.load()
     program.train() if mode == 1 else program.test()

@@ -1,7 +1,10 @@
 import argparse
 import fractions
 import os
+import re
+import runpy
 import sys
+import tomllib
 import types
 
 import numpy as np
@@ -10,10 +13,15 @@ import torch
 from PIL import Image
 
 from examples.common import images
-from examples.common import wrapping_old_names as old
-from examples.common import wrapping_torchvision as vision
-from examples.common.wrapping import Patches, Project, inside, parse_command, run_script
+from safetrain import _cli
+from safetrain._wrap import command
+from safetrain._wrap import old_names as old
+from safetrain._wrap import old_torchvision as vision
+from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
+from safetrain._wrap.patches import Patches
+from safetrain._wrap.places import Places
 from safetrain._wrap.shared.terminal import InputError
+from tests.docs.pages import ROOT
 
 PROJECT = Project("someone/toy", {"train.py": "toy_data", "toy_data/load.py": "def load"})
 
@@ -46,9 +54,7 @@ def test_a_wrong_folder_is_explained(checkout, tmp_path):
 
 
 def parse(*words):
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--memory-limit")
-    return parse_command(parser, PROJECT, [str(word) for word in words])
+    return parse_command(parser_for("toy", PROJECT), PROJECT, [str(word) for word in words])
 
 
 def test_arguments_go_to_their_owner(checkout, capsys):
@@ -153,3 +159,63 @@ def test_a_cut_off_image_is_named_inside_a_checkout(tmp_path):
         with pytest.raises(InputError, match=r"Can't read cut\.jpg: image file is truncated"):
             Image.open("cut.jpg").convert("L")
     assert Image.open is before
+
+
+def test_samples_of_two_sizes_are_refused_in_words(tmp_path):
+    with inside(tmp_path):
+        alike, unlike = (
+            torch.utils.data.DataLoader([{"x": torch.ones(n)} for n in (1, last)], 2) for last in (1, 2)
+        )
+    assert next(iter(alike))["x"].shape == (2, 1)
+    with pytest.raises(InputError, match=r"shapes \(1,\) and \(2,\)"):
+        next(iter(unlike))
+
+
+@pytest.mark.parametrize(
+    ("as_example", "data", "found", "written"),
+    [
+        (False, "ours", "mine", "mine"),
+        (False, "toy_data", "my toy", "mine"),
+        (False, "both", "mine", "mine"),
+        (True, "ours", "mine", "mine"),
+        (True, "toy_data", "my toy", "my toy"),
+    ],
+)
+def test_where_paths_start(checkout, tmp_path, monkeypatch, capsys, as_example, data, found, written):
+    for name in ("mine/ours", "mine/both", "my toy/both"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "mine")
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--dat={data}", "--out", "out"])
+    parser = argparse.ArgumentParser()
+    for name in ("data", "logs", "out"):
+        parser.add_argument(f"--{name}", default=name)
+    with Patches() as patches:
+        places = Places(checkout, as_example=as_example)
+        places.on_arguments(patches, lambda _: None, inputs=["data"], folders=["logs"], outputs=["out"])
+        options = parser.parse_args()
+    expected = {"data": str(tmp_path / found / data), "logs": "logs", "out": str(tmp_path / written / "out")}
+    assert vars(options) == expected
+    assert ("could mean" in capsys.readouterr().err) == (data == "both")
+
+
+@pytest.mark.parametrize(
+    ("example", "project"), [("edgeconnect", "knazeri/edge-connect"), ("vid2vid", "NVIDIA/vid2vid")]
+)
+def test_the_examples_scripts_refuse_another_folder(tmp_path, monkeypatch, capsys, example, project):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["wrap.py", "."])
+    monkeypatch.setattr(sys, "path", [f"examples/{example}", *sys.path])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / "examples" / example / "wrap.py"), run_name="__main__")
+    assert stop.value.code == 2
+    assert capsys.readouterr().err.startswith(f"error: . is not a checkout of {project}: it has no train.py")
+
+
+def test_a_missing_package_names_the_extra(monkeypatch, capsys):
+    for name in ("cv2", "skimage"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert _cli.main(["wrap", "vid2vid", "anywhere"]) == 2
+    said = capsys.readouterr().err
+    assert "needs opencv-python-headless, scikit-image" in said and 'pip install "safetrain[wrap]"' in said
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["wrap"]
+    assert {re.split("[<>=]", each)[0] for each in extra} == set(command.PACKAGES.values())

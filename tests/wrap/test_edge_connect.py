@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,34 +13,19 @@ import torch
 from PIL import Image
 
 import safetrain
-from examples.common import images, vgg
-from examples.edgeconnect import masks, wrap
+from safetrain._wrap.edge_connect import main as wrap
+from safetrain._wrap.edge_connect.data import read_mask
+from safetrain._wrap.shared import vgg
 from tests.examples.edgeconnect_support import gradient, relative_error, run_out_of_memory, stepped_gradients
+from tests.wrap import support
 
-REAL = os.environ.get("EDGECONNECT_CHECKOUT")
-needs_checkout = pytest.mark.skipif(not REAL, reason="set EDGECONNECT_CHECKOUT to a checkout of edge-connect")
-everywhere = pytest.mark.parametrize(
-    "checkout", ["miniature", pytest.param("real", marks=needs_checkout)], indirect=True
-)
+REAL, needs_checkout, everywhere = support.real("EDGECONNECT_CHECKOUT")
 # The real checkout uses what NumPy and torch have deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:This DataLoader will create")
 
 
 def miniature(folder, old="", new=""):
-    source = Path(__file__).with_name("edgeconnect_miniature.py").read_text()
-    assert old in source
-    files = {
-        "train.py": "from src.edge_connect import main\nmain(1)",
-        "test.py": "from src.edge_connect import main\nmain(2)",
-        "src/__init__.py": "",
-        "src/edge_connect.py": source.replace(old, new),
-        "src/models.py": "# class InpaintingModel is in edge_connect.py",
-        "src/dataset.py": "from .edge_connect import Dataset  # with its def load_flist",
-    }
-    (folder / "src").mkdir(parents=True)
-    for name, text in files.items():
-        (folder / name).write_text(text)
-    return [str(folder)]
+    return [support.edge_connect_miniature(folder, old, new)]
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +47,18 @@ def checkout(request, tmp_path):
     return miniature(tmp_path / "checkout")
 
 
+def hole(width, height, side=8):
+    mask = Image.new("L", (width, height))
+    mask.paste(255, (2, 2, 2 + side, 2 + side))
+    return mask
+
+
 @pytest.fixture
 def configure(tmp_path):
     """Writes a config for four photographs, and returns the flags that name it."""
-    for index, name in enumerate(["coffee.png", "chelsea.png", "coins.png", "astronaut.png"]):
-        Image.open(images.bundled(name)).resize((32, 32)).save(tmp_path / f"image{index}.png")
-        Image.fromarray(masks.irregular(32, np.random.default_rng(index))).save(tmp_path / f"mask{index}.png")
+    for index in range(4):
+        support.photograph((32, 32), 10 * index).save(tmp_path / f"image{index}.png")
+        hole(32, 32, 6 + 5 * index).save(tmp_path / f"mask{index}.png")
     for kind in ("image", "mask"):
         (tmp_path / f"{kind}s").write_text("".join(f"{tmp_path}/{kind}{index}.png\n" for index in range(4)))
     (tmp_path / "one").write_text(f"{tmp_path}/image0.png\n")
@@ -152,13 +142,15 @@ def test_the_checkout_fails_by_itself(checkout, configure, monkeypatch):
 @everywhere
 @pytest.mark.parametrize("mode", [1, 2, 3, 4])
 def test_each_mode_steps_with_the_oracle_s_gradients(checkout, configure, spy, mode):
+    if mode == 3:
+        wrap.main([*checkout, *configure(MODEL=1, MAX_ITERS=1)])
     spy.judge = True
     wrap.main([*checkout, *configure(MODEL=mode)])
     print("relative errors:", spy.errors)
     assert len(spy.errors) == 2
     assert max(spy.errors) < 1e-5
     counts = spy.program.edge_model.iteration, spy.program.inpaint_model.iteration
-    assert counts == {1: (2, 0), 2: (0, 2), 3: (0, 2), 4: (2, 2)}[mode]
+    assert counts == {1: (2, 0), 2: (0, 2), 3: (1, 2), 4: (2, 2)}[mode]
 
 
 @everywhere
@@ -185,15 +177,13 @@ def test_the_loop_goes_on_with_crops(checkout, configure, spy, caplog):
     assert spy.program.inpaint_model.iteration == 2
 
 
-def test_sampling_and_testing_are_guarded_and_train_nothing(checkout, configure, spy):
+def test_sampling_and_testing_are_guarded_and_train_nothing(tmp_path, checkout, configure, spy):
     spy.prepare = lambda program: run_out_of_memory(program.edge_model.generator, samples=1)
     wrap.main([*checkout, *configure(SAMPLE_INTERVAL=1)])
     assert [len(made) for made, _ in spy.program.results] == [2] * 4
     assert [int(state["step"]) for state in spy.program.edge_model.gen_optimizer.state.values()] == [2, 2]
-    for model in (spy.program.edge_model, spy.program.inpaint_model):
-        model.gen_weights_path.touch()
     wrap.main([*checkout, *configure(), "--test"])
-    assert len(spy.program.results) == 1
+    assert len(list((tmp_path / "results").iterdir())) == 4
     assert not spy.program.edge_model.gen_optimizer.state
 
 
@@ -205,17 +195,18 @@ def test_an_untrained_generator_is_not_tested(checkout, configure, mode, missing
 
 
 def test_only_the_generator_that_is_tested_needs_weights(tmp_path, checkout, configure):
-    (tmp_path / "EdgeModel_gen.pth").touch()
+    wrap.main([*checkout, *configure(MODEL=1)])
     wrap.main([*checkout, *configure(MODEL=1), "--test"])
+    assert (tmp_path / "results/image0.png").exists()
 
 
 def test_evaluation_logs_the_whole_batch_s_loss(tmp_path, configure, spy):
-    checkout = miniature(tmp_path / "checkout", "program.test()", "program.eval()")
+    checkout = miniature(tmp_path / "checkout", "program.train()", "program.eval()")
     losses = []
     for samples in (2, 1):
         torch.manual_seed(0)
         spy.prepare = lambda program, samples=samples: cramp(program, samples=samples)
-        wrap.main([*checkout, *configure(), "--test"])
+        wrap.main([*checkout, *configure()])
         losses.append(dict(spy.program.results[0][1])["l_g"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 
@@ -226,8 +217,8 @@ def test_its_own_samples_logs_checkpoints_and_test_script_work(tmp_path, configu
     wrap.main([REAL, "--vgg", vgg_file, *configure(**every_step)])
     assert (tmp_path / "samples" / "joint" / "00001.png").exists()
     assert (tmp_path / "log_joint.dat").read_text().startswith("1 1 ")
-    wrap.main([REAL, "--vgg", vgg_file, *configure(MAX_ITERS=3, EVAL_INTERVAL=2, LOG_INTERVAL=1)])
-    assert (tmp_path / "log_joint.dat").read_text().splitlines()[1].startswith("1 2 ")
+    wrap.main([REAL, "--vgg", vgg_file, *configure(MAX_ITERS=4, EVAL_INTERVAL=3, LOG_INTERVAL=1)])
+    assert (tmp_path / "log_joint.dat").read_text().splitlines()[1].startswith("1 3 ")
     wrap.main([REAL, "--test", *configure(), "--model", "3"])
     assert len(list((tmp_path / "results").iterdir())) == 4
 
@@ -255,6 +246,15 @@ def test_a_loop_that_asks_for_another_update_is_refused(tmp_path, configure, old
         ({"SAMPLE_INTERVAL": 5, "SAMPLE_SIZE": 12}, "Set SAMPLE_SIZE: 4"),
         ({"INPUT_SIZE": 30}, "multiple of 4"),
         ({"TRAIN_MASK_FLIST": "./nowhere"}, "set MASK: 1"),
+        ({"EDGE": 2}, "TRAIN_EDGE_FLIST .* or set EDGE: 1"),
+        ({"EDGE": 2, "TRAIN_EDGE_FLIST": "{}/one"}, "4 images but 1 edge maps: .*image1.png has no partner"),
+        ({"MODEL": 3}, r"no .*EdgeModel_gen\.pth.* --model 1 first"),
+        ({"MODEL": 5}, "MODEL .* one of 1, 2, 3, 4, not 5"),
+        ({"GAN_LOSS": "wgan"}, "GAN_LOSS .* one of nsgan"),
+        ({"BATCH_SIZE": 0}, "BATCH_SIZE .* a whole number from 1 up"),
+        ({"LR": "fast"}, "LR .* a number"),
+        ({"BETA2": 1}, "less than 1"),
+        ({"GPU": 0}, "must be a list"),
     ],
 )
 def test_settings_that_cannot_train_are_refused(tmp_path, checkout, configure, changes, remedy):
@@ -267,18 +267,12 @@ def test_settings_that_cannot_train_are_refused(tmp_path, checkout, configure, c
 
 @everywhere
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "CMYK"])
-def test_images_and_masks_of_any_mode_train(tmp_path, checkout, configure, spy, capsys, mode):
-    def read(program):
-        import scipy.misc
-
-        assert scipy.misc.imread(tmp_path / "image1.png").shape == (32, 32, 3)
-        assert REAL in checkout or program.train_dataset.load_mask(tmp_path / "mask1.png").shape == (32, 32)
-
+def test_images_and_masks_of_any_mode_train(tmp_path, checkout, configure, capsys, mode):
     for path in [tmp_path / "image1.png", *tmp_path.glob("mask?.png")]:
         Image.open(path).convert(mode).save(path, "TIFF" if mode == "CMYK" else "PNG")
-    spy.prepare = read
     wrap.main([*checkout, *configure(MODEL=1)])
-    assert "loading error" not in capsys.readouterr().out
+    assert "warning" not in capsys.readouterr().err
+    assert (read_mask(tmp_path / "mask1.png") == np.asarray(hole(32, 32, 11))).all()
 
 
 def test_nothing_stays_patched(checkout, configure):
@@ -289,7 +283,181 @@ def test_nothing_stays_patched(checkout, configure):
     assert "str" not in vars(np)
 
 
-def test_as_a_script_it_refuses_another_folder(tmp_path):
-    done = subprocess.run([sys.executable, wrap.__file__, "."], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 2
-    assert done.stderr.startswith("error: . is not a checkout of knazeri/edge-connect: it has no train.py")
+@pytest.mark.parametrize(
+    ("text", "problem"), [("", "must hold lines"), ("A:1", "must hold"), ("A: [", "Can't read")]
+)
+def test_a_config_that_is_no_yaml_is_named(tmp_path, checkout, text, problem):
+    (tmp_path / "config.yml").write_text(text)
+    with pytest.raises(safetrain.UsageError, match=problem):
+        wrap.main([*checkout, "--checkpoints", str(tmp_path)])
+
+
+def test_a_misspelled_setting_is_named_and_a_fork_s_own_is_not(checkout, configure, capsys):
+    wrap.main([*checkout, *configure(SAVE_INTERVALL=1, TV_LOSS_WEIGHT=1, LR="1e-4")])
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert "SAVE_INTERVALL" in warning and "Did you mean SAVE_INTERVAL?" in warning
+
+
+@everywhere
+def test_the_last_iteration_is_saved(tmp_path, checkout, configure, spy, capsys):
+    wrap.main([*checkout, *configure(MODEL=1, SAVE_INTERVAL=2)])
+    saved = torch.load(tmp_path / "EdgeModel_gen.pth", weights_only=True)
+    assert saved["iteration"] == 2
+    torch.testing.assert_close(saved["generator"], spy.program.edge_model.generator.state_dict())
+    assert "warning" not in capsys.readouterr().err
+    (tmp_path / "EdgeModel_dis.pth").unlink()
+    wrap.main([*checkout, *configure(MODEL=1)])
+    said = capsys.readouterr().err
+    assert "Raise MAX_ITERS" in said and "EdgeModel_dis.pth, so that network starts untrained" in said
+
+
+@everywhere
+@pytest.mark.parametrize("saved", [b"cut off", {"generator": {"other": torch.ones(1)}, "iteration": 1}])
+def test_weights_that_do_not_load_are_named(tmp_path, checkout, configure, saved):
+    path = tmp_path / "EdgeModel_gen.pth"
+    path.write_bytes(saved) if isinstance(saved, bytes) else torch.save(saved, path)
+    with pytest.raises(safetrain.UsageError, match=r"Can't load .*EdgeModel_gen\.pth .* another network's"):
+        wrap.main([*checkout, *configure(MODEL=1)])
+
+
+def test_a_list_may_be_relative_and_from_windows_and_a_bad_file_is_left_out(
+    tmp_path, checkout, configure, spy, capsys
+):
+    (tmp_path / "image0.png").rename(tmp_path / "my #1.png")
+    (tmp_path / "image1.png").write_bytes(b"cut off")
+    lines = "my #1.png\r\n\r\nimage1.png\r\nimage2.png\r\n"
+    (tmp_path / "images").write_bytes(lines.encode("utf-16"))
+    wrap.main([*checkout, *configure(TRAIN_FLIST="images")])
+    assert [str(tmp_path / name) for name in ("my #1.png", "image2.png")] == spy.program.config.TRAIN_FLIST
+    assert "image1.png: it isn't an image that Pillow knows. It is left out." in capsys.readouterr().err
+
+
+def test_whole_images_that_cannot_train_are_refused(tmp_path, checkout, configure):
+    wrap.main([*checkout, *configure(INPUT_SIZE=0)])
+    for index in range(4):
+        support.photograph((67, 50)).save(tmp_path / f"image{index}.png")
+    with pytest.raises(safetrain.UsageError, match="is 67x50, but with INPUT_SIZE: 0"):
+        wrap.main([*checkout, *configure(INPUT_SIZE=0)])
+
+
+@everywhere
+def test_running_out_of_memory_advises_only_what_can_be_typed(checkout, configure):
+    with pytest.raises(safetrain.OutOfMemoryError) as caught:
+        wrap.main([*checkout, *configure(MODEL=1), "--memory-limit", "1MiB"])
+    message = str(caught.value)
+    assert "To go on, raise --memory-limit, or allow training on crops with --min-resolution" in message
+    assert "of host memory, under --memory-limit 1MiB" in message
+    assert "autocast" not in message and "iB is left" not in message
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """The weights of each kind of checkout, once a test has needed them."""
+    return {}
+
+
+@pytest.fixture
+def inpaint(tmp_path, checkout, configure, monkeypatch, trained):
+    """Runs --test from a folder of the user's, which holds in/a.png, in/b.png and their masks/."""
+    folder = tmp_path / "mine"
+    for name in ("in", "masks"):
+        (folder / name).mkdir(parents=True)
+    for index, name in enumerate("ab"):
+        support.photograph((32, 32), 30 * index).save(folder / f"in/{name}.png")
+        hole(32, 32, 8 + 8 * index).save(folder / f"masks/{name}.png")
+    flags = configure(MODEL=3, MAX_ITERS=1)
+    if (kind := REAL in checkout) not in trained:
+        wrap.main([*checkout, *flags, "--model", "4"])
+        trained[kind] = {path.name: path.read_bytes() for path in tmp_path.glob("*_gen.pth")}
+    for name, saved in trained[kind].items():
+        (tmp_path / name).write_bytes(saved)
+    monkeypatch.chdir(folder)
+    usual = "--test --input in --mask masks --output out"
+    return lambda more="": wrap.main([checkout[0], *flags, *f"{usual} {more}".split()])
+
+
+def changed(name):
+    """Where a result differs from its input, beyond rounding."""
+    result, given = (
+        np.asarray(Image.open(f"{folder}/{name}").convert("RGB"), int) for folder in ("out", "in")
+    )
+    return np.abs(result - given).max(2) > 1
+
+
+@everywhere
+def test_paths_start_in_the_user_s_folder_and_masks_pair_by_name(inpaint):
+    hole(32, 32, 2).save("masks/0 spare.png")
+    inpaint()
+    for name in ("a.png", "b.png"):
+        holes = np.asarray(Image.open(f"masks/{name}")) > 0
+        assert changed(name)[holes].mean() > 0.9 and not changed(name)[~holes].any()
+
+
+@everywhere
+def test_one_mask_serves_a_folder_of_any_sizes_depths_and_suffixes(inpaint, capsys):
+    sizes = {"c.JPG": (67, 50), "d.jpeg": (9, 7), "e.PNG": (33, 30), "f.webp": (32, 32)}
+    for name, size in sizes.items():
+        support.photograph(size).save(f"in/{name}")
+    grey = np.asarray(support.photograph((32, 32)).convert("L"))
+    Image.fromarray(grey.astype(np.uint16) * 257).save("in/deep.png")
+    Path("in/notes.txt").touch()
+    inpaint("--mask masks/a.png")
+    assert {name: Image.open(f"out/{name}").size for name in sizes} == sizes
+    assert not any(changed(name)[16:].any() for name in ("a.png", "b.png", "e.PNG"))
+    assert np.abs(np.asarray(Image.open("out/deep.png"), int)[16:, :, 0] - grey[16:]).max() <= 1
+    assert "notes.txt: not images" in capsys.readouterr().err
+
+
+@everywhere
+def test_given_edges_are_used_whole(inpaint, configure):
+    configure(NMS=0)
+    support.photograph((64, 32)).save("wide.png")
+    edges = Image.new("L", (64, 32))
+    edges.paste(255, (60, 0, 61, 32))
+    edges.save("edges.png")
+    inpaint("--model 1 --input wide.png --mask masks/a.png --edge edges.png")
+    assert (np.asarray(Image.open("out/wide.png"))[16:] == np.asarray(edges)[16:]).all()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "flags", "message"),
+    [
+        (None, "--input nowhere", "--input nowhere is neither in .*mine nor in .*checkout"),
+        (None, "--checkpoints typo", "There is no folder .*typo"),
+        (None, "--output in", "would overwrite .*a.png"),
+        (None, "--output in/a.png", "a.png is not a folder"),
+        (lambda: os.mkdir("empty"), "--input empty", "--input gives no images: .*empty holds none"),
+        (lambda: hole(8, 8).save("in/c.png"), "", "3 images but 2 masks: .*c.png has no partner"),
+        (lambda: Path("in/b.png").write_text("cut off"), "", "Can't read .*b.png"),
+        (lambda: Path("masks/b.png").write_text("cut off"), "", "Can't read .*masks.b.png"),
+        (lambda: Path("list").write_text("in/a.png\nmasks/a.png"), "--input list", "would both be saved"),
+    ],
+)
+def test_a_mistake_is_named_before_any_result_is_written(inpaint, mistake, flags, message):
+    if mistake:
+        mistake()
+    before = support.contents(Path.cwd())
+    with pytest.raises(safetrain.UsageError, match=message):
+        inpaint(flags)
+    assert support.contents(Path.cwd()) == before
+
+
+def test_an_empty_mask_is_named(inpaint, capsys):
+    Image.new("L", (32, 32)).save("masks/b.png")
+    inpaint()
+    assert "b.png is empty" in capsys.readouterr().err
+
+
+def test_masks_are_read_as_people_draw_them(tmp_path):
+    meant = np.asarray(hole(32, 32, 11))
+    clear = np.zeros_like(meant)
+    for name, pixels in {
+        "ones.png": meant // 255,
+        "deep.png": meant.astype(np.uint16),
+        "lossy.jpg": meant,
+        "red.png": np.dstack([meant, clear, clear]),
+        "black on clear.png": np.dstack([clear, meant]),
+        "white on clear.png": np.dstack([clear + 255, meant]),
+    }.items():
+        Image.fromarray(pixels).save(tmp_path / name)
+        assert (read_mask(tmp_path / name) == meant).all(), name

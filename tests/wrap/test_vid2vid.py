@@ -1,7 +1,6 @@
-"""The wrapper's own logic, on a toy script with the outline that it looks for."""
+"""The vid2vid wrapper's loop and repairs, on a toy script with the outline that it looks for."""
 
-import subprocess
-import sys
+import os
 from argparse import Namespace
 
 import pytest
@@ -9,10 +8,11 @@ import torch
 from torch import nn
 
 import safetrain
-from examples.common.wrapping import Patches, inside, run_script
-from examples.vid2vid import wrap, wrap_repairs
-from examples.vid2vid.wrap_loop import run_training
+from safetrain._wrap.checkout import inside, run_script
+from safetrain._wrap.patches import Patches
 from safetrain._wrap.shared.terminal import InputError
+from safetrain._wrap.vid2vid import repairs
+from safetrain._wrap.vid2vid.loop import run_training
 
 NO_LIMITS = Namespace(memory_limit=None, memory_allowance=0, min_resolution=None)
 SCRIPT = """
@@ -77,13 +77,21 @@ def test_the_wrapped_loop_equals_the_plain_one(tmp_path):
     torch.testing.assert_close(run(tmp_path), run(tmp_path, wrapped=False), rtol=0, atol=0)
 
 
-def test_a_retried_chunk_starts_from_the_old_history(tmp_path):
-    script = SCRIPT.replace(
+def test_a_retried_chunk_starts_from_the_old_history_and_the_users_own_state(tmp_path, monkeypatch):
+    plain = (
+        SCRIPT.replace("    for epoch", "    log = []\n    for epoch")
+        .replace("# END OF CHUNK", "log.append(at)\n            # END OF CHUNK")
+        .replace("len(seen), at]", "len(seen), at, log]")
+    )
+    # The guard puts back what the script can reach, so the count of failures is kept where it can't.
+    monkeypatch.setenv("FAIL_ONCE", "yes")
+    failing = plain.replace(
         "# END OF CHUNK",
-        "if (epoch, at) == (0, 1) and vars(opt).setdefault('tries', [1]) and opt.tries.pop():\n"
+        "if (epoch, at) == (0, 1) and __import__('os').environ.pop('FAIL_ONCE', ''):\n"
         "                raise torch.OutOfMemoryError('simulated')",
     )
-    torch.testing.assert_close(run(tmp_path, script), run(tmp_path, wrapped=False), rtol=0, atol=0)
+    torch.testing.assert_close(run(tmp_path, failing), run(tmp_path, plain, wrapped=False), rtol=0, atol=0)
+    assert "FAIL_ONCE" not in os.environ
 
 
 def test_a_replaced_optimizer_is_used(tmp_path):
@@ -119,15 +127,6 @@ def test_a_loop_of_another_shape_is_refused(tmp_path, old, new, error, message):
         run(tmp_path, SCRIPT.replace(old, new))
 
 
-def test_another_folder_is_refused(tmp_path):
-    done = subprocess.run(
-        [sys.executable, wrap.__file__, tmp_path], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 2
-    assert "is not a checkout of NVIDIA/vid2vid: it has no train.py" in done.stderr
-    assert "Traceback" not in done.stderr
-
-
 def test_the_cpu_plays_the_gpu_for_a_while():
     class Appends(nn.Module):
         def forward(self, history):
@@ -135,7 +134,7 @@ def test_the_cpu_plays_the_gpu_for_a_while():
 
     before, history = (torch.Tensor.cuda, nn.DataParallel), []
     with Patches() as patches:
-        assert wrap_repairs.choose_device(patches, ["--gpu_ids", "-1"])[2:4] == ["--gpu_ids", "0"]
+        assert repairs.choose_device(patches, ["--gpu_ids", "-1"])[2:4] == ["--gpu_ids", "0"]
         assert torch.cuda.FloatTensor(2).cuda(0).device.type == "cpu"
         nn.DataParallel(Appends().cuda(0), device_ids=[0])(history)
     assert history == [] and before == (torch.Tensor.cuda, nn.DataParallel)
@@ -145,26 +144,13 @@ def test_old_defaults():
     image, line = torch.rand(1, 1, 5, 5), torch.linspace(-1, 1, 5)
     grid = torch.stack(torch.meshgrid(line, line, indexing="xy"), -1)[None]
     with Patches() as patches:
-        wrap_repairs.repair_torch(patches)
+        repairs.repair_torch(patches)
         torch.testing.assert_close(nn.functional.grid_sample(image, grid), image)
         assert torch.optim.Adam([nn.Parameter(image)], betas=(0, 0.9)).defaults["betas"] == (0.0, 0.9)
 
 
 def test_only_the_checkouts_cat_is_replaced():
-    theirs = wrap_repairs.TorchWithCheckedCat()
+    theirs = repairs.TorchWithCheckedCat()
     assert theirs.zeros is torch.zeros
     with pytest.raises(safetrain.DeviceError):
         theirs.cat((torch.zeros(1), torch.zeros(1, device="meta")), dim=0)
-
-
-def test_frames_and_sequences_are_put_in_natural_order(tmp_path):
-    meant = [[f"seq{clip}/{frame}.png" for frame in range(12)] for clip in (1, 2, 10)]
-    found = wrap_repairs._check_folder(lambda _: sorted(map(sorted, meant)), str(tmp_path))
-    assert sorted(found) == meant
-
-
-def test_a_gap_in_one_folder_is_refused():
-    frames, labels = ([[f"{number}.png" for number in numbers]] for numbers in ("0123", "0134"))
-    wrap_repairs._check_counts(lambda *_: None, labels, labels)
-    with pytest.raises(InputError, match=r"2\.png is paired with 3\.png"):
-        wrap_repairs._check_counts(lambda *_: None, frames, labels)

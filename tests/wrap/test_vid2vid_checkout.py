@@ -1,7 +1,6 @@
 """The wrapper on the real NVIDIA/vid2vid. Set VID2VID_CHECKOUT to a checkout of it."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -16,15 +15,17 @@ from PIL import Image
 
 import safetrain
 from benchmarks.allocations import Allocations
-from examples.common import vgg
-from examples.common.wrapping import inside, run_script
-from examples.common.wrapping_old_names import restore_old_names
-from examples.common.wrapping_torchvision import provide_torchvision
-from examples.vid2vid import camera, wrap, wrap_loop, wrap_repairs
+from safetrain._wrap.checkout import inside, run_script
+from safetrain._wrap.old_names import restore_old_names
+from safetrain._wrap.old_torchvision import provide_torchvision
+from safetrain._wrap.shared import vgg
 from safetrain._wrap.shared.terminal import InputError
+from safetrain._wrap.vid2vid import loop, repairs
+from safetrain._wrap.vid2vid import main as wrap
+from tests.wrap.support import real, weights, write_videos
 
-CHECKOUT = Path(os.environ.get("VID2VID_CHECKOUT", "")).resolve()
-pytestmark = pytest.mark.skipif(not os.environ.get("VID2VID_CHECKOUT"), reason="VID2VID_CHECKOUT isn't set")
+REAL, pytestmark, _ = real("VID2VID_CHECKOUT")
+CHECKOUT = Path(REAL or "")
 
 SMALL = (
     "--ngf 4 --ndf 2 --n_blocks 2 --n_blocks_local 1 --n_downsample_G 2 --n_layers_D 2 --loadSize 64 "
@@ -33,24 +34,9 @@ SMALL = (
 LABELS = "--no_vgg --label_nc 4"
 
 
-def write_data(root, sequences=1, size=64):
-    scene = camera.load_scenes(size)[0][0]
-    for sequence in range(sequences):
-        frames, _ = scene.shoot(np.random.default_rng(sequence), 10)
-        for time, frame in enumerate(frames):
-            for folder, pixels in {
-                "A": frame[..., 1] // 64,
-                "B": frame,
-                "inst": frame[..., 0] // 128,
-            }.items():
-                path = root / f"train_{folder}/{sequence}/{time}.png"
-                path.parent.mkdir(parents=True, exist_ok=True)
-                Image.fromarray(pixels).save(path)
-
-
 @pytest.fixture
 def root(tmp_path):
-    write_data(tmp_path)
+    write_videos(tmp_path)
     return tmp_path
 
 
@@ -64,12 +50,6 @@ def seed():
     torch.manual_seed(0)
 
 
-def weights(folder, epoch="latest"):
-    files = sorted(folder.glob(f"{epoch}_net_*.pth"))
-    assert files
-    return {file.stem.partition("_net_")[2]: torch.load(file, weights_only=True) for file in files}
-
-
 def wrapped(root, flags=LABELS, name="wrapped"):
     seed()
     wrap.main([str(CHECKOUT), *arguments(root, name, flags)])
@@ -79,9 +59,9 @@ def wrapped(root, flags=LABELS, name="wrapped"):
 def repair(patches, words):
     restore_old_names(patches)
     provide_torchvision(patches)
-    words = wrap_repairs.choose_device(patches, words)
-    wrap_repairs.repair_torch(patches)
-    wrap_repairs.repair_checkout(patches)
+    words = repairs.choose_device(patches, words)
+    repairs.repair_torch(patches)
+    repairs.repair_checkout(patches)
     return words
 
 
@@ -108,7 +88,7 @@ def assert_same(a, b):
     ],
 )
 def test_updates_equal_upstreams_own(tmp_path, flags):
-    write_data(tmp_path, sequences=2 if "batchSize" in flags else 1)
+    write_videos(tmp_path, sequences=2 if "batchSize" in flags else 1)
     result = wrapped(tmp_path, f"{LABELS} {flags}")
     assert_same(result, upstream(tmp_path, f"{LABELS} {flags}"))
     assert result.keys() >= {"G0", "D", "D_T0", "D_T1"}
@@ -157,24 +137,24 @@ def test_running_out_of_memory_changes_nothing(root):
 
 
 def test_a_split_batch_keeps_each_samples_history(tmp_path, monkeypatch):
-    write_data(tmp_path, sequences=2)
+    write_videos(tmp_path, sequences=2)
     # Its history then holds lists of length 2, like the batch, that aren't lists of samples.
     flags = f"{LABELS} --batchSize 2 --norm instance --n_scales_spatial 2 --sparse_D --n_frames_total 3"
-    sizes, step = [], wrap_loop.Loop.train_chunk
+    sizes, step = [], loop.Loop.train_chunk
 
     class Plain(torch.optim.SGD):  # Adam would magnify rounding errors.
         def __init__(self, parameters, **_):
             super().__init__(parameters, 1e-6)
 
-    def one_at_a_time(self, inputs, history):
+    def one_at_a_time(self, inputs, history, train_py):
         if len(inputs["input_A"]) > 1:
             raise torch.OutOfMemoryError("simulated")
         sizes.append(len(inputs["input_A"]))
-        return step(self, inputs, history)
+        return step(self, inputs, history, train_py)
 
     monkeypatch.setattr(torch.optim, "Adam", Plain)
     whole = wrapped(tmp_path, flags, "whole")
-    monkeypatch.setattr(wrap_loop.Loop, "train_chunk", one_at_a_time)
+    monkeypatch.setattr(loop.Loop, "train_chunk", one_at_a_time)
     with pytest.warns(safetrain.SplitWarning):
         split = wrapped(tmp_path, flags)
     assert sizes == [1] * 6
@@ -184,28 +164,13 @@ def test_a_split_batch_keeps_each_samples_history(tmp_path, monkeypatch):
 
 
 def test_a_lower_resolution_is_the_last_resort(tmp_path):
-    write_data(tmp_path, size=192)
+    write_videos(tmp_path, size=192)
     flags = f"{LABELS} --loadSize 192 --n_scales_spatial 2 --n_frames_total 3"
     with Allocations(budget=30_000_000), pytest.raises(safetrain.OutOfMemoryError):
         wrapped(tmp_path, flags)
     with Allocations(budget=30_000_000):
         wrapped(tmp_path, f"{flags} --min-resolution 64")
     assert Image.open(tmp_path / "wrapped/web/images/epoch001_fake_image.jpg").width in (64, 128)
-
-
-@pytest.mark.parametrize(
-    ("pixels", "message"),
-    [
-        (np.full((64, 64, 3), (128, 64, 128), np.uint8), "4.png is an RGB image"),
-        (np.full((64, 64), 4, np.uint8), "4.png doesn't fit 4 classes"),
-        (np.full((64, 64), 255, np.uint8), "use a class number in place of 255"),
-        (np.ones((64, 64), np.uint16), "4.png has more than 8 bits"),
-    ],
-)
-def test_bad_labels_are_named(root, pixels, message):
-    Image.fromarray(pixels).save(root / "train_A/0/4.png")
-    with pytest.raises(InputError, match=message):
-        wrapped(root)
 
 
 def test_labels_from_any_loader_are_checked_before_the_one_hot_step():
@@ -218,19 +183,8 @@ def test_labels_from_any_loader_are_checked_before_the_one_hot_step():
             model.encode_input(torch.full((1, 3, 1, 8, 8), 128.0), None)
 
 
-def test_a_missing_label_map_is_named(root):
-    (root / "train_A/0/4.png").unlink()
-    with pytest.raises(InputError, match=r"train_A.0 holds 9 files, but .*train_B.0 holds 10"):
-        wrapped(root)
-
-
-def test_a_wrong_dataroot_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"no frames in .*train_A. Set --dataroot"):
-        wrapped(tmp_path)
-
-
 def test_the_pose_loader_with_vgg_and_a_face_discriminator(tmp_path):
-    write_data(tmp_path, size=128)
+    write_videos(tmp_path, size=128)
     (tmp_path / "train_B").rename(tmp_path / "train_img")
     rng = np.random.default_rng(0)
     counts = {"pose": 25, "face": 70, "hand_left": 21, "hand_right": 21}
@@ -249,19 +203,27 @@ def test_the_pose_loader_with_vgg_and_a_face_discriminator(tmp_path):
 
 
 def test_the_face_loader(tmp_path):
-    write_data(tmp_path, size=128)
+    write_videos(tmp_path, size=128)
     (tmp_path / "train_B").rename(tmp_path / "train_img")
     (tmp_path / "train_keypoints/0").mkdir(parents=True)
     points = np.random.default_rng(0).integers(44, 84, (68, 2))
     for time in range(10):
         np.savetxt(tmp_path / f"train_keypoints/0/{time}.txt", points, fmt="%d", delimiter=",")
-    assert "G0" in wrapped(tmp_path, "--no_vgg --dataset_mode face --input_nc 15 --n_frames_total 1")
+    flags = "--no_vgg --dataset_mode face --n_frames_total 1"
+    for wrong, channels in {"": 15, "--input_nc 5": 15, "--input_nc 15 --no_dist_map": 1}.items():
+        with pytest.raises(InputError, match=f"Pass --input_nc {channels}\\."):
+            wrapped(tmp_path, f"{flags} {wrong}")
+    for path in tmp_path.glob("train_img/0/*"):
+        Image.open(path).convert("L").save(path)
+    assert "G0" in wrapped(tmp_path, f"{flags} --input_nc 15")
 
 
 def test_one_command_trains_and_another_tests_and_the_checkout_is_untouched(root):
     before = sorted(CHECKOUT.rglob("*"))
     words = arguments(root, "run", f"{LABELS} --nThreads 1 --n_frames_total 2")
-    subprocess.run([sys.executable, wrap.__file__, CHECKOUT, *words], cwd=root, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "safetrain", "wrap", "vid2vid", CHECKOUT, *words], cwd=root, check=True
+    )
     flags = "--script test.py --ngf 4 --n_blocks 2 --n_downsample_G 2 --loadSize 64 --label_nc 4 --gpu_ids -1"
     places = [f"--{name}={root}" for name in ("dataroot", "checkpoints_dir", "results_dir")]
     wrap.main([str(CHECKOUT), *f"{flags} --use_real_img --phase train --name run".split(), *places])

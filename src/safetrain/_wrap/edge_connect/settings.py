@@ -47,7 +47,7 @@ def read(original: Callable[[Any, str], None], config: Any, path: str) -> None:
         raise InputError(f"Can't read {file}: {error}") from error
     for name in given:
         # A name that is like none of the published ones may be a fork's own.
-        meant = difflib.get_close_matches(str(name).upper(), _KNOWN, 1, cutoff=0.85)
+        meant = difflib.get_close_matches(str(name).upper(), _KNOWN, 1, cutoff=0.9)
         if meant and meant[0] not in given:
             warn(f"{name} in {file} is not a setting of edge-connect. Did you mean {meant[0]}?")
 

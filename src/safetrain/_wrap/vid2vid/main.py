@@ -35,8 +35,9 @@ VID2VID = Project(
         "data/base_dataset.py": "def prepare_data",
     },
 )
-_FIRST_FRAMES = "Add --use_real_img to take them from the real frames, "
-"or --no_first_img for a model that was trained with it."
+_FIRST_FRAMES = (
+    "Add --use_real_img to take them from the real frames, or --no_first_img for a model trained with it."
+)
 # It divides by these.
 _COUNTS = ["batchSize", "max_frames_per_gpu", "n_frames_total", "n_scales_spatial", "niter_step"]
 _COUNTS += ["display_freq", "print_freq", "save_latest_freq", "save_epoch_freq"]
