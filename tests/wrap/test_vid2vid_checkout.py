@@ -166,9 +166,9 @@ def test_a_split_batch_keeps_each_samples_history(tmp_path, monkeypatch):
 def test_a_lower_resolution_is_the_last_resort(tmp_path):
     write_videos(tmp_path, size=192)
     flags = f"{LABELS} --loadSize 192 --n_scales_spatial 2 --n_frames_total 3"
-    with Allocations(budget=30_000_000), pytest.raises(safetrain.OutOfMemoryError):
+    with Allocations(budget=9_000_000), pytest.raises(safetrain.OutOfMemoryError):
         wrapped(tmp_path, flags)
-    with Allocations(budget=30_000_000):
+    with Allocations(budget=9_000_000):
         wrapped(tmp_path, f"{flags} --min-resolution 64")
     assert Image.open(tmp_path / "wrapped/web/images/epoch001_fake_image.jpg").width in (64, 128)
 
