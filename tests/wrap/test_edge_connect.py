@@ -332,12 +332,17 @@ def test_a_list_may_be_relative_and_from_windows_and_a_bad_file_is_left_out(
     assert "image1.png: it isn't an image that Pillow knows. It is left out." in capsys.readouterr().err
 
 
-def test_whole_images_that_cannot_train_are_refused(tmp_path, checkout, configure):
-    wrap.main([*checkout, *configure(INPUT_SIZE=0)])
+@everywhere
+def test_whole_images_train_at_any_size_but_the_smallest(tmp_path, checkout, configure, spy):
+    flags = configure(MODEL=1, INPUT_SIZE=0, MAX_ITERS=1)
     for index in range(4):
-        support.photograph((67, 50)).save(tmp_path / f"image{index}.png")
-    with pytest.raises(safetrain.UsageError, match="is 67x50, but with INPUT_SIZE: 0"):
-        wrap.main([*checkout, *configure(INPUT_SIZE=0)])
+        support.photograph((35, 26)).save(tmp_path / f"image{index}.png")
+    wrap.main([*checkout, *flags])
+    assert spy.program.edge_model.gen_optimizer.state
+    for index in range(4):
+        support.photograph((35, 20)).save(tmp_path / f"image{index}.png")
+    with pytest.raises(safetrain.UsageError, match="is 35x20, but with INPUT_SIZE: 0"):
+        wrap.main([*checkout, *flags])
 
 
 @everywhere

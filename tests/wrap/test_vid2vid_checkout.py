@@ -216,6 +216,13 @@ def test_the_face_loader(tmp_path):
     for path in tmp_path.glob("train_img/0/*"):
         Image.open(path).convert("L").save(path)
     assert "G0" in wrapped(tmp_path, f"{flags} --input_nc 15")
+    flags = (
+        "--test --use_real_img --phase train --name wrapped --dataset_mode face --input_nc 15 --gpu_ids -1"
+    )
+    shape = "--ngf 4 --n_blocks 2 --n_downsample_G 2 --loadSize 64"
+    places = [f"--{name}={tmp_path}" for name in ("dataroot", "checkpoints_dir", "results_dir")]
+    wrap.main([str(CHECKOUT), *f"{flags} {shape}".split(), *places])
+    assert len(list(tmp_path.glob("wrapped/train_latest/0/fake_B_*.jpg"))) == 8
 
 
 def test_one_command_trains_and_another_tests_and_the_checkout_is_untouched(root):

@@ -8,6 +8,7 @@ from io import BytesIO
 
 from safetrain._errors import UsageError
 from safetrain._explain import logs
+from safetrain._explain.wrappers import pointing_to_wrappers
 from safetrain._text import paragraph
 
 
@@ -59,6 +60,7 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
     return explain_log(logs.read(BytesIO(error_or_text)))
 
 
+@pointing_to_wrappers(Explanation)
 def explain_log(chunks: Iterable[bytes]) -> Explanation | None:
     """The first cause in a log that comes in chunks of UTF-8. An error that the run survived is none."""
     log = logs.scan(chunks)

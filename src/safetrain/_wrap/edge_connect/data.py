@@ -17,7 +17,7 @@ from safetrain._wrap.patches import Patches
 from safetrain._wrap.places import Places
 from safetrain._wrap.shared import images
 from safetrain._wrap.shared.maps import check_pairs
-from safetrain._wrap.shared.terminal import InputError, warn
+from safetrain._wrap.shared.terminal import InputError, tell, warn
 
 Pixels = NDArray[np.uint8]
 
@@ -131,6 +131,8 @@ class Lists:
         paired = testing or config.MASK == _PAIRED_MASKS
         if paired or config.MASK in _RANDOM_MASKS:
             masks = self._list(mask_name, "masks", "" if testing else ", or set MASK: 1 for random blocks")
+        if paired and len(masks) == 1 < len(pictures):
+            tell(f"using the mask {masks[0]} for all {len(pictures)} images.")
         if paired:
             masks = masks * len(pictures) if len(masks) == 1 else _partners(pictures, masks, "masks")
         if config.EDGE == EDGES_FROM_FILES:
@@ -152,10 +154,10 @@ class Lists:
         height, width = images.read_rgb(path).shape[:2]
         config = self._config
         as_it_is = config.MODE == settings.TRAINING and not config.INPUT_SIZE
-        if as_it_is and not all(map(settings.is_trainable, (height, width))):
+        if as_it_is and min(height, width) < settings.MIN_SIZE:
             raise InputError(
-                f"{path} is {width}x{height}, but with INPUT_SIZE: 0 each side must be a multiple of "
-                f"{settings.MULTIPLE_OF}, and at least {settings.MIN_SIZE}. Set INPUT_SIZE {self._where}."
+                f"{path} is {width}x{height}, but with INPUT_SIZE: 0 each side must be at least {settings.MIN_SIZE}. "
+                f"Set INPUT_SIZE {self._where}."
             )
 
     def _list(self, name: str, noun: str, otherwise: str = "") -> list[str]:

@@ -73,7 +73,7 @@ def check(config: Any) -> None:
             kind = "a whole number" if isinstance(lowest, int) else "a number"
             raise InputError(f"{name} {where(config)} must be {kind} from {lowest:g} up, not {value!r}.")
         setattr(config, name, type(lowest)(number))
-    if config.INPUT_SIZE and not is_trainable(config.INPUT_SIZE):
+    if config.INPUT_SIZE and (config.INPUT_SIZE % MULTIPLE_OF or config.INPUT_SIZE < MIN_SIZE):
         raise InputError(
             f"INPUT_SIZE {where(config)} must be a multiple of {MULTIPLE_OF}, and at least {MIN_SIZE}."
         )
@@ -81,7 +81,3 @@ def check(config: Any) -> None:
         raise InputError(f"BETA1 and BETA2 {where(config)} must be less than 1.")
     if not isinstance(config.GPU, list):
         raise InputError(f"GPU {where(config)} must be a list, as in `GPU: [0]`, not {config.GPU!r}.")
-
-
-def is_trainable(side: int) -> bool:
-    return side >= MIN_SIZE and not side % MULTIPLE_OF

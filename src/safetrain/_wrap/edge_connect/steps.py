@@ -78,7 +78,7 @@ class _Steps:
 
         def route(original: Callable[..., Any], *args: Tensor) -> Any:
             if self._running:
-                return original(*args)
+                return _at_any_size(original, args) if method == "forward" else original(*args)
             if method == "backward":
                 return self._check_losses(name, args)
             if self._training:
@@ -130,7 +130,7 @@ class _Steps:
     def run_model(self, name: str, method: str, *inputs: Tensor) -> Call:
         model = self.models[name]
         if method == "forward":
-            return {"inputs": inputs, "outputs": _at_any_size(model.forward, inputs)}
+            return {"inputs": inputs, "outputs": model.forward(*inputs)}
 
         # Its L1 loss is divided by the mean of the masks. A piece must use the whole batch's, or splitting
         # would change the gradient.

@@ -90,7 +90,7 @@ class Frames:
     def open(self, file: str | Path) -> Image.Image:
         opt, path = self._opt, Path(file)
         kind = self._kinds.get(path.parent)
-        if kind is None:
+        if kind in (None, "densepose"):  # Its values are numbers of body parts, not colours.
             return Image.open(file)
         if kind == "inst":
             return _instances(images.open_image(path))
