@@ -59,7 +59,6 @@ def main(argv: Sequence[str], *, as_example: bool = False) -> None:
     def construct(original: Callable[..., None], program: Any, config: Any) -> None:
         if getattr(flags, "edge", None):  # It would ignore them.
             config.EDGE = data.EDGES_FROM_FILES
-        settings.check(config)
         _require_weights(config)
         if config.MODE == TESTING:
             config.RESULTS = os.path.abspath(config.RESULTS or Path(config.PATH, "results"))

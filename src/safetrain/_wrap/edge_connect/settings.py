@@ -50,13 +50,14 @@ def read(original: Callable[[Any, str], None], config: Any, path: str) -> None:
         meant = difflib.get_close_matches(str(name).upper(), _KNOWN, 1, cutoff=0.9)
         if meant and meant[0] not in given:
             warn(f"{name} in {file} is not a setting of edge-connect. Did you mean {meant[0]}?")
+    _check(config)
 
 
 def where(config: Any) -> str:
     return f"in {Path(config.PATH, 'config.yml').absolute()}"
 
 
-def check(config: Any) -> None:
+def _check(config: Any) -> None:
     """Refuse values that can't work, and give the others the types that today's torch asks for."""
     for name, choices in _CHOICES.items():
         if (value := getattr(config, name)) not in choices:
