@@ -88,7 +88,15 @@ def test_it_installs_and_runs(origin, request, tmp_path):
     where = run(python, "-c", "import safetrain; print(safetrain.__file__)", cwd=tmp_path)
     assert Path(where.strip()).resolve().is_relative_to(home.resolve())
     (tmp_path / "train.py").write_text(pages.python_blocks(pages.README)[0], encoding="utf-8")
-    run(python, "train.py", cwd=tmp_path)
+    if origin == "wheel":
+        run(python, "train.py", cwd=tmp_path)
+    else:  # A wrapper too, in the same process.
+        support.write_videos(tmp_path / "clips", length=3)
+        flags = "--dataroot clips --label_nc 4 --n_frames_total 1 --checkpoints_dir runs --gpu_ids -1"
+        both = "import runpy; runpy.run_path('train.py', run_name='__main__'); from safetrain._cli import main; main()"
+        checkout = support.vid2vid_miniature(tmp_path / "checkout")
+        run(python, "-c", both, "wrap", "vid2vid", checkout, *flags.split(), cwd=tmp_path)
+        assert support.weights(tmp_path / "runs" / "run").keys() == {"G0", "D"}
     log = "RuntimeError: Trying to backward through the graph a second time"
     for command in [safetrain], [python, "-m", "safetrain"]:
         assert "gan_step" in run(*command, "explain", cwd=tmp_path, input=log)
@@ -96,26 +104,3 @@ def test_it_installs_and_runs(origin, request, tmp_path):
         report = json.loads(run(safetrain, "check", "--json", "train.py", cwd=tmp_path))
         assert report["steps"]
         assert report["findings"] == []
-    else:
-        support.write_videos(tmp_path / "clips", length=3)
-        flags = [
-            "--dataroot",
-            "clips",
-            "--label_nc",
-            "4",
-            "--n_frames_total",
-            "1",
-            "--checkpoints_dir",
-            "runs",
-            "--gpu_ids",
-            "-1",
-        ]
-        run(
-            safetrain,
-            "wrap",
-            "vid2vid",
-            support.vid2vid_miniature(tmp_path / "checkout"),
-            *flags,
-            cwd=tmp_path,
-        )
-        assert support.weights(tmp_path / "runs" / "run").keys() == {"G0", "D"}
