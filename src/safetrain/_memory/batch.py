@@ -68,12 +68,12 @@ class Batch:
         names = (names + [rest] * len(self.args))[: len(self.args)]
         return [(name, self._options.dim_of(name)) for name in (*names, *self.kwargs)]
 
-    def _named(self) -> Iterator[tuple[str, int | None, Any]]:
+    def named(self) -> Iterator[tuple[str, int | None, Any]]:
         for (name, dim), value in zip(self._dims, (*self.args, *self.kwargs.values()), strict=True):
             yield name, dim, value
 
     def by_name(self) -> list[tuple[str, Any]]:
-        return [(name, value) for name, _, value in self._named()]
+        return [(name, value) for name, _, value in self.named()]
 
     @contextmanager
     def writing_back(
@@ -84,7 +84,7 @@ class Batch:
         Its containers are copies too. If it changes one, `lose` is told that argument's name.
         """
         copies, containers = [], []
-        for (name, dim, whole), (_, _, value) in zip(self._named(), part._named(), strict=True):
+        for (name, dim, whole), (_, _, value) in zip(self.named(), part.named(), strict=True):
             if value is whole or dim is None:
                 continue
             wholes = _trees.tensors(whole)
@@ -115,7 +115,7 @@ class Batch:
         """The number of samples. 1 if the arguments hold no batch."""
         found = [
             entry
-            for name, dim, value in self._named()
+            for name, dim, value in self.named()
             if dim is not None
             for entry in _lengths(name, value, dim)
         ]
@@ -124,7 +124,7 @@ class Batch:
         )
         odd = [
             entry
-            for name, dim, value in self._named()
+            for name, dim, value in self.named()
             if dim is not None
             for entry in _lengths(name, value, dim, count)
             if entry[2] <= _IN_A_LIST and entry[1] != count
@@ -143,7 +143,7 @@ class Batch:
     def doubt(self) -> tuple[str, bool] | None:
         """An argument with as many numbers as the batch has samples, if that may be chance, and whether it is split."""
         named = self._options.batch_dim if isinstance(self._options.batch_dim, Mapping) else ()
-        for name, dim, value in self._named():
+        for name, dim, value in self.named():
             for item, _ in _trees.walk(value) if dim is not None else ():
                 if not _is_numbers(item) or len(item) != self.size:
                     continue
@@ -155,14 +155,14 @@ class Batch:
 
     def dims(self) -> list[int]:
         """The dimensions in which the arguments' tensors have their samples, in the arguments' order."""
-        found = [dim for _, dim, value in self._named() if dim is not None and _trees.tensors(value)]
+        found = [dim for _, dim, value in self.named() if dim is not None and _trees.tensors(value)]
         return list(dict.fromkeys(found))
 
     def take(self, start: int, stop: int) -> Batch:
         return self._with(
             [
                 value if dim is None else _take(value, dim, self.size, start, stop)
-                for _, dim, value in self._named()
+                for _, dim, value in self.named()
             ]
         )
 
@@ -189,7 +189,7 @@ class Batch:
         images = [image for image in self._images() if not (held and _is_carried(image, size))]
         smaller = dict(zip(map(id, images), shrink(images, size, how, window), strict=True))
         return self._with(
-            [_trees.map_tensors(lambda t: smaller.get(id(t), t), value) for *_, value in self._named()]
+            [_trees.map_tensors(lambda t: smaller.get(id(t), t), value) for *_, value in self.named()]
         )
 
 

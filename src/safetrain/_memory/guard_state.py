@@ -55,6 +55,8 @@ class GuardState:
         self.findings = Findings(name, accepts_mixing=options.split_was_listed)
         self.losses = SplitLosses(self.findings, options.reduction)
         self.shapes = Shapes()
+        self.layouts: dict[int, Any] = {}
+        """How the last call in tiles of each side laid them out."""
         self.dropped = 0
         self.steps_itself = False
         self.writes_to_arguments = False

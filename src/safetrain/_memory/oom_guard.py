@@ -47,6 +47,7 @@ def oom_guard(
     min_resolution: int | tuple[int, int] | None = None,
     multiple_of: int = 1,
     shrink: Shrink = "crop",
+    overlap: int | None = None,
 ) -> Guard:
     """Survive running out of memory. Put it around your loop, or on a function of one batch.
 
@@ -63,7 +64,8 @@ def oom_guard(
     Args:
         modules: The networks that it runs, besides those in its arguments. On a method the default is `self`'s.
         rungs: Which of "recompute", "offload", "split" and "resolution" to use, in order. Listing "split" accepts
-            that BatchNorm and the like will see smaller batches.
+            that BatchNorm and the like will see smaller batches. "tile", which is never a default, runs a function
+            from images to images on overlapping windows, with gradients off.
         memory_limit: A cap such as "11GiB" on the training device, or on a CPU on the process's resident memory.
         state: Further objects to roll back, with `state_dict` and `load_state_dict`: an image pool, say.
         batch_dim: Where the samples are, or a mapping by argument name in which None passes an argument whole.
@@ -71,8 +73,9 @@ def oom_guard(
         batch_multiple: Pieces keep groups of this many samples whole.
         reduction: Whether the losses are a "mean" or a "sum" over samples.
         min_resolution: The smallest side, or (height, width). Without it, images are never made smaller.
-        multiple_of: Smaller images have sides that are multiples of this.
+        multiple_of: Smaller images have sides that are multiples of this, and tiles start at multiples of it.
         shrink: "crop", "resize", or a function `(args, (height, width)) -> args`.
+        overlap: The pixels that neighbouring tiles share, at least. By default it grows until they agree.
     """
     options = read_options(
         modules,
@@ -86,6 +89,7 @@ def oom_guard(
         min_resolution=min_resolution,
         multiple_of=multiple_of,
         shrink=shrink,
+        overlap=overlap,
     )
     return Guard(options)
 
@@ -132,7 +136,7 @@ class Guarded(Generic[P, R]):
 
     @property
     def plan(self) -> Plan:
-        """How batches like the latest are run: `micro_batch`, `recompute`, `offload` and `resolution`."""
+        """How batches like the latest are run: `micro_batch`, `recompute`, `offload`, `resolution` and `tile`."""
         return self._guard.plan
 
     @property

@@ -15,10 +15,10 @@ from safetrain._step.updates import is_count
 from safetrain._text import parse_size
 
 Size: TypeAlias = tuple[int, int]
-Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution"]
+Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution", "tile"]
 Shrink: TypeAlias = Literal["crop", "resize"] | Callable[[tuple[Any, ...], Size], Any]
 
-RUNGS: tuple[Rung, ...] = ("recompute", "offload", "split", "resolution")
+RUNGS: tuple[Rung, ...] = ("recompute", "offload", "split", "resolution", "tile")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Options:
     min_resolution: Size | None
     multiple_of: int
     shrink: Shrink
+    overlap: int | None
 
     def dim_of(self, argument: str) -> int | None:
         return self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim
@@ -62,6 +63,7 @@ def read_options(
     min_resolution: Any,
     multiple_of: Any,
     shrink: Any,
+    overlap: Any = None,
 ) -> Options:
     for module in modules:
         if not isinstance(module, nn.Module):
@@ -94,6 +96,11 @@ def read_options(
     _require(sized, "min_resolution", min_resolution, "a side in pixels, or (height, width)")
 
     listed = _read_rungs(rungs, has_floor=min_resolution is not None)
+    if overlap is not None:
+        is_whole = is_count(overlap) or (type(overlap) is int and not overlap)
+        _require(is_whole, "overlap", overlap, "a whole number of pixels, 0 or more")
+        if "tile" not in listed:
+            raise UsageError("oom_guard: overlap is for tiles. Add rungs=['tile'], or leave it out.")
     state = tuple(state) if isinstance(state, tuple | list) else (state,)
     for thing in state:
         usable = all(callable(getattr(thing, method, None)) for method in ("state_dict", "load_state_dict"))
@@ -112,6 +119,7 @@ def read_options(
         min_resolution=None if min_resolution is None else _as_size(min_resolution),
         multiple_of=int(multiple_of),
         shrink=shrink,
+        overlap=None if overlap is None else int(overlap),
     )
 
 
@@ -122,7 +130,7 @@ def _as_size(value: Any) -> Size:
 
 def _read_rungs(rungs: Any, *, has_floor: bool) -> tuple[Rung, ...]:
     if rungs is None:
-        return RUNGS if has_floor else RUNGS[:-1]
+        return tuple(rung for rung in RUNGS if rung != "tile" and (has_floor or rung != "resolution"))
     listed: Any = (rungs,) if isinstance(rungs, str) else rungs
     known = isinstance(listed, tuple | list) and all(rung in RUNGS for rung in listed)
     _require(
@@ -145,6 +153,7 @@ def needs_a_function(options: Options) -> list[str]:
         "multiple_of": options.multiple_of != 1,
         "shrink": options.shrink != "crop",
         "the 'split' rung": options.split_was_listed,
+        "the 'tile' rung": "tile" in options.rungs,
         "rungs=['recompute'] without the networks": options.rungs == ("recompute",) and not options.modules,
     }
     return [name for name, is_given in given.items() if is_given]

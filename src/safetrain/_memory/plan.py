@@ -36,6 +36,8 @@ class Plan:
     """How many bytes of activations are recomputed, or None for all."""
     offload_bytes: int | None = None
     """How many bytes of activations are offloaded, or None for all."""
+    tile: int | None = None
+    """The longest side of a tile, or None for whole images."""
 
     def has_rungs_of(self, other: Plan) -> bool:
         """Whether the two differ in their dials at most."""
@@ -49,6 +51,7 @@ class Plan:
             f"offloading {_amount(self.offload_bytes)}activations": self.offload,
             f"{self.micro_batch} sample{'s' * (self.micro_batch != 1)} at a time": self.micro_batch,
             "at {}x{}".format(*(self.resolution or (0, 0))): self.resolution,
+            f"in tiles of up to {self.tile} pixels": self.tile,
         }
         return ", ".join(text for text, on in parts.items() if on) or "as written"
 
@@ -208,7 +211,9 @@ class Ladder:
             size is None or is_size(size)
         ):
             raise ValueError(plan)
-        if not all(dial is None or is_count(dial) for dial in (plan.recompute_bytes, plan.offload_bytes)):
+        if not all(
+            dial is None or is_count(dial) for dial in (plan.recompute_bytes, plan.offload_bytes, plan.tile)
+        ):
             raise ValueError(plan)
         if size is not None and floor is not None and "resolution" in rungs:
             step = self._options.multiple_of
@@ -229,4 +234,5 @@ class Ladder:
             size,
             plan.recompute_bytes if recompute else None,
             plan.offload_bytes if offload else None,
+            plan.tile if "tile" in rungs else None,
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from safetrain._memory import batch
+from safetrain._memory import batch, tiles
 from safetrain._memory.failure import went_on
 from safetrain._memory.guard_state import GuardState
 from safetrain._memory.options import Options, Size
@@ -84,6 +84,7 @@ def after_failure(
     networks: Sequence[nn.Module],
     count: Callable[[], int],
     image_size: Callable[[], Size | None],
+    size_to_tile: Callable[[], Size | None],
 ) -> Plan | None:
     """The next plan to try, or None. The batch is only measured if that is needed, since not every batch can be."""
     options, failure = guard.options, watch.failure if watch is not None else None
@@ -111,6 +112,8 @@ def after_failure(
             size = min(full[0], cap[0]), min(full[1], cap[1])
             if smaller := batch.smaller(size, options.min_resolution, options.multiple_of):
                 return replace(plan, resolution=smaller)
+        elif rung == "tile" and (side := tiles.smaller(plan.tile, size_to_tile(), options)):
+            return replace(plan, tile=side)
     return None
 
 

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from safetrain import _trees
 from safetrain._errors import RankError, SafeTrainError, SafeTrainWarning
-from safetrain._memory import python_state
+from safetrain._memory import python_state, tiles
 from safetrain._memory.batch import smaller
 from safetrain._memory.failure import OutOfMemoryError
 from safetrain._memory.findings import NOISE
@@ -236,6 +236,9 @@ class _Stage:
                     rung,
                     Plan(resolution=size) if size else "the arguments hold no image that may be smaller",
                 )
+            elif rung == "tile":
+                side = tiles.smaller(None, tiles.image_size(batch), options)
+                yield rung, Plan(tile=side) if side else "the arguments hold no image that is large enough"
 
     def rehearse(self) -> Rehearsal:
         plans, outcomes = dict(self._plans()), dict[str, _Outcome | str]()

@@ -20,6 +20,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ from torch import nn
 
 from safetrain._errors import FreedGraphError, SplitWarning, UsageError
 from safetrain._explain.notes import annotate
-from safetrain._memory import guard_state, planning
+from safetrain._memory import guard_state, planning, tiles
 from safetrain._memory.batch import Batch
 from safetrain._memory.failure import OutOfMemory, OutOfMemoryError, take_census
 from safetrain._memory.guard_state import GuardState
@@ -86,6 +87,8 @@ class RetryLoop:
         self.tried: list[Plan] = []
         self._shrunk: tuple[Size, Batch, Arguments] | None = None
         self._runs = self._dropped = 0
+        self.no_tiles = ""
+        """Why this call can't run in tiles, once that has shown."""
         self._size = sum(t.nbytes for t in self.arguments.tensors if t.layout is torch.strided)
         self._watch: Watch | None = None
         """That of the latest attempt, if it was watched."""
@@ -180,6 +183,8 @@ class RetryLoop:
         while todo:
             self.progress = progress = todo[0]
             plan, pieces, oom = guard.plan, None, None
+            if plan.tile and (self.no_tiles or guard.rank_sync.obstacle is not None):
+                plan = replace(plan, tile=None)
             before, start = refusals(self.tracked.accelerators), time.perf_counter()
             try:
                 pieces = self._pieces(plan)
@@ -190,6 +195,10 @@ class RetryLoop:
                 outputs = self._attempt(plan, pieces)
             except StepsItself:
                 guard.steps_itself = True
+            except tiles.CannotTile as refusal:
+                if guard.is_rehearsing:
+                    raise UsageError(f"It can't run in tiles: {refusal}.") from None
+                self.no_tiles = str(refusal)
             except Exception as error:
                 oom = OutOfMemory.behind(
                     error, handled, self._failure, refused=refusals(self.tracked.accelerators) > before
@@ -284,6 +293,8 @@ class RetryLoop:
                     stack.callback(
                         lambda: setattr(self, "_dropped", max(self._dropped, recorder.most_dropped))
                     )
+                if plan.tile:
+                    return tiles.Tiler(guard, self.tracked, self.function, part, plan.tile).run()
                 return self.function(*part.args, **part.kwargs)
 
         attempt = Attempt(run, guard, arguments, batch.dims, None, _watching_briefly)
@@ -393,7 +404,10 @@ class RetryLoop:
             )
         guard.ladder.forget()  # none of them helped, and the next batch may fit as before
         tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
+        tried += f". It can't run in tiles: {self.no_tiles}" * bool(self.no_tiles)
         ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
+        if not torch.is_grad_enabled() and "tile" not in self.options.rungs and self.given.spatial_size():
+            ways.insert(0, "add 'tile' to rungs if it returns images")
         ways += ["pass the batch in as tensors, so that it can be split"] * (not self.arguments.tensors)
         ways += ["raise memory_limit"] * (self.options.memory_limit is not None)
         ways += ["use autocast or a smaller network"]
@@ -406,8 +420,17 @@ class RetryLoop:
         return stop - start
 
     def _below(self, plan: Plan) -> Plan | None:
+        def size_to_tile() -> Size | None:
+            return None if self.no_tiles else tiles.image_size(self._at(plan.resolution)[0])
+
         lower = planning.after_failure(
-            self.guard, plan, self._watch, self.tracked.networks, self._count, self.given.spatial_size
+            self.guard,
+            plan,
+            self._watch,
+            self.tracked.networks,
+            self._count,
+            self.given.spatial_size,
+            size_to_tile,
         )
         # A batch that can't be shrunk must not leave that in the plan. In a hold, the arguments include history at the
         # old size.

@@ -83,7 +83,7 @@ class SplitState:
             self._findings.noise()
         self._find_averages(changes, moved)
         for change in changes:
-            if not _is_derived(change):
+            if not is_derived(change):
                 self._judge(phase, change, count)
         if snapshot is None:
             self._check_once(phase)
@@ -235,7 +235,7 @@ def _sum(tensor: Tensor) -> Tensor:
     return tensor.detach().sum().nan_to_num()
 
 
-def _is_derived(change: Change) -> bool:
+def is_derived(change: Change) -> bool:
     """Whether it is the weight that weight norm or spectral norm computes afresh for each forward pass."""
     owner = change.box.owner
     parameters = owner.get("_parameters", ()) if change.box.by_name and isinstance(owner, dict) else ()
