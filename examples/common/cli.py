@@ -34,7 +34,7 @@ def parse(
 def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the run").add_argument
     add("--out", type=Path, metavar="FOLDER", help="holds the checkpoint and the pictures")
-    add("--restart", action="store_true", help="replace the checkpoint in --out instead of resuming it")
+    add("--restart", action="store_true", help="delete the model in --out, and train from the start")
     add("--steps", type=at_least(0), help="train until this step")
     add("--minutes", type=at_least(0.0), default=0.0, help="stop this long after launch; 0 for never")
     add("--save-every", type=at_least(1), default=1000, metavar="STEPS", help="steps between checkpoints")

@@ -48,6 +48,8 @@ class Job(Generic[Batch]):
     """Called on the first rank after each save but the last, to write pictures. It must change no state."""
     pretrained: bool = False
     """Whether the first weights are worth evaluating, with no checkpoint and no step."""
+    how_to_use: str = ""
+    """The command that runs the trained model on the user's own input."""
 
 
 class _Stop(enum.IntEnum):
@@ -67,10 +69,12 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
         raise InputError(
             f"--steps 0 would evaluate untrained networks: {why}. Name a trained run with --out, or raise --steps."
         )
-    _check_writable(options.out)
-    done = saving.resume(path, job.recipe, job.state) if resumes(options) else 0
+    check_writable(options.out)
+    choices = "To train another, choose a new --out. --restart deletes this model, and starts again."
+    choices = f"\nTo use its model, type: {job.how_to_use}" * bool(job.how_to_use) + f"\n{choices}"
+    done = saving.resume(path, job.recipe, job.state, choices) if resumes(options) else 0
     if done and done >= options.steps:
-        world.say(f"{path} is already at step {done}. Raise --steps to go on, or pass --restart.")
+        world.say(f"{path} is already at step {done}. Raise --steps to go on.{choices}")
         return done
     if done:
         world.say(f"Resuming from step {done} of {path}.")
@@ -139,7 +143,7 @@ def resumes(options: Namespace) -> bool:
     return not options.restart and (options.out / CHECKPOINT).exists()
 
 
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> None:
     """Find out now, not at the first save."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

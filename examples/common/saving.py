@@ -13,7 +13,6 @@ import torch
 from safetrain._wrap.shared.terminal import InputError
 
 FORMAT = 1
-_START_AGAIN = "Choose another --out, or pass --restart to replace it."
 
 
 class Stateful(Protocol):
@@ -62,12 +61,12 @@ def read(path: Path) -> dict[str, Any]:
     return saved
 
 
-def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Stateful]) -> int:
-    """Load the checkpoint, and return the number of steps taken."""
+def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Stateful], advice: str = "") -> int:
+    """Load the checkpoint, and return the number of steps taken. `advice` is for one of another run."""
     try:
         saved = read(path)
     except InputError as error:
-        raise InputError(f"{error} {_START_AGAIN}") from error
+        raise InputError(f"{error} Choose another --out, or pass --restart to replace it.") from error
     before = saved["recipe"]
     changes = [
         f"{name} was {before.get(name)!r} and is now {recipe.get(name)!r}"
@@ -75,7 +74,7 @@ def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Statefu
         if before.get(name) != recipe.get(name)
     ]
     if changes:
-        raise InputError(f"{path} belongs to a different run: {'; '.join(changes)}. {_START_AGAIN}")
+        raise InputError(f"{path} belongs to a different run: {'; '.join(changes)}.{advice}")
     for name, part in state.items():
         part.load_state_dict(saved["state"][name])
     return int(saved["step"])

@@ -69,7 +69,7 @@ def choose_device(name: str = "auto") -> torch.device:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # What torch raises depends on its build.
         reason = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"Can't train on {name!r}: {reason}. Pass --device cpu to use the CPU.") from error
+        raise InputError(f"Can't run on {name!r}: {reason}. Pass --device cpu to use the CPU.") from error
     return device
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from scipy.ndimage import distance_transform_edt
 from skimage.color import rgb2gray
 from skimage.feature import canny
 from torch import Tensor
@@ -31,6 +32,17 @@ BUNDLED_HELD_OUT = ("chelsea.png", "rocket.jpg", "camera.png")
 # A folder of up to this many files is read at the start and kept in memory. A larger one is read as needed.
 KEPT = 256
 MAX_HELD_OUT = 64
+GREY = 0.2125, 0.7154, 0.0721  # The shares of red, green and blue, as in `rgb2gray`.
+
+
+def fill_nearest(pixels: NDArray[np.float32], mask: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Give each pixel of a hole the colour of the nearest one outside."""
+    return pixels[tuple(distance_transform_edt(mask, return_distances=False, return_indices=True))]
+
+
+def guess_edges(grey: NDArray[np.float32], mask: NDArray[np.bool_], sigma: float) -> NDArray[np.bool_]:
+    """Edges found without looking into the holes. They run right up to a hole's rim, as in training."""
+    return canny(fill_nearest(grey, mask), sigma)
 
 
 class Batch(NamedTuple):
@@ -166,7 +178,8 @@ class Sampler:
 
     def _sample(self, image: NDArray[np.float32], rng: np.random.Generator, *, blind: bool) -> Batch:
         grey, mask = rgb2gray(image), masks.irregular(self.size, rng)
-        planes = image, grey, canny(grey, self.sigma, mask=~mask if blind else None), mask
+        edges = guess_edges(grey, mask, self.sigma) & ~mask if blind else canny(grey, self.sigma)
+        planes = image, grey, edges, mask
         return Batch(
             *(torch.tensor(np.atleast_3d(p).transpose(2, 0, 1).astype(np.float32, "C")) for p in planes)
         )

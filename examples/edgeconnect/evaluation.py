@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import safetrain
 from examples.common import images
-from examples.edgeconnect.data import Batch, Sampler
+from examples.edgeconnect.data import Batch, Sampler, fill_nearest, guess_edges
 from examples.edgeconnect.model import composite
 
 SAMPLES = 96
 PICTURE_ROWS = 6
+TOLERANCE = 2  # pixels between a predicted edge and a true one that still count as a hit
 _AT_ONCE = 8
 
 
@@ -35,6 +38,21 @@ def hole_error(filled: Tensor, batch: Batch) -> Tensor:
     return ((filled - batch.image).abs().mean(1, keepdim=True) * batch.mask).sum((1, 2, 3)) / batch.mask.sum(
         (1, 2, 3)
     )
+
+
+def edge_scores(lines: Tensor, batch: Batch) -> tuple[float, float, float]:
+    """Precision, recall and F1 over all the holes. A pixel is a hit if the other side has one within TOLERANCE."""
+    offsets = torch.arange(-TOLERANCE, TOLERANCE + 1) ** 2
+    disc = (offsets + offsets[:, None] <= TOLERANCE**2).float()[None, None]
+
+    def hits(these: Tensor, those: Tensor) -> float:
+        return float(
+            (these * (F.conv2d(those, disc, padding=TOLERANCE) > 0.5)).sum() / these.sum().clamp(min=1)
+        )
+
+    drawn, true = lines * batch.mask, batch.edges * batch.mask
+    precision, recall = hits(drawn, true), hits(true, drawn)
+    return precision, recall, 2 * precision * recall / (precision + recall or 1)
 
 
 class Evaluator:
@@ -59,21 +77,26 @@ class Evaluator:
         return truth, edges.cpu(), image.cpu()
 
     def figures(self) -> dict[str, float]:
-        """`error` and `baseline` if the mode paints; `precision` and `recall` if it predicts edges."""
-        error = baseline = hits = drawn = wanted = 0.0
-        for start in range(0, SAMPLES, _AT_ONCE):
-            truth, edges, image = self._restore(range(start, min(start + _AT_ONCE, SAMPLES)))
-            error += float(hole_error(image, truth).sum())
-            baseline += float(hole_error(truth.image.mean((2, 3), keepdim=True), truth).sum())
-            lines = (edges > 0.5) * truth.mask
-            hits += float((lines * truth.edges).sum())
-            drawn += float(lines.sum())
-            wanted += float((truth.edges * truth.mask).sum())
+        """The error if the mode paints, and the edges' scores if it predicts them, each beside two baselines."""
+        parts = [self._restore(range(n, min(n + _AT_ONCE, SAMPLES))) for n in range(0, SAMPLES, _AT_ONCE)]
+        truths, *results = zip(*parts, strict=True)
+        truth, (edges, image) = Batch(*map(torch.cat, zip(*truths, strict=True))), map(torch.cat, results)
+        holes = truth.mask[:, 0].numpy() > 0
         figures: dict[str, float] = {}
         if "inpaint_G" in self._networks:
-            figures |= {"error": error / SAMPLES, "baseline": baseline / SAMPLES}
+            nearest = np.stack([*map(fill_nearest, truth.image.movedim(1, -1).numpy(), holes)])
+            fillings = {
+                "error": image,
+                "baseline": truth.image.mean((2, 3), keepdim=True),
+                "error_nearest": torch.from_numpy(nearest).movedim(-1, 1),
+            }
+            figures |= {name: float(hole_error(filled, truth).mean()) for name, filled in fillings.items()}
         if "edge_G" in self._networks:
-            figures |= {"precision": hits / max(drawn, 1), "recall": hits / max(wanted, 1)}
+            pairs = zip(truth.grey[:, 0].numpy(), holes, strict=True)
+            guessed = torch.from_numpy(np.stack([guess_edges(*pair, self._sampler.sigma) for pair in pairs]))
+            figures |= zip(("precision", "recall", "f1"), edge_scores(edges > 0.5, truth), strict=True)
+            figures["f1_baseline"] = edge_scores(truth.mask, truth)[2]
+            figures["f1_nearest"] = edge_scores(guessed[:, None], truth)[2]
         return figures
 
     def draw(self, path: Path) -> None:
@@ -81,7 +104,8 @@ class Evaluator:
         truth, edges, image = self._restore(range(PICTURE_ROWS))
         # Edges are black where they were given, and red where they were predicted.
         hole = truth.mask if "edge_G" in self._networks else torch.zeros_like(truth.mask)
-        lines = torch.cat([1 - edges * (1 - hole), 1 - edges, 1 - edges], 1)
+        paper = 1 - 0.1 * truth.mask  # The holes are grey.
+        lines = torch.cat([(1 - edges) * paper + edges * hole, *[(1 - edges) * paper] * 2], 1)
         if "inpaint_G" in self._networks:
             columns = [truth.masked(), lines, image, truth.image]
         else:

@@ -1,4 +1,4 @@
-"""The paper's losses.
+"""The paper's losses, and one for `--guided`.
 
 Each is the mean over the batch of a value that depends on one sample alone. So the gradient is the same when
 `oom_guard` splits the batch, or when ranks share it.
@@ -12,11 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from examples.edgeconnect.guided import STRONG, steepness
+
 # The paper's weights. The edge generator's adversarial loss and the L1 loss have weight 1.
 FEATURE_MATCHING = 10.0
 INPAINT_ADVERSARIAL = 0.1
 PERCEPTUAL = 0.1
 STYLE = 250.0
+# Not in the paper. It outweighs the adversarial losses, which in a short run teach only dots.
+SUPERVISED_EDGES = 50.0
 
 
 def discriminator(real_scores: Tensor, fake_scores: Tensor) -> Tensor:
@@ -49,6 +53,19 @@ def reconstruction(painted: Tensor, image: Tensor, mask: Tensor) -> Tensor:
 
     Each sample is divided by its own share. Dividing by the batch's would tie the samples together.
     """
+    return _per_hole((painted - image).abs(), mask)
+
+
+def supervised_edges(found: Tensor, true: Tensor, mask: Tensor) -> Tensor:
+    """How far the slopes that edges are traced from are from the true ones, in the holes.
+
+    The second term keeps an edge steep where its place is in doubt, and a blur would be the safer guess.
+    """
+    error = steepness(found - true) + (steepness(found) - steepness(true)).abs() / 2
+    return _per_hole(error * mask, mask) / STRONG
+
+
+def _per_hole(error: Tensor, mask: Tensor) -> Tensor:
     # A crop may miss the holes altogether. The floor keeps such a sample from drowning the rest.
     share = mask.mean((1, 2, 3)).clamp(min=0.05)
-    return ((painted - image).abs().mean((1, 2, 3)) / share).mean()
+    return (error.mean((1, 2, 3)) / share).mean()

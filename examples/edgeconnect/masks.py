@@ -1,12 +1,16 @@
-"""Irregular holes: a few wandering brush strokes."""
+"""Holes: random brush strokes to train on, and those that the user has drawn."""
 
 from __future__ import annotations
 
 import math
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
+
+from examples.common import images
+from safetrain._wrap.shared.terminal import InputError, warn
 
 # The share of an image that its holes cover is drawn from this range, and overshoots by one dab at most.
 COVERAGE = (0.1, 0.4)
@@ -32,3 +36,35 @@ def irregular(size: int, rng: np.random.Generator) -> NDArray[np.bool_]:
             mask = np.asarray(canvas)
             if mask.mean() >= wanted:
                 return mask
+
+
+def read_mask(path: Path, height: int, width: int) -> NDArray[np.bool_]:
+    """True where the file is bright, at the size of its photograph."""
+    with images.reading(path), Image.open(path) as stored:
+        has_alpha = stored.has_transparency_data
+    opaque = np.asarray(images.open_image(path).convert("RGBA").getchannel("A")) > 127 if has_alpha else None
+    if opaque is not None and opaque.any() and not opaque.all():
+        # Strokes on an empty layer, or a copy of the photograph with parts erased. Either way, the smaller part.
+        mask = opaque if opaque.mean() < 0.5 else ~opaque
+    else:
+        mask = images.read_edges(path) > 127
+    if mask.shape != (height, width):
+        if abs(mask.shape[1] / mask.shape[0] * height / width - 1) > 0.02:
+            raise InputError(
+                f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, and can't be scaled to its {width}x{height} image."
+            )
+        mask = (
+            np.asarray(
+                Image.fromarray(mask.astype(np.uint8) * 255).resize((width, height), Image.Resampling.BOX)
+            )
+            > 0
+        )
+    if not mask.any() or mask.all():
+        raise InputError(
+            f"The mask {path} marks {'every' if mask.any() else 'no'} pixel. Draw the holes white on black."
+        )
+    if mask.mean() > 0.5:
+        warn(
+            f"The mask {path} marks {mask.mean():.0%} of the image as holes. If it is inverted, draw them white on black."
+        )
+    return mask

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ import safetrain
 from examples.common.world import World
 from examples.edgeconnect import losses
 from examples.edgeconnect.data import Batch
+from examples.edgeconnect.guided import GuidedEdgeGenerator, GuidedInpaintGenerator, slopes
 from examples.edgeconnect.networks import EdgeGenerator, InpaintGenerator, PatchDiscriminator
 
 Updates = dict[str, tuple[Tensor, list[Optimizer]]]
@@ -32,17 +35,36 @@ MODES = {
 }
 
 
-def build_networks(mode: Mode, width: int, blocks: int, *, standardise: bool = False) -> dict[str, nn.Module]:
-    """The networks that a mode uses. One that it doesn't train is frozen."""
+def networks_of(recipe: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """New networks for a run's settings."""
+    sigma = recipe["sigma"] if recipe.get("guided") else None
+    shape = MODES[recipe["mode"]], recipe["width"], recipe["blocks"]
+    return build_networks(*shape, standardise=recipe["standardise"], guided_sigma=sigma)
+
+
+def build_networks(
+    mode: Mode, width: int, blocks: int, *, standardise: bool = False, guided_sigma: float | None = None
+) -> dict[str, nn.Module]:
+    """The networks that a mode uses. One that it doesn't train is frozen.
+
+    `guided_sigma` chooses the guided generators, and is the blur with which they trace edges.
+    """
     networks: dict[str, nn.Module] = {}
     if mode.predicts_edges:
-        networks["edge_G"] = (
-            EdgeGenerator(width, blocks).requires_grad_(mode.trains_edges).train(mode.trains_edges)
+        draw = (
+            EdgeGenerator(width, blocks)
+            if guided_sigma is None
+            else GuidedEdgeGenerator(width, blocks, guided_sigma)
         )
+        networks["edge_G"] = draw.requires_grad_(mode.trains_edges).train(mode.trains_edges)
     if mode.trains_edges:
         networks["edge_D"] = PatchDiscriminator(2, width)
     if mode.paints:
-        networks["inpaint_G"] = InpaintGenerator(width, blocks, standardise=standardise)
+        networks["inpaint_G"] = (
+            InpaintGenerator(width, blocks, standardise=standardise)
+            if guided_sigma is None
+            else GuidedInpaintGenerator(width, blocks)
+        )
         networks["inpaint_D"] = PatchDiscriminator(3, width)
     return networks
 
@@ -65,6 +87,8 @@ class Trainer:
         vgg: nn.Module | None = None,
     ) -> None:
         self.mode = mode
+        draw = networks.get("edge_G")
+        self._sigma = draw.sigma if isinstance(draw, GuidedEdgeGenerator) else None
         self.vgg = None if vgg is None else vgg.to(world.device)
         self.networks = {name: network.to(world.device) for name, network in networks.items()}
         self.optimizers: dict[str, Optimizer] = {}
@@ -92,20 +116,29 @@ class Trainer:
         updates: Updates = {}
         edges = batch.edges
         if self.mode.predicts_edges:
-            predicted = self.networks["edge_G"](batch.grey, batch.edges, batch.mask)
+            predicted, supervised = self._draw(batch)
             edges = composite(predicted, batch.edges, batch.mask)
             if self.mode.trains_edges:
-                updates |= self._edge_updates(predicted, batch)
+                updates |= self._edge_updates(predicted, supervised, batch)
         if self.mode.paints:
             updates |= self._inpaint_updates(
                 self.networks["inpaint_G"](batch.image, edges, batch.mask), batch
             )
         return updates
 
-    def _edge_updates(self, predicted: Tensor, batch: Batch) -> Updates:
+    def _draw(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """The predicted edges, and the supervised loss that only the guided generator has."""
+        if self._sigma is None:
+            return self.networks["edge_G"](batch.grey, batch.edges, batch.mask), 0.0
+        drawn = self.networks["edge_G"](batch.grey, batch.edges, batch.mask, with_slopes=True)
+        return drawn[:, :1], losses.supervised_edges(
+            drawn[:, 1:], slopes(batch.grey, self._sigma), batch.mask
+        )
+
+    def _edge_updates(self, predicted: Tensor, supervised: Tensor | float, batch: Batch) -> Updates:
         real = self.networks["edge_D"](torch.cat([batch.grey, batch.edges], 1))
         fake = self.networks["edge_D"](torch.cat([batch.grey, predicted], 1))
-        loss = losses.adversarial(fake.scores)
+        loss = losses.adversarial(fake.scores) + losses.SUPERVISED_EDGES * supervised
         loss = loss + losses.FEATURE_MATCHING * losses.feature_distance(fake.features, real.features)
         return {
             "edge_D": (losses.discriminator(real.scores, fake.scores), [self.optimizers["edge_D"]]),

@@ -52,7 +52,9 @@ def _activation(channels: int) -> list[nn.Module]:
     return [_instance_norm(channels), nn.ReLU(inplace=True)]
 
 
-def _translator(inputs: int, outputs: int, width: int, blocks: int, normalise: Normalise) -> nn.Sequential:
+def translator(
+    inputs: int, outputs: int, width: int, blocks: int, normalise: Normalise = _unchanged
+) -> nn.Sequential:
     """c64, d128, d256, eight of R256, u128, u64 and an output layer, in the paper's notation."""
     layers = [nn.ReflectionPad2d(3), normalise(nn.Conv2d(inputs, width, 7, bias=False)), *_activation(width)]
     for wide in (2 * width, 4 * width):
@@ -71,11 +73,19 @@ class EdgeGenerator(nn.Module):
 
     def __init__(self, width: int = 64, blocks: int = 8) -> None:
         super().__init__()
-        self.layers = _translator(3, 1, width, blocks, spectral_norm)
+        self.layers = translator(3, 1, width, blocks, spectral_norm)
 
     def forward(self, grey: Tensor, edges: Tensor, mask: Tensor) -> Tensor:
         known = 1 - mask
         return self.layers(torch.cat([grey * known + mask, edges * known, mask], 1)).sigmoid()
+
+
+def colour_and_contrast(image: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's mean and standard deviation, over the pixels that are known."""
+    count = known.sum((2, 3), keepdim=True).clamp(min=1)
+    colour = (image * known).sum((2, 3), keepdim=True) / count
+    squares = ((image - colour) * known).square().sum((1, 2, 3), keepdim=True)
+    return colour, (squares / (image.shape[1] * count) + 1e-4).sqrt()
 
 
 class InpaintGenerator(nn.Module):
@@ -88,16 +98,14 @@ class InpaintGenerator(nn.Module):
     def __init__(self, width: int = 64, blocks: int = 8, *, standardise: bool = False) -> None:
         super().__init__()
         self.standardise = standardise
-        self.layers = _translator(5 if standardise else 4, 3, width, blocks, _unchanged)
+        self.layers = translator(5 if standardise else 4, 3, width, blocks)
 
     def forward(self, image: Tensor, edges: Tensor, mask: Tensor) -> Tensor:
         known = 1 - mask
         if not self.standardise:
             return (self.layers(torch.cat([image * known + mask, edges], 1)).tanh() + 1) / 2
-        count = known.sum((2, 3), keepdim=True).clamp(min=1)
-        colour = (image * known).sum((2, 3), keepdim=True) / count
+        colour, contrast = colour_and_contrast(image, known)
         centred = (image - colour) * known
-        contrast = (centred.square().sum((1, 2, 3), keepdim=True) / (3 * count) + 1e-4).sqrt()
         return colour + contrast * self.layers(torch.cat([centred / contrast, edges, mask], 1))
 
 

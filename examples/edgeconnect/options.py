@@ -10,6 +10,8 @@ from examples.common import cli, vgg
 from examples.edgeconnect.model import MODES
 from examples.edgeconnect.networks import MIN_SIZE, MULTIPLE_OF
 
+INPAINT = "python -m examples.edgeconnect.inpaint"
+
 PRESETS: dict[str, dict[str, object]] = {
     "paper": {
         "out": None,
@@ -23,9 +25,10 @@ PRESETS: dict[str, dict[str, object]] = {
         "sigma": 2.0,
         "zoom": 2.0,
         "standardise": False,
+        "guided": False,
     },
     "demo": {
-        "steps": 250,
+        "steps": 200,
         "minutes": 2.5,
         "save_every": 25,
         "size": 64,
@@ -37,6 +40,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "sigma": 1.5,
         "zoom": 5.0,
         "standardise": True,
+        "guided": True,
         # The whole batch needs about 85 MiB, and half of it about 50.
         "memory_allowance": 64,
     },
@@ -61,7 +65,7 @@ RECIPE = (
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m examples.edgeconnect",
-        description="Train EdgeConnect to fill holes in photographs. Run it again to resume.",
+        description=f"Train EdgeConnect to fill holes in photographs. Run it again to resume. To use a trained model: {INPAINT} --help",
     )
     add = parser.add_argument_group("what to train").add_argument
     add(
@@ -83,6 +87,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "--standardise",
         action=argparse.BooleanOptionalAction,
         help="paint relative to each image's colour and contrast, which suits short runs",
+    )
+    add(
+        "--guided",
+        action=argparse.BooleanOptionalAction,
+        help="for runs of minutes: generators that start from simple guesses, and a supervised edge loss",
     )
     add("--lr", type=cli.at_least(0.0), help="the generators' learning rate; discriminators take a tenth")
     add("--beta1", type=cli.at_least(0.0), help="Adam's momentum")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import shlex
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,13 +15,23 @@ from torch import Tensor, nn
 import safetrain
 from examples.common import images, loop, saving, vgg, world
 from examples.edgeconnect import data, model
-from examples.edgeconnect.evaluation import Evaluator
+from examples.edgeconnect.evaluation import TOLERANCE, Evaluator
 from examples.edgeconnect.networks import MULTIPLE_OF
-from examples.edgeconnect.options import RECIPE, parse
+from examples.edgeconnect.options import INPAINT, RECIPE, parse
 from safetrain._wrap.shared import memory
 from safetrain._wrap.shared.terminal import InputError
 
 FIGURES = "held-out.json"
+_LABELS = {
+    "error": "mean absolute error",
+    "baseline": "  baseline: fill with the mean colour",
+    "error_nearest": "  baseline: fill with the nearest colour",
+    "f1": f"edges' F1 within {TOLERANCE} px",
+    "precision": "  their precision",
+    "recall": "  their recall",
+    "f1_baseline": "  baseline: call every pixel an edge",
+    "f1_nearest": "  baseline: edges of the nearest-colour fill",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,14 +52,16 @@ def train(options: Namespace, here: world.World) -> None:
     )
 
     torch.manual_seed(options.seed)
-    mode = model.MODES[options.mode]
-    networks = model.build_networks(mode, options.width, options.blocks, standardise=options.standardise)
+    mode, recipe = model.MODES[options.mode], make_recipe(options, here)
+    networks = model.networks_of(recipe)
     if options.init and loop.resumes(options):
         here.say(
             f"--init is ignored, since {options.out} holds a checkpoint. Pass --restart to start from --init."
         )
         options.init = None
-    loaded = {name for run in options.init or () for name in load_networks(run, networks)}
+    loaded = {
+        name for run in options.init or () for name in load_networks(run, networks, guided="guided" in recipe)
+    }
     if options.mode == "edge-inpaint" and "edge_G" not in loaded and not loop.resumes(options):
         here.say(
             "The edge generator is untrained and stays so. Train it with --mode edge, and pass that run as --init."
@@ -72,7 +86,6 @@ def train(options: Namespace, here: world.World) -> None:
     def step(batch: data.Batch) -> Mapping[str, Tensor]:
         return guarded(batch.to(here.device)).losses
 
-    recipe = {name: getattr(options, name) for name in RECIPE}
     optimizers = {f"{name}_optimizer": optimizer for name, optimizer in trainer.optimizers.items()}
     job = loop.Job(
         recipe=recipe | {"data": photos.fingerprint(), "vgg": bool(options.vgg)},
@@ -81,20 +94,40 @@ def train(options: Namespace, here: world.World) -> None:
         step=step,
         preview=lambda: evaluator.draw(options.out / images.PICTURE),
         pretrained=all(name in loaded for name in networks if name.endswith("_G")),
+        how_to_use=f"{INPAINT} {shlex.quote(str(options.out))} IMAGE --mask MASK" if mode.paints else "",
     )
     done = loop.train(job, options, here)
     if here.leads:
         evaluator.draw(options.out / images.PICTURE)
         report(evaluator.figures(), done, photos, options.out)
+        if job.how_to_use:
+            print(f"To use this model: {job.how_to_use}")
 
 
-def load_networks(run: Path, networks: Mapping[str, nn.Module]) -> list[str]:
+def make_recipe(options: Namespace, here: world.World) -> dict[str, object]:
+    """It lists `guided` only if that is on, as checkpoints from before there was a choice don't."""
+    guided = options.guided
+    if guided and loop.resumes(options):
+        with contextlib.suppress(InputError):  # The loop reports a damaged file.
+            guided = saving.read(options.out / loop.CHECKPOINT)["recipe"].get("guided")
+    if options.guided and not guided:
+        here.say(f"The run in {options.out} began without --guided, and goes on without.")
+    elif guided:
+        here.say(
+            "--guided is on: unlike the paper's, the generators start from simple guesses, and edges are supervised."
+        )
+    return {name: getattr(options, name) for name in RECIPE} | ({"guided": True} if guided else {})
+
+
+def load_networks(run: Path, networks: Mapping[str, nn.Module], *, guided: bool) -> list[str]:
     """Load those of the networks that an earlier run has, and return their names."""
     path = run / loop.CHECKPOINT if run.is_dir() else run
     saved = saving.read(path)
     names = [name for name in networks if name in saved["state"]]
     if not names:
         raise InputError(f"{path} holds none of the networks that this mode uses: {', '.join(networks)}.")
+    if guided != saved["recipe"].get("guided", False):
+        raise InputError(f"{path} has other generators. Pass --{'no-' * guided}guided.")
     for name in names:
         try:
             networks[name].load_state_dict(saved["state"][name])
@@ -114,9 +147,7 @@ def report(figures: Mapping[str, float], step: int, photos: data.Photos, out: Pa
         "held-out photographs" if photos.held_out else "the training photograph (none is left to hold out)"
     )
     print(f"\nInside the holes, on {source}, after {step} steps:")
-    if "error" in figures:
-        print(f"  mean absolute error        {figures['error']:.4f}")
-        print(f"  filled with mean colour    {figures['baseline']:.4f}")
-    if "precision" in figures:
-        print(f"  edge precision, recall     {figures['precision']:.2f}, {figures['recall']:.2f}")
+    for name, label in _LABELS.items():
+        if name in figures:
+            print(f"  {label:48}{figures[name]:.4f}")
     print(f"Masked input, edges, result and truth: {out / images.PICTURE}")

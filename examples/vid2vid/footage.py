@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from examples.common import images
-from examples.vid2vid.truncation import warn_if_cut
+from examples.vid2vid.clips import decode, find_clips, without_strays
 from safetrain._wrap.shared.maps import check_pairs, class_numbers
 from safetrain._wrap.shared.terminal import InputError
 
 Pixels = NDArray[Any]
 
-VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 # So many maps are read at the start, spread over all clips. The rest are checked when they are first used.
 CHECKED_AT_START = 500
 
@@ -37,6 +36,23 @@ class Maps:
     @property
     def noun(self) -> str:
         return "label maps" if self.classes else "edge maps"
+
+    def files_of(self, clip: Path, data: Path) -> list[Path]:
+        """The maps of a clip that lies in `data`. Their folders are laid out alike."""
+        place = clip.relative_to(data)
+        folder = self.folder / (place.with_suffix("") if place.name and clip.is_file() else place)
+        return without_strays(images.list_images(folder))
+
+    def check(self, clip: Path, frames: Sequence[Path] | Sequence[Pixels], files: Sequence[Path]) -> None:
+        """Each frame needs its own map."""
+        named = [frame for frame in frames if isinstance(frame, Path)]
+        if len(files) != len(frames):
+            raise InputError(
+                f"{clip} has {len(frames)} frames, but {files[0].parent} has {len(files)} {self.noun}"
+                f"{_unmatched(named, files)}. Each frame needs one."
+            )
+        if named:
+            check_pairs(named, files)
 
     def read(self, path: Path, height: int, width: int) -> Pixels:
         """One map, at its frame's size."""
@@ -56,10 +72,10 @@ class Maps:
 
 def read_frame(path: Path, size: int) -> Pixels:
     """An RGB picture with a shorter side of `size`."""
-    return _scaled(images.read_rgb(path, short_side=size), size)
+    return scaled(images.read_rgb(path, short_side=size), size)
 
 
-def _scaled(pixels: Pixels, size: int) -> Pixels:
+def scaled(pixels: Pixels, size: int) -> Pixels:
     scale = size / min(pixels.shape[:2])
     shape = [round(side * scale) for side in pixels.shape[1::-1]]
     return cv2.resize(pixels, shape, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
@@ -100,7 +116,9 @@ class Clip:
 
 def load_clips(data: Path, maps: Maps | None, size: int, length: int) -> tuple[list[Clip], list[Clip]]:
     """The clips to train on, and those held out: the last tenth of the clips, or of a single clip."""
-    clips = [Clip(path, frames, size) for path, frames in _find_clips(data, size)]
+    clips = [
+        Clip(path, files or _read_video(path, size), size) for path, files in find_clips(data, length).items()
+    ]
     if maps is not None:
         clips = [_with_maps(clip, data, maps) for clip in clips]
     needed = length if len(clips) > 1 else 2 * length
@@ -137,41 +155,14 @@ def fingerprint(clips: Sequence[Clip], data: Path) -> str:
     return images.fingerprint(sum(len(clip.frames) for clip in clips), marks)
 
 
-def _find_clips(data: Path, size: int) -> list[tuple[Path, Sequence[Path] | Sequence[Pixels]]]:
-    if data.is_file():
-        return [(data, _read_video(data, size))]
-    videos = [
-        path
-        for path in data.rglob("*")
-        if path.suffix.lower() in VIDEO_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(data).parts)
-    ]
-    # Images beside videos are thumbnails, or frames that were extracted from them.
-    if videos:
-        return [(path, _read_video(path, size)) for path in sorted(videos, key=images.natural_order)]
-    folders: dict[Path, list[Path]] = {}
-    for path in images.list_images(data, recursive=True):
-        folders.setdefault(path.parent, []).append(path)
-    return list(folders.items())
-
-
 def _with_maps(clip: Clip, data: Path, maps: Maps) -> Clip:
-    place = clip.path.relative_to(data)
-    folder = maps.folder / (place.with_suffix("") if place.name and clip.path.is_file() else place)
-    files = images.list_images(folder)
-    if len(files) != len(clip.frames):
-        raise InputError(
-            f"{clip.path} has {len(clip.frames)} frames, but {folder} has {len(files)} {maps.noun}"
-            f"{_unmatched(clip, files)}. Each frame needs one."
-        )
-    if frames := [frame for frame in clip.frames if isinstance(frame, Path)]:
-        check_pairs(frames, files)
+    files = maps.files_of(clip.path, data)
+    maps.check(clip.path, clip.frames, files)
     return replace(clip, maps=maps, map_files=files)
 
 
-def _unmatched(clip: Clip, files: Sequence[Path]) -> str:
+def _unmatched(frames: Sequence[Path], files: Sequence[Path]) -> str:
     """Names a file without a partner, if frames and maps are named alike."""
-    frames = [frame for frame in clip.frames if isinstance(frame, Path)]
     shared = {path.stem for path in frames} & {path.stem for path in files}
     alone = next((path for path in [*frames, *files] if path.stem not in shared), None)
     return f": {alone} has no partner" if shared and alone else ""
@@ -185,24 +176,13 @@ def _read_some(clips: Sequence[Clip]) -> None:
 
 
 def _read_video(path: Path, size: int) -> list[Pixels]:
-    # An absolute path, so that FFmpeg takes no name for a protocol or a pattern.
-    video = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
     frames: list[Pixels] = []
     room = psutil.virtual_memory().available // 2
-    last = 0.0
-    try:
-        declared, rate = video.get(cv2.CAP_PROP_FRAME_COUNT), video.get(cv2.CAP_PROP_FPS)
-        while (frame := video.read()[1]) is not None:
-            frames.append(_scaled(np.ascontiguousarray(frame[..., ::-1]), size))
-            last = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            if len(frames) * frames[0].nbytes > room:
-                raise InputError(
-                    f"{path} doesn't fit in memory after {len(frames)} frames. Extract its frames into a "
-                    "folder, which is read as needed: ffmpeg -i VIDEO FOLDER/%06d.png"
-                )
-    finally:
-        video.release()
-    if not frames:
-        raise InputError(f"Can't read {path}: it isn't a video that OpenCV can decode.")
-    warn_if_cut(path, len(frames), last * rate + 1, declared)
+    for frame in decode(path):
+        frames.append(scaled(frame, size))
+        if len(frames) * frames[0].nbytes > room:
+            raise InputError(
+                f"{path} doesn't fit in memory after {len(frames)} frames. Extract its frames into a "
+                "folder, which is read as needed: ffmpeg -i VIDEO FOLDER/%06d.png"
+            )
     return frames

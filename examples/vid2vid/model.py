@@ -23,6 +23,14 @@ def lead_in(history: Tensor | None) -> int:
     return PAST if history is None else max(PAST, history.shape[1])
 
 
+def encode(sources: Tensor, classes: int, ignore: int | None) -> Tensor:
+    """Edges from 0 to 1, or one channel for each class. An ignored label is 0 in all of them."""
+    if not classes:
+        return sources / 255
+    safetrain.check_labels(sources, classes, ignore=ignore)
+    return (sources == torch.arange(classes, device=sources.device)[:, None, None]).float()
+
+
 class Vid2Vid(nn.Module):
     """The generator G, the image discriminator D, and a temporal one for each frame rate: T0, T1..."""
 
@@ -53,11 +61,7 @@ class Vid2Vid(nn.Module):
             optimizer.param_groups[0]["lr"] = rate
 
     def encode(self, sources: Tensor) -> Tensor:
-        """Edges from 0 to 1, or one channel for each class. An ignored label is 0 in all of them."""
-        if not self.classes:
-            return sources / 255
-        safetrain.check_labels(sources, self.classes, ignore=self.ignore)
-        return (sources == torch.arange(self.classes, device=sources.device)[:, None, None]).float()
+        return encode(sources, self.classes, self.ignore)
 
     def train_chunk(self, video: Video, history: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
         """Generate the frames of `video` that follow `history`, and step every network that took part.

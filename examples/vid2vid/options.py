@@ -11,6 +11,8 @@ from examples.vid2vid.model import reach
 from safetrain._wrap.shared.flow import MIN_SIZE
 from safetrain._wrap.shared.terminal import InputError
 
+GENERATE = "python -m examples.vid2vid.generate"
+
 PRESETS: dict[str, dict[str, object]] = {
     "full": {
         "out": Path("runs/vid2vid"),
@@ -56,7 +58,7 @@ RECIPE = (
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "python -m examples.vid2vid", description="Train vid2vid with safetrain."
+        "python -m examples.vid2vid", description=f"Train vid2vid. To use a trained model: {GENERATE} --help"
     )
     count = cli.at_least(1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from examples.vid2vid.batches import Batches, Footage, Video
 from examples.vid2vid.chunks import run_chunks
 from examples.vid2vid.model import Vid2Vid, lead_in
 from examples.vid2vid.networks import PAST
-from examples.vid2vid.options import parse, recipe
+from examples.vid2vid.options import GENERATE, parse, recipe
 from safetrain._wrap.shared import memory
 from safetrain._wrap.shared.terminal import InputError
 
@@ -82,6 +83,8 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
             Batches(training, options.batch_size, length, options.rates, options.seed),
             step,
             preview=lambda: evaluation.evaluate(model, test_video, animation),
+            how_to_use=f"{GENERATE} {shlex.quote(str(options.out))} VIDEO"
+            + " --labels FOLDER" * bool(options.labels),
         )
         world.say(f"Training on {world.device}. Clips: {len(training)}, and {len(held_out)} held out.")
         done = loop.train(job, options, world)
@@ -91,6 +94,7 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
             f"  vid2vid                                    {errors.model:.4f}\n"
             f"  baseline: repeat the last given frame      {errors.frozen:.4f}\n"
             f"  baseline: fill in that frame's mean colour {errors.flat:.4f}\n"
-            f"Wrote {animation}: input, result and truth, from top to bottom."
+            f"Wrote {animation}: input, result and truth, from top to bottom.\n"
+            f"To use this model: {job.how_to_use}"
         )
     return errors

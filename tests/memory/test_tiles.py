@@ -66,7 +66,7 @@ def random_network(pick):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(12, 400))]
+    "seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(16, 400))]
 )
 def test_any_network_of_convolutions_gives_the_untiled_result(seed):
     pick = random.Random(seed)

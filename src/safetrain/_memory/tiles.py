@@ -418,7 +418,8 @@ def _scale(path: str, one: Any, other: Any, window: Size, less: Sequence[int]) -
     scales = []
     for dim in (-2, -1):
         scale = Fraction(one.shape[dim] - other.shape[dim], less[dim]) if less[dim] else Fraction(1)
-        is_simple = 1 in (scale.numerator, scale.denominator) or one.shape[dim] == window[dim] * scale
+        # An `align` that the stride doesn't divide gives fractions such as 11/32.
+        is_simple = scale.numerator == 1 or scale.denominator <= 4 or one.shape[dim] == window[dim] * scale
         # Rounding can add a part of one stride to a result, and no more.
         if (
             scale <= 0

@@ -1,0 +1,152 @@
+"""Generators for runs of minutes. They aren't in the paper, whose networks take days to learn what a line is.
+
+Both start from guesses that need no learning, and learn only to choose among those, or to correct them. The guesses
+reach about 15 pixels into a hole, which suits training at 64 pixels.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from examples.edgeconnect.networks import colour_and_contrast, translator
+
+# Rows down and columns across. A knight's moves fill in between the axes and the diagonals.
+DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1), (1, 2), (2, 1), (1, -2), (2, -1))
+# The slope at which scikit-image's Canny starts an edge. It follows one down to half of that.
+STRONG = 0.05
+
+_FAINTER = 0.75  # A blend of guesses is softer than a photograph, so its thresholds are lower.
+_REACH = 12  # pixels, of `spread` and of a weak line's way to a strong one
+_FAR = 64  # steps along a ray, which stands for "nothing found"
+
+
+def spread(image: Tensor, mask: Tensor) -> Tensor:
+    """The image with its colours carried into the holes, one ring of pixels at a time."""
+    known, channels = 1 - mask, image.shape[1]
+    image = image * known
+    for _ in range(_REACH):
+        sums = F.pad(torch.cat([image, known], 1), [1] * 4)
+        sums = sums[..., :-2] + 2 * sums[..., 1:-1] + sums[..., 2:]
+        sums, count = (sums[..., :-2, :] + 2 * sums[..., 1:-1, :] + sums[..., 2:, :]).split(channels, 1)
+        image = image + (1 - known) * sums / count.clamp(min=1)
+        known = count.clamp(max=1)
+    return image + (1 - known) * colour_and_contrast(image, known)[0]
+
+
+def slopes(grey: Tensor, sigma: float) -> Tensor:
+    """How the blurred image changes over two pixels, across and down."""
+    radius = math.ceil(2.5 * sigma)
+    bell = torch.arange(-radius, radius + 1).to(grey).square().div(-2 * max(sigma, 0.1) ** 2).softmax(0)
+    # The samples go in as channels, for which convolution is many times faster.
+    planes, count = F.pad(grey, [radius + 1] * 4, mode="replicate").transpose(0, 1), len(grey)
+    for kernel in (bell[None], bell[:, None]):
+        planes = F.conv2d(planes, kernel.expand(count, 1, -1, -1), groups=count)
+    blur = planes.transpose(0, 1)
+    return torch.cat(
+        [blur[..., 1:-1, 2:] - blur[..., 1:-1, :-2], blur[..., 2:, 1:-1] - blur[..., :-2, 1:-1]], 1
+    )
+
+
+def steepness(slope: Tensor) -> Tensor:
+    return (slope.square().sum(1, keepdim=True) + 1e-10).sqrt()
+
+
+def _shifted(planes: Tensor, down: int, across: int) -> Tensor:
+    """Each pixel takes the value of the one that is so far from it."""
+    return F.pad(planes, [-across, across, -down, down], mode="replicate")
+
+
+def _ray(grey: Tensor, mask: Tensor, down: int, across: int) -> tuple[Tensor, Tensor]:
+    """The first known grey in this direction, and how many steps away it is."""
+    # One number holds both, so the nearest is the smallest. Doubling the stride covers 15 steps in four moves.
+    found = grey * (1 - mask) + 2 * _FAR * mask
+    for stride in (1, 2, 4, 8):
+        found = torch.minimum(found, _shifted(found, stride * down, stride * across) + 2 * stride)
+    steps = (found / 2).floor()
+    return found - 2 * steps, steps
+
+
+def _guesses(grey: Tensor, mask: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+    """Fillings of the holes, one drawn across them in each direction, and the clues to choose by."""
+    near = spread(grey, mask)
+    slope = slopes(near, sigma)
+    x, y = (slope / (steepness(slope) + STRONG / 2)).split(1, 1)
+    fillings, clues = [near], [x * x - y * y, 2 * x * y, x * x + y * y, mask]
+    for down, across in DIRECTIONS:
+        (ahead, forth), (behind, back) = _ray(grey, mask, down, across), _ray(grey, mask, -down, -across)
+        steps, stride = forth + back, math.hypot(down, across)
+        between = (ahead * back + behind * forth) / steps.clamp(min=1)
+        fillings.append(torch.where(steps < _FAR, between, torch.where(forth < back, ahead, behind)))
+        fillings[-1] = torch.where(torch.minimum(forth, back) < _FAR, fillings[-1], near)
+        # A line that crosses the hole joins two like greys, by a short way that runs along the contours.
+        alike = (-10 * (ahead - behind).abs()).exp() * (steps < _FAR)
+        clues.append(16 * alike / (steps * stride + 8) - (x * across + y * down).abs() / stride)
+    return torch.cat(fillings, 1), torch.cat(clues, 1)
+
+
+def trace(slope: Tensor) -> Tensor:
+    """Lines one pixel wide, by Canny's method. Its lower threshold is soft, so that gradients pass."""
+    strength = steepness(slope) / (STRONG * _FAINTER)
+    with torch.no_grad():
+        x, y = slope.abs().split(1, 1)
+        slant, rises = (
+            torch.minimum(x, y) / torch.maximum(x, y).clamp(min=1e-10),
+            slope.prod(1, keepdim=True) > 0,
+        )
+        crest = torch.ones_like(rises)
+        for way in (1, -1):  # Higher than its neighbours uphill and downhill.
+            straight = torch.where(x > y, _shifted(strength, 0, way), _shifted(strength, way, 0))
+            falling = torch.where(x > y, _shifted(strength, -way, way), _shifted(strength, way, -way))
+            crest &= strength >= straight.lerp(
+                torch.where(rises, _shifted(strength, way, way), falling), slant
+            )
+        faint, kept = crest & (strength > 0.5), crest & (strength > 1)
+        for _ in range(_REACH):
+            kept = F.pad(kept, [1] * 4)
+            kept = kept[..., :-2] | kept[..., 1:-1] | kept[..., 2:]
+            kept = (kept[..., :-2, :] | kept[..., 1:-1, :] | kept[..., 2:, :]) & faint
+    return kept * (6 * (strength - 0.25)).sigmoid()
+
+
+class GuidedEdgeGenerator(nn.Module):
+    """Learns in which direction to fill each pixel of a hole with grey, and traces the edges of the result."""
+
+    def __init__(self, width: int, blocks: int, sigma: float) -> None:
+        super().__init__()
+        self.sigma, channels = sigma, 2 * width
+        self.read = nn.Conv2d(len(DIRECTIONS) + 4, channels, 3, padding=1)
+        gaps = [2 << block % 2 for block in range(blocks)]
+        self.blocks = nn.ModuleList(
+            nn.Conv2d(channels, channels, 3, padding=gap, dilation=gap) for gap in gaps
+        )
+        self.choose = nn.Conv2d(channels, len(DIRECTIONS) + 1, 1)
+
+    def forward(self, grey: Tensor, edges: Tensor, mask: Tensor, *, with_slopes: bool = False) -> Tensor:
+        """The edges, and `with_slopes` two more channels. It finds the known edges again, so `edges` isn't read."""
+        fillings, clues = _guesses(grey, mask, self.sigma)
+        features = self.read(clues)
+        for block in self.blocks:
+            features = features + block(features.relu())
+        shares = (4 * self.choose(features.relu())).contiguous().softmax(1)
+        slope = slopes(torch.where(mask > 0, (shares * fillings).sum(1, keepdim=True), grey), self.sigma)
+        return torch.cat([trace(slope), slope], 1) if with_slopes else trace(slope)
+
+
+class GuidedInpaintGenerator(nn.Module):
+    """The paper's network, which here only corrects the colours that `spread` carries into the holes."""
+
+    def __init__(self, width: int, blocks: int) -> None:
+        super().__init__()
+        self.layers = translator(5, 3, width, blocks)
+        for parameter in cast(nn.Module, self.layers[-1]).parameters():
+            nn.init.zeros_(parameter)  # Start with no correction.
+
+    def forward(self, image: Tensor, edges: Tensor, mask: Tensor) -> Tensor:
+        guess = spread(image, mask)
+        colour, contrast = colour_and_contrast(image, 1 - mask)
+        return guess + contrast * mask * self.layers(torch.cat([(guess - colour) / contrast, edges, mask], 1))
