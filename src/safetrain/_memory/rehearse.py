@@ -302,12 +302,15 @@ class _Stage:
             outcome = self._run(plan, measured=True)
             outcome.seconds = self._run(plan, measured=False).seconds
         except OutOfMemoryError:
-            return "it doesn't fit in memory"
+            pass
         except Exception as error:
             if is_plain or isinstance(error, RankError):
                 raise
             return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        return outcome
+        else:
+            return outcome
+        gc.collect()  # what the failed run held mustn't count against the next rung
+        return "it doesn't fit in memory"
 
     def _run(self, plan: Plan, *, measured: bool, seed: int | None = None) -> _Outcome:
         """Measuring slows a call down, so each plan runs a second time for its seconds."""
@@ -315,7 +318,6 @@ class _Stage:
         options = replace(self._options, rungs=("offload",) if plan.offload else (), split_was_listed=False)
         guard, outcome = GuardState(self._name, options), _Outcome(is_split=plan.micro_batch is not None)
         guard.rehearse(plan, self._known, outcome.causes, measured=measured)
-        gc.collect()
         call = self._make_call(guard)
         with Backup(call).restoring() as backup, _noting_gradients(outcome.values, backup):
             if seed is not None:
