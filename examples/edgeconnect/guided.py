@@ -25,28 +25,40 @@ _REACH = 12  # pixels, of `spread` and of a weak line's way to a strong one
 _FAR = 64  # steps along a ray, which stands for "nothing found"
 
 
-def spread(image: Tensor, mask: Tensor) -> Tensor:
-    """The image with its colours carried into the holes, one ring of pixels at a time."""
-    known, channels = 1 - mask, image.shape[1]
-    image = image * known
+def _filtered(planes: Tensor, kernel: Tensor) -> Tensor:
+    """Each plane by itself, without padding. They go in as channels, which is many times faster."""
+    count = planes.shape[0] * planes.shape[1]
+    stack = planes.reshape(1, count, *planes.shape[2:])
+    stack = F.conv2d(stack, kernel.expand(count, 1, -1, -1), groups=count)
+    return stack.reshape(*planes.shape[:2], *stack.shape[2:])
+
+
+def _grow(image: Tensor, known: Tensor, walls: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Carry the known colours outwards, one ring of pixels at a time. Returns the image, and what is known now."""
+    corner = 0.5 if walls is None else 0  # A line that is one pixel wide can be crossed diagonally.
+    kernel = image.new_tensor([[corner, 1, corner], [1, 1, 1], [corner, 1, corner]])
+    free = 1 if walls is None else 1 - walls
+    state = torch.cat([known, image * known], 1) * free
     for _ in range(_REACH):
-        sums = F.pad(torch.cat([image, known], 1), [1] * 4)
-        sums = sums[..., :-2] + 2 * sums[..., 1:-1] + sums[..., 2:]
-        sums, count = (sums[..., :-2, :] + 2 * sums[..., 1:-1, :] + sums[..., 2:, :]).split(channels, 1)
-        image = image + (1 - known) * sums / count.clamp(min=1)
-        known = count.clamp(max=1)
-    return image + (1 - known) * colour_and_contrast(image, known)[0]
+        sums = _filtered(F.pad(state, [1] * 4), kernel)
+        state = state.addcmul(sums, (free - state[:, :1]) / sums[:, :1].clamp(min=0.25))
+    return torch.where(known > 0, image, state[:, 1:]), torch.maximum(known, state[:, :1].round())
+
+
+def spread(image: Tensor, mask: Tensor, edges: Tensor | None = None) -> Tensor:
+    """The image with its colours carried into the holes, at first without crossing the `edges`."""
+    known = 1 - mask
+    if edges is not None:
+        image, known = _grow(image, known, (edges > 0.5).to(image))
+    image, known = _grow(image, known)
+    return torch.where(known > 0, image, colour_and_contrast(image, known)[0])
 
 
 def slopes(grey: Tensor, sigma: float) -> Tensor:
     """How the blurred image changes over two pixels, across and down."""
     radius = math.ceil(2.5 * sigma)
     bell = torch.arange(-radius, radius + 1).to(grey).square().div(-2 * max(sigma, 0.1) ** 2).softmax(0)
-    # The samples go in as channels, for which convolution is many times faster.
-    planes, count = F.pad(grey, [radius + 1] * 4, mode="replicate").transpose(0, 1), len(grey)
-    for kernel in (bell[None], bell[:, None]):
-        planes = F.conv2d(planes, kernel.expand(count, 1, -1, -1), groups=count)
-    blur = planes.transpose(0, 1)
+    blur = _filtered(_filtered(F.pad(grey, [radius + 1] * 4, mode="replicate"), bell[None]), bell[:, None])
     return torch.cat(
         [blur[..., 1:-1, 2:] - blur[..., 1:-1, :-2], blur[..., 2:, 1:-1] - blur[..., :-2, 1:-1]], 1
     )
@@ -105,11 +117,9 @@ def trace(slope: Tensor) -> Tensor:
             crest &= strength >= straight.lerp(
                 torch.where(rises, _shifted(strength, way, way), falling), slant
             )
-        faint, kept = crest & (strength > 0.5), crest & (strength > 1)
+        faint, kept = (crest * (strength > level).to(slope) for level in (0.5, 1))
         for _ in range(_REACH):
-            kept = F.pad(kept, [1] * 4)
-            kept = kept[..., :-2] | kept[..., 1:-1] | kept[..., 2:]
-            kept = (kept[..., :-2, :] | kept[..., 1:-1, :] | kept[..., 2:, :]) & faint
+            kept = torch.minimum(_filtered(F.pad(kept, [1] * 4), slope.new_ones(3, 3)), faint)
     return kept * (6 * (strength - 0.25)).sigmoid()
 
 
@@ -147,6 +157,6 @@ class GuidedInpaintGenerator(nn.Module):
             nn.init.zeros_(parameter)  # Start with no correction.
 
     def forward(self, image: Tensor, edges: Tensor, mask: Tensor) -> Tensor:
-        guess = spread(image, mask)
+        guess = spread(image, mask, edges)
         colour, contrast = colour_and_contrast(image, 1 - mask)
         return guess + contrast * mask * self.layers(torch.cat([(guess - colour) / contrast, edges, mask], 1))

@@ -51,7 +51,7 @@ def read_mask(path: Path, height: int, width: int) -> NDArray[np.bool_]:
     if mask.shape != (height, width):
         if abs(mask.shape[1] / mask.shape[0] * height / width - 1) > 0.02:
             raise InputError(
-                f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, and can't be scaled to its {width}x{height} image."
+                f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, which isn't the shape of {width}x{height}."
             )
         mask = (
             np.asarray(
@@ -65,6 +65,6 @@ def read_mask(path: Path, height: int, width: int) -> NDArray[np.bool_]:
         )
     if mask.mean() > 0.5:
         warn(
-            f"The mask {path} marks {mask.mean():.0%} of the image as holes. If it is inverted, draw them white on black."
+            f"The mask {path} marks {mask.mean():.0%} of the image. Is it inverted? The holes must be white."
         )
     return mask

@@ -28,9 +28,9 @@ PRESETS: dict[str, dict[str, object]] = {
         "guided": False,
     },
     "demo": {
-        "steps": 200,
+        "steps": 150,
         "minutes": 2.5,
-        "save_every": 25,
+        "save_every": 50,
         "size": 64,
         "batch_size": 16,
         "width": 8,
@@ -41,8 +41,8 @@ PRESETS: dict[str, dict[str, object]] = {
         "zoom": 5.0,
         "standardise": True,
         "guided": True,
-        # The whole batch needs about 85 MiB, and half of it about 50.
-        "memory_allowance": 64,
+        # The whole batch needs about 110 MiB and half of it about 75, with the kernels that torch builds.
+        "memory_allowance": 90,
     },
 }
 
@@ -65,7 +65,8 @@ RECIPE = (
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m examples.edgeconnect",
-        description=f"Train EdgeConnect to fill holes in photographs. Run it again to resume. To use a trained model: {INPAINT} --help",
+        description="Train EdgeConnect to fill holes in photographs. Run it again to resume. "
+        f"To use a trained model: {INPAINT} --help",
     )
     add = parser.add_argument_group("what to train").add_argument
     add(

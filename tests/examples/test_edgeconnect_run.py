@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from examples.common import images, saving
-from examples.edgeconnect import evaluation, model, train
+from examples.edgeconnect import data, evaluation, model, train
 from safetrain._wrap.shared.terminal import InputError
 from tests.examples.edgeconnect_support import flat, relative_error, run_out_of_memory
 
@@ -63,8 +63,8 @@ def test_the_four_modes_build_on_each_other(tmp_path, capsys):
     assert "untrained" not in capsys.readouterr().out
 
     figures = {out.name: set(json.loads((out / "held-out.json").read_text())) for out in tmp_path.iterdir()}
-    assert figures["edge"] == {"step", "precision", "recall"}
-    assert figures["inpaint"] == {"step", "error", "baseline"}
+    assert figures["edge"] == {"step", "precision", "recall", "f1", "f1_baseline", "f1_nearest"}
+    assert figures["inpaint"] == {"step", "error", "baseline", "error_nearest"}
     assert figures["both"] == figures["joint"] == figures["edge"] | figures["inpaint"]
     assert {Image.open(out / "held-out.png").size for out in tmp_path.iterdir()} == {(486, 730)}
 
@@ -105,6 +105,26 @@ def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, caps
     assert output.count("The edge generator is untrained") == 1
 
 
+def test_other_images_get_the_command_that_uses_the_model(tmp_path, capsys):
+    run(tmp_path / "my run", "--steps", 1)
+    Image.open(images.bundled("coins.png")).save(tmp_path / "mine.png")
+    with pytest.raises(InputError, match=r"edgeconnect\.inpaint '.*my run' IMAGE.*\n.*--restart deletes"):
+        run(tmp_path / "my run", "--data", tmp_path, "--steps", 0)
+    with pytest.raises(InputError, match="Pass --no-guided"):
+        run(tmp_path / "new", "--guided", "--init", tmp_path / "my run")
+    assert "guided" not in run(tmp_path / "my run", "--guided")["recipe"]
+    assert "goes on without" in capsys.readouterr().out
+
+
+def test_edges_are_scored_within_two_pixels():
+    true, mask = torch.zeros(1, 1, 20, 20), torch.ones(1, 1, 20, 20)
+    true[..., 5], mask[..., 15:] = 1, 0
+    batch = data.Batch(None, None, true, mask)
+    assert evaluation.edge_scores(true.roll(2, -1) + true.roll(12, -1), batch) == (1, 1, 1)
+    assert evaluation.edge_scores(true.roll(3, -1), batch) == (0, 0, 0)
+    assert evaluation.edge_scores(mask, batch) == pytest.approx((1 / 3, 1, 1 / 2))
+
+
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     process = start(
         "examples.edgeconnect", *TINY, "--out", tmp_path / "a", "--steps", 10**6, "--save-every", 1
@@ -138,12 +158,13 @@ def test_two_ranks_take_the_steps_of_one_process(tmp_path):
 
 
 def test_the_demo_recovers_from_its_limit_and_beats_the_mean_colour(tmp_path):
-    flags = ["--preset", "demo", "--steps", 15, "--minutes", 0, "--device", "cpu", "--out", tmp_path]
+    flags = ["--preset", "demo", "--steps", 3, "--minutes", 0, "--device", "cpu", "--out", tmp_path]
     output = finish(start("examples.edgeconnect", *flags))
     assert "ran out of memory" in output
     assert "samples at a time" in output
     figures = json.loads((tmp_path / "held-out.json").read_text())
     assert figures["error"] < 0.9 * figures["baseline"]
+    assert figures["f1"] > 1.3 * figures["f1_baseline"]
     assert f"{figures['error']:.4f}" in output
 
 

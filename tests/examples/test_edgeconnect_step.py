@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+from skimage.feature import canny
 
 import safetrain
-from examples.common import vgg
+from examples.common import images, vgg
 from examples.common.world import World
-from examples.edgeconnect import losses, model
+from examples.edgeconnect import guided, losses, model
 from examples.edgeconnect.data import Batch
 from examples.edgeconnect.networks import MIN_SIZE, InpaintGenerator, PatchDiscriminator
 from tests.examples.edgeconnect_support import gradient, relative_error, run_out_of_memory, stepped_gradients
@@ -22,9 +23,11 @@ def make_batch(samples=3):
     return Batch(image, image.mean(1, keepdim=True), (torch.rand_like(plane) < 0.2).double(), mask.double())
 
 
-def make_trainer(mode, perceiver=None):
+def make_trainer(mode, perceiver=None, **options):
     """A trainer, and a copy of its networks for the oracle."""
-    networks = {name: net.double() for name, net in model.build_networks(model.MODES[mode], 4, 1).items()}
+    networks = {
+        name: net.double() for name, net in model.build_networks(model.MODES[mode], 4, 1, **options).items()
+    }
     twins = copy.deepcopy(networks)
     return model.Trainer(
         model.MODES[mode], networks, World(torch.device("cpu")), lr=1e-3, vgg=perceiver
@@ -42,6 +45,9 @@ def oracle(mode, nets, batch, perceiver=None):
         edge_loss = losses.adversarial(fake.scores) + 10 * losses.feature_distance(
             fake.features, real.features
         )
+        if isinstance(nets["edge_G"], guided.GuidedEdgeGenerator):
+            found = nets["edge_G"](grey, edges, mask, with_slopes=True)[:, 1:]
+            edge_loss = edge_loss + 50 * losses.supervised_edges(found, guided.slopes(grey, 1.5), mask)
     if mode != "edge":
         painted = nets["inpaint_G"](image, edges if mode == "inpaint" else drawn.where(mask > 0, edges), mask)
         real, fake = (nets["inpaint_D"](picture).scores for picture in (image, painted))
@@ -52,7 +58,11 @@ def oracle(mode, nets, batch, perceiver=None):
             loss = loss + 250 * losses.style(perceiver(painted * mask), perceiver(image * mask))
         expected["inpaint_G"] = gradient(loss, nets["inpaint_G"])
         if mode == "joint":
-            assert gradient(loss, nets["edge_G"]).norm() > 0.01 * gradient(edge_loss, nets["edge_G"]).norm()
+            is_guided = isinstance(nets["edge_G"], guided.GuidedEdgeGenerator)  # It starts by ignoring edges.
+            assert (
+                is_guided
+                or gradient(loss, nets["edge_G"]).norm() > 0.01 * gradient(edge_loss, nets["edge_G"]).norm()
+            )
             edge_loss = edge_loss + loss
     if mode in ("edge", "joint"):
         expected["edge_G"] = gradient(edge_loss, nets["edge_G"])
@@ -78,6 +88,29 @@ def test_each_mode_steps_with_the_oracle_s_gradients_however_it_is_split(mode, f
     assert_same(found, oracle(mode, twins, batch))
 
 
+def test_the_guided_generators_split_exactly_too():
+    trainer, twins = make_trainer("joint", guided_sigma=1.5)
+    run_out_of_memory(trainer.modules()[-1], samples=2)
+    batch = make_batch()
+    with stepped_gradients(trainer.optimizers) as found:
+        safetrain.oom_guard(*trainer.modules(), rungs=["split"])(trainer.train_step)(batch)
+    assert_same(found, oracle("joint", twins, batch))
+
+
+def test_tracing_draws_canny_s_lines():
+    grey = images.read_rgb(images.bundled("camera.png"), short_side=96)[..., 0] / 255
+    lines = guided.trace(guided.slopes(torch.tensor(grey)[None, None], 1.5))[0, 0].numpy() > 0.5
+    expected = canny(grey, 1.5, 0.075, 0.15)
+    assert (lines & expected).sum() > 0.85 * (lines | expected).sum()
+
+
+def test_colours_stay_on_their_side_of_an_edge():
+    image, mask, edges = (torch.zeros(1, 1, 12, 12) for _ in range(3))
+    image[..., 4:], mask[..., 2:10, 2:10], edges[..., 4] = 1, 1, 1
+    assert (guided.spread(image, mask, edges) - image)[..., [3, 5]].abs().max() < 1e-5
+    assert (guided.spread(image, mask) - image)[..., [3, 5]].abs().max() > 0.5
+
+
 def test_vgg_s_losses_count_and_split_exactly():
     perceiver = vgg.Activations(vgg.layers()).double().requires_grad_(False)
     trainer, twins = make_trainer("inpaint", perceiver)
@@ -88,9 +121,9 @@ def test_vgg_s_losses_count_and_split_exactly():
     assert_same(found, oracle("inpaint", twins, batch, perceiver))
 
 
-@pytest.mark.parametrize("standardise", [False, True])
-def test_no_generator_sees_into_the_holes(standardise):
-    networks = model.build_networks(model.MODES["joint"], 4, 1, standardise=standardise)
+@pytest.mark.parametrize("options", [{}, {"standardise": True}, {"guided_sigma": 1.5}])
+def test_no_generator_sees_into_the_holes(options):
+    networks = model.build_networks(model.MODES["joint"], 4, 1, **options)
     image, grey, edges, mask = (tensor.float() for tensor in make_batch())
     draw, paint = networks["edge_G"].eval(), networks["inpaint_G"]
     assert torch.equal(draw(grey, edges, mask), draw(grey + mask, edges + mask, mask))

@@ -69,6 +69,44 @@ def test_several_clips_hold_out_the_last(tmp_path):
     assert load(tmp_path, "videos")[1][0].map_files[0].parent.name == "clip2"
 
 
+def names(root):
+    training, held_out = load_clips(root, None, size=16, length=5)
+    return {clip.path.relative_to(root).as_posix(): len(clip.frames) for clip in training + held_out}
+
+
+def test_a_video_beside_folders_is_one_more_clip(tmp_path, capsys):
+    for name in ("a", "c"):
+        write_clip(tmp_path, name, 6)
+    write_video(tmp_path / "frames/b.mp4")
+    assert list(names(tmp_path / "frames").items()) == [("a", 6), ("b.mp4", 12), ("c", 6)]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stray", ["cover.jpg", "a/cover.jpg", "a/IMG_2041.JPG", "art/cover.jpg", "b.jpg"])
+def test_a_stray_image_is_named_and_passed_over(tmp_path, capsys, stray):
+    write_clip(tmp_path, "a", 6)
+    write_video(tmp_path / "frames/b.mp4")
+    (tmp_path / "frames/art").mkdir()
+    Image.new("RGB", (48, 32)).save(tmp_path / "frames" / stray)
+    assert names(tmp_path / "frames") == {"a": 6, "b.mp4": 12}
+    assert f"passed over: {tmp_path / 'frames' / stray}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["a", ""])
+def test_a_video_and_its_own_frames_are_one_clip(tmp_path, capsys, folder):
+    write_clip(tmp_path, folder)
+    write_video(tmp_path / "frames/a.mp4")
+    assert list(names(tmp_path / "frames")) == ["a.mp4"]
+    assert "seem to be the frames of a.mp4" in capsys.readouterr().err
+
+
+def test_a_short_folder_of_frames_is_no_stray(tmp_path):
+    write_clip(tmp_path, "a")
+    write_clip(tmp_path, "b", 3)
+    with pytest.raises(InputError, match="b is too short"):
+        names(tmp_path / "frames")
+
+
 @pytest.mark.parametrize("mode", ["P", "RGB", "RGBA", "LA", "I;16"])
 def test_label_maps_read_alike_however_saved(tmp_path, mode):
     image = Image.fromarray(LABELS).convert(mode)
