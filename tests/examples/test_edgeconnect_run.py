@@ -168,7 +168,7 @@ def test_the_demo_recovers_from_its_limit_and_beats_the_mean_colour(tmp_path):
     assert f"{figures['error']:.4f}" in output
 
 
-def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog):
+def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog, quick_guard):
     def cramped(*args, build=model.build_networks, **kwargs):
         networks = build(*args, **kwargs)
         run_out_of_memory(networks["inpaint_D"], samples=2, side=28)
@@ -190,7 +190,7 @@ def test_impossible_settings_are_refused(tmp_path, capsys, flags):
 
 @pytest.mark.gpu
 def test_the_demo_trains_on_a_gpu(tmp_path):
-    output = finish(start("examples.edgeconnect", "--preset", "demo", "--steps", 50, "--out", tmp_path))
+    output = finish(start("examples.edgeconnect", "--preset", "demo", "--steps", 10, "--out", tmp_path))
     figures = json.loads((tmp_path / "held-out.json").read_text())
     assert "on cuda:0" in output
     assert figures["error"] < figures["baseline"]

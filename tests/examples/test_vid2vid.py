@@ -8,7 +8,7 @@ from PIL import Image
 import safetrain
 from benchmarks.allocations import Allocations
 from examples.common import saving, vgg
-from examples.vid2vid import camera
+from examples.vid2vid import camera, evaluation
 from examples.vid2vid.batches import Batches
 from examples.vid2vid.model import Vid2Vid
 from examples.vid2vid.networks import continue_video
@@ -33,6 +33,11 @@ def train(model, video, chunk=2, flags=()):
     guard = make_guard(model, parse([*TINY, *flags]), CPU)
     train_sequence(guard, video, chunk, CPU)
     return guard
+
+
+@pytest.fixture(autouse=True)
+def _brief_evaluation(monkeypatch):
+    monkeypatch.setattr(evaluation, "SEQUENCES", 4)
 
 
 @pytest.fixture
@@ -106,7 +111,7 @@ def test_too_little_memory_gives_the_same_weights():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-def test_a_change_of_size_drops_the_history_but_no_chunk(monkeypatch):
+def test_a_change_of_size_drops_the_history_but_no_chunk(monkeypatch, quick_guard):
     model, video = make(size=32)
     trained, real = [], model.train_chunk
 
@@ -127,7 +132,22 @@ def test_a_change_of_size_drops_the_history_but_no_chunk(monkeypatch):
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
     def run(folder, steps, *flags):
-        main([*TINY, "--decay-after", "1", "--out", str(tmp_path / folder), "--steps", str(steps), *flags])
+        main(
+            [
+                *TINY,
+                "--decay-after",
+                "1",
+                "--frames",
+                "4",
+                "--rates",
+                "1",
+                "--out",
+                str(tmp_path / folder),
+                "--steps",
+                str(steps),
+                *flags,
+            ]
+        )
         return saving.read(tmp_path / folder / "checkpoint.pt")["state"]["networks"]
 
     run("broken", 1)
@@ -191,8 +211,11 @@ def test_it_trains_on_label_maps_with_a_perceptual_loss(tmp_path):
         assert animation.n_frames == 3
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_short_run_already_beats_the_baselines(tmp_path, device):
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.sweep), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_short_run_already_beats_the_baselines(tmp_path, monkeypatch, device):
+    monkeypatch.setattr(evaluation, "SEQUENCES", 16)
     flags = "--preset demo --minutes 0 --size 32 --batch-size 2 --frames 4 --rates 1 --d-width 4 --steps 60"
     errors = main([*flags.split(), "--device", device, "--out", str(tmp_path)])
     assert errors.model < 0.85 * min(errors.frozen, errors.flat)

@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -150,7 +151,7 @@ def test_single_images_videos_and_strips(shape):
 
 
 def test_the_overlap_grows_until_neighbours_agree_and_is_remembered():
-    network, sizes = nn.Conv2d(2, 2, 3, padding=13, dilation=13), Tape()
+    network, sizes = partial(F.conv2d, weight=torch.randn(2, 2, 3, 3), padding=13, dilation=13), Tape()
     x = torch.randn(1, 2, 130, 130)
     x[..., :80, :] = 0  # The first neighbours agree at any overlap.
     step = tiled(network, 64, sizes=sizes)
@@ -159,6 +160,17 @@ def test_the_overlap_grows_until_neighbours_agree_and_is_remembered():
     sizes.clear()
     torch.testing.assert_close(step(x), network(x))
     assert len(sizes) < searched
+
+
+@pytest.mark.parametrize("left", range(36, 66, 6))
+def test_a_small_hole_beside_a_seam_is_painted_as_in_the_whole(left):
+    network, x, mask = nn.Conv2d(2, 2, 25, padding=12), torch.randn(1, 2, 8, 130), torch.zeros(8, 130)
+    mask[:, left : left + 2] = 1
+
+    def inpaint(x, mask):
+        return torch.where(mask > 0, network(x), x)
+
+    torch.testing.assert_close(tiled(inpaint, 64)(x, mask), inpaint(x, mask))
 
 
 def test_a_given_overlap_is_kept_and_checked():

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from safetrain import _trees
 from safetrain._errors import SplitWarning
-from safetrain._memory import python_state
+from safetrain._memory import python_state, seams
 from safetrain._memory.batch import Batch, spatial_size
 from safetrain._memory.guard_state import GuardState
 from safetrain._memory.options import Options, Size
@@ -43,7 +43,6 @@ _SHRINK = 0.7  # of a tile's side at each failure, which halves its memory
 _SMALLEST = 8  # pixels. A smaller tile is all border.
 _USUAL_ALIGN = 32  # Few networks halve an image more than five times.
 _FIRST_OVERLAP = 4  # enough for two 3x3 convolutions. It doubles, and each failure costs about two tiles.
-_COMPARED = 2  # pixels of the result along a cut, one on each side of it
 _NORMS = nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 _GRADIENTS = "gradients are on, and tiles can't train. For inference, call it under torch.no_grad()"
@@ -79,35 +78,13 @@ def smaller(side: int | None, full: Size | None, options: Options) -> int | None
     if full is None:
         return None
     side = min(side or max(full), max(full))
-    floor = max(_SMALLEST, 2 * options.multiple_of, (options.overlap or 0) * 5 // 4 + _COMPARED)
+    floor = max(_SMALLEST, 2 * options.multiple_of, (options.overlap or 0) * 5 // 4 + seams.COMPARED)
     return max(floor, int(side * _SHRINK)) if side > floor else None
 
 
 def _tensors(batch: Batch, *, whole: bool = True) -> list[Tensor]:
     values = [value for _, dim, value in batch.named() if whole or dim is not None]
     return [t for t in _trees.tensors(values) if t.dim() >= 2 and not isinstance(t, nn.Parameter)]
-
-
-def _is_close(gap: float, dtype: torch.dtype) -> bool:
-    """Within rounding: about 1e-5 of the largest value in float32."""
-    return gap <= (torch.finfo(dtype).eps ** 0.7 if dtype.is_floating_point or dtype.is_complex else 0)
-
-
-def _gap(one: Tensor, other: Tensor) -> float:
-    """The largest difference, as a share of the largest value."""
-    wide = torch.promote_types(one.dtype, torch.float32)
-    one, other = one.to(wide), other.to(wide)
-    if not torch.equal(one.isnan(), other.isnan()):
-        return 1.0
-    if not (one.numel() and (apart := float((one - other).abs().nan_to_num(0, 0).max()))):
-        return 0.0
-    return apart / float(torch.maximum(one.abs(), other.abs()).nan_to_num(0, 0).max())
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return one.shape == other.shape and _is_close(_gap(one, other), one.dtype)
-    return one is other or (isinstance(one, str | int | float) and one == other)
 
 
 @dataclass(frozen=True)
@@ -130,6 +107,8 @@ class Tiler:
         self._side, self._full = side, image_size(batch) or (0, 0)
         self._ratios = self._find_images()
         self._norms: dict[nn.Module, set[torch.Size]] = {}
+        self._reach = 0.0
+        """How many pixels across one pixel of the result may depend on, as far as convolutions tell."""
         self._worst = 0.0
         self._wrote_to_arguments = False
 
@@ -158,7 +137,9 @@ class Tiler:
         """The likeliest first: powers of two, and then some for a stride of 3."""
         unit = math.lcm(self._guard.options.multiple_of, *self._ratios.values())
         usual = unit
-        while 2 * usual <= min(_USUAL_ALIGN, self._side // 4):
+        while 2 * usual <= min(
+            _USUAL_ALIGN, self._side // 4, (self._side - (self._guard.options.overlap or 0)) // 2
+        ):
             usual *= 2
         larger = [usual << n for n in range(1, (self._side // usual).bit_length())]
         thirds = [math.lcm(unit, 3 * max(1, usual >> n)) for n in (2, 1)]
@@ -170,7 +151,10 @@ class Tiler:
         if (given := self._guard.options.overlap) is not None:
             return [given]
         most = self._side * 3 // 4  # Each pixel is then computed 16 times.
-        return [*(n for shift in range(32) if (n := _FIRST_OVERLAP << shift) < most), most]
+        # Where a mask hides the network's work, neighbours agree at any overlap. So it starts from how far the layers
+        # can see. That is capped, since most of a deep network's reach is lost in rounding.
+        first = max(_FIRST_OVERLAP, min(math.ceil(self._reach), self._side // 2))
+        return [*(n for shift in range(32) if (n := first << shift) < most), most]
 
     def _search(self) -> Any:
         known = self._guard.layouts.get(self._side)
@@ -215,9 +199,9 @@ class Tiler:
         if min(window[0] - less[0], window[1] - less[1]) < 1:
             raise _Unfit(CannotTile(f"tiles of {self._side} pixels are too small for its arguments"))
         try:
-            with self._noting_norms():
-                # A CUDA graph returns the same memory every time.
+            with self._noting_layers(width):  # A CUDA graph returns the same memory every time.
                 result = _trees.map_tensors(torch.clone, self._call(0, 0, window))
+            with self._noting_layers(width - less[1]):
                 other = dict(_trees.named_leaves(self._call(0, 0, (height - less[0], width - less[1]))))
         except (RuntimeError, ValueError, AssertionError) as error:
             if is_out_of_memory(error):
@@ -226,20 +210,28 @@ class Tiler:
             raise _Unfit(error) from None
         scales = {}
         for path, value in _trees.named_leaves(result):
-            if not _is_same(value, other.get(path)):
+            if not seams.is_same(value, other.get(path)):
                 scales[path] = _scale(path, value, other.get(path), window, less)
         if not scales:
             raise CannotTile("it returns no image whose size follows the input's")
         return _Sample(window, result, scales)
 
     @contextmanager
-    def _noting_norms(self) -> Iterator[None]:
+    def _noting_layers(self, width: int) -> Iterator[None]:
         def note(layer: nn.Module, args: tuple[Any, ...]) -> None:
             if args and (layer.training or getattr(layer, "running_mean", None) is None):
                 self._norms.setdefault(layer, set()).add(args[0].shape)
 
+        def add_reach(layer: Any, args: tuple[Any, ...]) -> None:
+            if args and args[0].shape[-1]:
+                span = max((k - 1) * d for k, d in zip(layer.kernel_size, layer.dilation, strict=True))
+                self._reach += span * width / args[0].shape[-1]
+
+        self._reach = 0.0
         with ExitStack() as stack:
             for layer in self._tracked.layers:
+                if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                    stack.enter_context(layer.register_forward_pre_hook(add_reach))
                 if isinstance(layer, _NORMS):
                     stack.enter_context(layer.register_forward_pre_hook(note))
             yield
@@ -253,7 +245,7 @@ class Tiler:
         steps = []
         for axis, side in enumerate(sample.window):
             room = min(
-                math.floor((value.shape[axis - 2] - _COMPARED) / sample.scales[path][axis])
+                math.floor((value.shape[axis - 2] - seams.COMPARED) / sample.scales[path][axis])
                 for path, value in _trees.named_leaves(sample.result)
                 if path in sample.scales
             )
@@ -291,7 +283,7 @@ class Tiler:
         def tile(top: int, left: int) -> dict[str, Tensor]:
             found = dict(_trees.named_leaves(self._call(top, left, sample.window))) if top or left else first
             for path, value in first.items():
-                if path not in sample.scales and not _is_same(value, found.get(path)):
+                if path not in sample.scales and not seams.is_same(value, found.get(path)):
                     raise _not_an_image(path, value)
                 if getattr(found.get(path), "shape", None) != getattr(value, "shape", None):
                     raise _not_an_image(path, value)
@@ -334,30 +326,12 @@ class Tiler:
                 shared = length - int((start - before) * scale) if start else 0
                 if start and shared < 1:
                     raise CannotTile(f"tiles of {self._side} pixels are too small to overlap")
-                kept = self._meet(place, part, dim, shared, layout) if start else 0
-                place.narrow(dim, kept, length - kept).copy_(part.narrow(dim, kept, length - kept))
+                gap = seams.join(place, part, dim, shared)
+                if gap and not layout.blends:
+                    raise _Disagreement(gap)
+                self._worst = max(self._worst, gap)
             del part
         return joined
-
-    def _meet(self, place: Tensor, part: Tensor, dim: int, shared: int, layout: Layout) -> int:
-        """`place` starts with `shared` pixels of the neighbour. Returns from where `part` is to replace them."""
-        count = min(shared, _COMPARED)
-        start = (shared - count) // 2
-        gap = _gap(place.narrow(dim, start, count), part.narrow(dim, start, count))
-        if _is_close(gap, part.dtype):
-            return shared // 2
-        if not layout.blends:
-            raise _Disagreement(gap)
-        self._worst = max(self._worst, gap)
-        if not part.is_floating_point():  # A blend of two class numbers is neither.
-            return shared // 2
-        start = shared // 8  # The outermost pixels have seen the most padding.
-        count = shared - 2 * start
-        ramp = torch.linspace(0, 1, count + 2, dtype=part.dtype, device=part.device)[1:-1]
-        place.narrow(dim, start, count).lerp_(
-            part.narrow(dim, start, count), ramp if dim == -1 else ramp[:, None]
-        )
-        return start + count
 
     def _warn(self) -> None:
         guard = self._guard
@@ -438,5 +412,8 @@ def _refusing_to_train() -> Iterator[None]:
     def refuse(_: object) -> None:
         raise CannotTile(_GRADIENTS)
 
-    with torch.autograd.graph.saved_tensors_hooks(refuse, lambda saved: saved), BEFORE_BACKWARD.holding(refuse):
+    with (
+        torch.autograd.graph.saved_tensors_hooks(refuse, lambda saved: saved),
+        BEFORE_BACKWARD.holding(refuse),
+    ):
         yield
