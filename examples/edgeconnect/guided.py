@@ -20,7 +20,6 @@ DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1), (1, 2), (2, 1), (1, -2), (2, -1))
 # The slope at which scikit-image's Canny starts an edge. It follows one down to half of that.
 STRONG = 0.05
 
-_FAINTER = 0.75  # A blend of guesses is softer than a photograph, so its thresholds are lower.
 _REACH = 12  # pixels, of `spread` and of a weak line's way to a strong one
 _FAR = 64  # steps along a ray, which stands for "nothing found"
 
@@ -103,7 +102,7 @@ def _guesses(grey: Tensor, mask: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
 
 def trace(slope: Tensor) -> Tensor:
     """Lines one pixel wide, by Canny's method. Its lower threshold is soft, so that gradients pass."""
-    strength = steepness(slope) / (STRONG * _FAINTER)
+    strength = steepness(slope) / STRONG
     with torch.no_grad():
         x, y = slope.abs().split(1, 1)
         slant, rises = (

@@ -28,7 +28,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "guided": False,
     },
     "demo": {
-        "steps": 150,
+        "steps": 120,
         "minutes": 2.5,
         "save_every": 50,
         "size": 64,

@@ -103,7 +103,7 @@ def test_the_guided_generators_split_exactly_too():
 def test_tracing_draws_canny_s_lines():
     grey = images.read_rgb(images.bundled("camera.png"), short_side=96)[..., 0] / 255
     lines = guided.trace(guided.slopes(torch.tensor(grey)[None, None], 1.5))[0, 0].numpy() > 0.5
-    expected = canny(grey, 1.5, 0.075, 0.15)
+    expected = canny(grey, 1.5)
     assert (lines & expected).sum() > 0.85 * (lines | expected).sum()
 
 
