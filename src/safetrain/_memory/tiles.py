@@ -158,6 +158,7 @@ class Tiler:
 
     def _search(self) -> Any:
         known = self._guard.layouts.get(self._side)
+        fade = max(self._side // 8, min(self._side // 4, 32))  # pixels, enough to hide a seam
         gaps: dict[Layout, float] = {}
         refusal: BaseException | None = None
         for align in dict.fromkeys([*([known.align] if known else []), *self._aligns()]):
@@ -170,7 +171,7 @@ class Tiler:
                 return self._lay(sample, known)
             if self._mixing_layer() is not None:
                 overlap = self._guard.options.overlap
-                return self._lay(sample, Layout(align, self._side // 4 if overlap is None else overlap, True))
+                return self._lay(sample, Layout(align, fade if overlap is None else overlap, True))
             tried = set()
             for overlap in self._overlaps():
                 layout = Layout(align, overlap)
@@ -187,7 +188,7 @@ class Tiler:
         # More overlap costs time, so it has to bring the neighbours closer.
         align, overlap, _ = next(each for each, gap in gaps.items() if gap <= 4 * min(gaps.values()))
         if self._guard.options.overlap is None:
-            overlap = max(overlap, self._side // 4)
+            overlap = max(overlap, fade)
         return self._lay(self._sample(align), Layout(align, overlap, True))
 
     def _sample(self, align: int) -> _Sample:
