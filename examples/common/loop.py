@@ -70,8 +70,8 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
             f"--steps 0 would evaluate untrained networks: {why}. Name a trained run with --out, or raise --steps."
         )
     check_writable(options.out)
-    choices = "To train another, choose a new --out. --restart deletes this model, and starts again."
-    choices = f"\nTo use its model, type: {job.how_to_use}" * bool(job.how_to_use) + f"\n{choices}"
+    choices = f"\nTo use its model, type: {job.how_to_use}\n" if job.how_to_use else " "
+    choices += "To train another, choose a new --out. --restart deletes this model, and starts again."
     done = saving.resume(path, job.recipe, job.state, choices) if resumes(options) else 0
     if done and done >= options.steps:
         world.say(f"{path} is already at step {done}. Raise --steps to go on.{choices}")
