@@ -7,7 +7,7 @@ reach about 15 pixels into a hole, which suits training at 64 pixels.
 from __future__ import annotations
 
 import math
-from typing import cast
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,19 @@ DIRECTIONS = ((0, 1), (1, 0), (1, 1), (1, -1), (1, 2), (2, 1), (1, -2), (2, -1))
 STRONG = 0.05
 
 _REACH = 12  # pixels, of `spread` and of a weak line's way to a strong one
+_BLOCK = 8  # A CPU pads a convolution to so many channels or more, which wastes memory on one large image.
 _FAR = 64  # steps along a ray, which stands for "nothing found"
 
 
 def _filtered(planes: Tensor, kernel: Tensor) -> Tensor:
     """Each plane by itself, without padding. They go in as channels, which is many times faster."""
     count = planes.shape[0] * planes.shape[1]
+    if count < _BLOCK:
+        height, width = (side - span + 1 for side, span in zip(planes.shape[2:], kernel.shape, strict=True))
+        total = planes.new_zeros(*planes.shape[:2], height, width)
+        for y, x in product(*map(range, kernel.shape)):
+            total.addcmul_(planes[..., y : y + height, x : x + width], kernel[y, x])
+        return total
     stack = planes.reshape(1, count, *planes.shape[2:])
     stack = F.conv2d(stack, kernel.expand(count, 1, -1, -1), groups=count)
     return stack.reshape(*planes.shape[:2], *stack.shape[2:])
@@ -152,7 +159,7 @@ class GuidedInpaintGenerator(nn.Module):
     def __init__(self, width: int, blocks: int) -> None:
         super().__init__()
         self.layers = translator(5, 3, width, blocks)
-        for parameter in cast(nn.Module, self.layers[-1]).parameters():
+        for parameter in self.layers[-1].parameters():
             nn.init.zeros_(parameter)  # Start with no correction.
 
     def forward(self, image: Tensor, edges: Tensor, mask: Tensor) -> Tensor:

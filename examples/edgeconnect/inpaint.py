@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -112,9 +113,10 @@ class Painter:
         )
         return scale
 
-    def _run(self, pixels: NDArray[np.uint8], mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    def _run(self, pixels: NDArray[Any], mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
         height, width = mask.shape
-        edges = data.guess_edges(pixels @ np.float32(data.GREY) / 255, mask, self._recipe["sigma"]) & ~mask
+        grey = np.einsum("yxc,c->yx", pixels, np.array(data.GREY, np.float32) / 255)
+        edges = data.guess_edges(grey, mask, self._recipe["sigma"]) & ~mask
         spare = [(0, max(MIN_SIZE - side, -side % MULTIPLE_OF)) for side in (height, width)]
         planes = (
             np.pad(np.atleast_3d(each), [*spare, (0, 0)], mode="edge") for each in (pixels, edges, mask)
