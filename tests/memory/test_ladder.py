@@ -221,7 +221,9 @@ FORMAT_1 = {
 def test_format_1_opens_whole():
     step, _, _ = probe(min_resolution=32)
     step.load_state_dict(FORMAT_1)
-    plans = [{**plan, "recompute_bytes": None, "offload_bytes": None, "tile": None} for plan in FORMAT_1["plans"]]
+    plans = [
+        {**plan, "recompute_bytes": None, "offload_bytes": None, "tile": None} for plan in FORMAT_1["plans"]
+    ]
     assert step.state_dict() == {**FORMAT_1, "format": 2, "plans": plans, "size": 0, "other_sizes": []}
 
 
