@@ -48,6 +48,7 @@ def oom_guard(
     min_resolution: int | tuple[int, int] | None = None,
     multiple_of: int = 1,
     shrink: Shrink = "crop",
+    overlap: int | None = None,
 ) -> Guard:
     """Survive running out of memory. Put it around your loop, or on a function of one batch.
 
@@ -77,7 +78,8 @@ def oom_guard(
     Args:
         modules: Networks that it runs. It finds those that the function reaches through its variables by itself.
         rungs: Which of "recompute", "offload", "split" and "resolution" to use, in order. Listing "split" accepts
-            that BatchNorm and the like will see smaller batches.
+            that BatchNorm and the like will see smaller batches. "tile", which is never a default, runs a function
+            from images to images on overlapping windows, with gradients off.
         memory_limit: A cap such as "11GiB" on the training device, or on a CPU on the process's resident memory.
         state: Objects to put back with their own `state_dict` and `load_state_dict`, such as another library's.
         batch_dim: Where the samples are, or a mapping by argument name in which None passes an argument whole.
@@ -85,8 +87,9 @@ def oom_guard(
         batch_multiple: Pieces keep groups of this many samples whole.
         reduction: Whether the losses are a "mean" or a "sum" over samples.
         min_resolution: The smallest side, or (height, width). Without it, images are never made smaller.
-        multiple_of: Smaller images have sides that are multiples of this.
+        multiple_of: Smaller images have sides that are multiples of this, and tiles start at multiples of it.
         shrink: "crop", "resize", or a function `(args, (height, width)) -> args`.
+        overlap: The pixels that neighbouring tiles share, at least. By default it grows until they agree.
     """
     options = read_options(
         modules,
@@ -100,6 +103,7 @@ def oom_guard(
         min_resolution=min_resolution,
         multiple_of=multiple_of,
         shrink=shrink,
+        overlap=overlap,
     )
     return Guard(options)
 
@@ -146,7 +150,7 @@ class Guarded(Generic[P, R]):
 
     @property
     def plan(self) -> Plan:
-        """How batches like the latest are run: `micro_batch`, `recompute`, `offload` and `resolution`."""
+        """How batches like the latest are run: `micro_batch`, `recompute`, `offload`, `resolution` and `tile`."""
         return self._guard.plan
 
     @property
