@@ -62,10 +62,11 @@ def stages(folder: Path) -> list[list[Part]]:
             Part("The EdgeConnect demo", ["examples.edgeconnect", *demo, str(folder / "edgeconnect")], 220),
             Part("The vid2vid demo", ["examples.vid2vid", *demo, str(folder / "vid2vid")], 220),
         ],
-        [Part("The step", ["benchmarks.step"], 100)],
+        [Part("The step", ["benchmarks.step"], 90)],
         [Part("Memory", ["benchmarks.memory", "split", "settling", "overhead"], 75)],
         [Part("Time against memory", ["benchmarks.dials"], 30)],
-        [Part("Guards", ["benchmarks.guards"], 40)],
+        [Part("Guards", ["benchmarks.guards"], 20)],
+        [Part("The host's time", ["benchmarks.host", "--rounds", "40"], 30)],
         [Part("Lightning", ["benchmarks.lightning"], 40)],
     ]
 

@@ -19,7 +19,7 @@ from safetrain._threads import Inherited
 from safetrain._torch import nodes
 from tests.gpu.tools import CUDA
 from tests.guards.support import footprint
-from tests.memory.games import oom
+from tests.memory.games import Tape, oom
 from tests.step.tools import after_step, assert_weights, sgd, weights
 
 pytestmark = pytest.mark.gpu
@@ -180,7 +180,7 @@ def test_an_optimizer_that_steps_in_backward_never_steps_twice():
 
 def test_a_failed_backward_pass_is_let_go_before_the_retry():
     """The error reaches the caller while the device thread still holds the graph's other branches."""
-    layer, kept, alive = nn.Linear(4, 4).to(CUDA), [], []
+    layer, kept, alive = nn.Linear(4, 4).to(CUDA), Tape(), Tape()
 
     def fail(_):
         raise oom()
@@ -189,13 +189,14 @@ def test_a_failed_backward_pass_is_let_go_before_the_retry():
     def step(x):
         alive.append(sum(storage() is not None for storage in kept))
         branches = [layer(x).tanh() for _ in range(300)]
-        kept.extend(weakref.ref(branch.untyped_storage()) for branch in branches)
+        for branch in branches:
+            kept.append(weakref.ref(branch.untyped_storage()))
         if len(alive) == 1:
             branches[-1].register_hook(fail)
         torch.stack(branches).sum().backward()
 
     step(torch.randn(8, 4, device=CUDA))
-    assert alive == [0, 0]
+    assert list(alive) == [0, 0]
 
 
 def test_a_finding_in_a_checkpoint_s_second_run_points_at_the_user_s_line():

@@ -6,6 +6,7 @@ from torch import nn
 
 import safetrain
 from tests.gpu.tools import CUDA, ConvGan, counting_waits, images
+from tests.memory.games import Tape
 from tests.step.tools import SEES_PACKED, assert_weights, sgd, weights
 
 pytestmark = pytest.mark.gpu
@@ -67,7 +68,7 @@ def test_oom_guard_adds_none_while_memory_suffices(options):
 
 def test_running_state_in_a_frozen_parameter_is_still_found():
     network = nn.Sequential(nn.Conv2d(3, 3, 1).to(CUDA), Codebook())
-    optimizer, failures, x = sgd(network[0]), [], images()[0]
+    optimizer, failures, x = sgd(network[0]), Tape(), images()[0]
 
     @safetrain.oom_guard(network)
     def step(x):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from safetrain._errors import SafeTrainError
+from safetrain._errors import SafeTrainError, SafeTrainWarning
 from safetrain._explain.explain import describe, explain
 
 HEADING = "safetrain knows this error:"
@@ -15,7 +15,7 @@ def is_annotated(error: BaseException) -> bool:
 
 def annotate(error: BaseException) -> None:
     """Add one note with the cause and the fix, if `error` is a known one. Its type and message stay."""
-    if isinstance(error, SafeTrainError) or is_annotated(error):
+    if isinstance(error, SafeTrainError | SafeTrainWarning) or is_annotated(error):
         return
     # Only its own message and frames count: an error raised while another was handled may have nothing to do with it.
     explanation = explain(describe(error))
