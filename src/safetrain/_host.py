@@ -20,9 +20,8 @@ _NO_LIMIT = 2**60  # version 1 writes a huge number where version 2 writes "max"
 class _Files(NamedTuple):
     limit: str
     usage: str
-    page_cache: tuple[
-        str, str
-    ]  # lines of memory.stat; shared memory isn't on these lists, and can't be dropped
+    page_cache: tuple[str, str]
+    """Lines of memory.stat. Shared memory isn't on these lists, and can't be dropped."""
 
 
 _V1 = _Files("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))

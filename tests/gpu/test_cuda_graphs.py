@@ -11,7 +11,7 @@ from safetrain import gan_step
 from safetrain.lightning import OOMGuard
 from tests.gpu.tools import CUDA, ConvGan, images
 from tests.lightning.support import pl, trainer
-from tests.memory.games import fits
+from tests.memory.games import Tape, fits
 from tests.step.tools import after_step, assert_weights, sgd
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,10 @@ class Graphed(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(4, 4, device=CUDA))
-        self.output, self.gradient = torch.zeros(8, 4, device=CUDA), torch.zeros(4, 4, device=CUDA)
+        # A real graph's memory is torch's own, and not the module's state.
+        self.pool = Tape([torch.zeros(8, 4, device=CUDA), torch.zeros(4, 4, device=CUDA)])
+
+    output, gradient = property(lambda self: self.pool[0]), property(lambda self: self.pool[1])
 
     def forward(self, x):
         return _Replay.apply(x, self.weight, self)

@@ -34,12 +34,12 @@ def v2(limit, used, cache=0, shared=0):
     stat = (
         f"anon 1\nfile {cache + shared}\nshmem {shared}\ninactive_file {cache // 2}\nactive_file {cache // 2}"
     )
-    return {"max": _host, "current": used, "stat": stat}
+    return {"max": limit, "current": used, "stat": stat}
 
 
 def v1(limit, used, cache=0):
     stat = f"inactive_file 5\ntotal_inactive_file {cache // 2}\ntotal_active_file {cache // 2}"
-    return {"limit_in_bytes": _host, "usage_in_bytes": used, "stat": stat}
+    return {"limit_in_bytes": limit, "usage_in_bytes": used, "stat": stat}
 
 
 def test_without_cgroups_the_machine_decides(machine):

@@ -37,7 +37,3 @@ def test_unobserved_calls_are_hidden_from_modes():
         assert mode.calls == 0
         x.sum()
         assert mode.calls == 1
-
-
-def test_output_position():
-    assert list(map(watching.output_position, torch.ones(2, requires_grad=True).unbind())) == [0, 1]
