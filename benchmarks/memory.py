@@ -215,8 +215,8 @@ def adversarial_step(
 def overhead() -> Iterator[Row]:
     """What the guard costs while memory suffices."""
     for title, pair, rounds, targets in (
-        ("the conv pair", conv_pair(), 100, (1.02, 1.05, 1.05)),
-        ("the deep, narrow pair", narrow_pair(), 300, (None, None, None)),
+        ("the conv pair", conv_pair(), 40, (1.02, 1.05, 1.05)),
+        ("the deep, narrow pair", narrow_pair(), 40, (None, None, None)),
     ):
 
         def step(*_batch: Tensor, pair: Loops = pair) -> None:

@@ -6,8 +6,8 @@ from tests.memory.random_steps import verdict
 
 pytestmark = pytest.mark.usefixtures("quick_guard")
 
-# The later ones have an EMA, spectral norm or clamping in combinations that are easy to misjudge.
-SEEDS = [*range(60), 88, 182, 249, 329, 408]
+# The later ones have an EMA, spectral norm, clamping or a changing weight in ways that are easy to misjudge.
+SEEDS = [*range(60), 88, 182, 249, 321, 329, 392, 408]
 
 
 def test_every_difference_is_named_and_nothing_else_is():

@@ -40,6 +40,7 @@ SUMS = {
 }
 WRONG = [
     *((loss, "mean", "is a sum over the samples.*reduction='sum'") for loss in SUMS.values()),
+    (lambda net, x: net(x).sum() * (1 / x.square().sum()), "mean", "is a sum over the samples"),
     (MEANS["mse"], "sum", "is a mean over the samples.*reduction='mean'"),
     (MEANS["sum over len"], "sum", "is a mean over the samples"),
     (lambda net, x: net(x).mean() - 0.5 * (1 - net(x).square()).sum(), "mean", "ends in Sum is a sum"),
@@ -90,7 +91,6 @@ def test_a_term_that_is_mis_scaled_is_named(loss, reduction, words, own_backward
         (lambda net, x: (net(x) * (x > 0)).sum() / (x > 0).sum(), "a division by a total"),
         # In this one the total happens to be in proportion to the size of the pieces that are compared.
         (lambda net, x: net(x).sum() / (x < 99).sum(), "a division by a total"),
-        (lambda net, x: net(x).sum() * (1 / x.square().sum()), "a division by a total"),
     ],
 )
 def test_what_mixes_samples_is_named_unless_that_is_accepted(loss, words):

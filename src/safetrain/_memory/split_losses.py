@@ -49,7 +49,7 @@ class Factor:
     times: float = 1
     over: float = 1
     computed: float = 1
-    """The part of that which came as tensors. Python's numbers may be `len(x)`, but a tensor may be `mask.sum()`."""
+    """The part of `over` that came as tensors. Python's numbers may be `len(x)`, but a tensor may be `mask.sum()`."""
 
     def __mul__(self, other: Factor) -> Factor:
         return Factor(self.times * other.times, self.over * other.over, self.computed * other.computed)
@@ -175,7 +175,7 @@ def _factor(node: Node, graph: Graph) -> Factor | None:
         saved = nodes.saved_option(node, "self" if edges[0][0] is None else "other")
         number = float(saved)
         computed = 1 if _was_a_python_number(saved) else number
-        return Factor(number, 1, computed) if name == "Mul" else Factor(1, number, computed)
+        return Factor(number) if name == "Mul" else Factor(1, number, computed)
     return None
 
 
@@ -227,9 +227,8 @@ def kind_of(term: Term, count: int, other: tuple[Term, int] | None) -> str:
         return "mean"
     if term.kind == "mean" and math.isclose(ratio, count / other[1], rel_tol=1e-4):
         return "sum"
-    # A weight on a mean may change from run to run, and it is still a mean.
-    is_steady = math.isclose(ratio if term.kind == "sum" else ours.over / theirs.over, 1, rel_tol=1e-4)
-    return term.kind if is_steady else ""
+    # A loss weight may change from run to run, so only the divisor is compared.
+    return term.kind if math.isclose(ours.over, theirs.over, rel_tol=1e-4) else ""
 
 
 _MOST_SHAPES = 256  # A graph that is new in every call mustn't grow this set for ever.
