@@ -8,7 +8,18 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"_errors", "_explain", "_host", "_out_of_memory", "_patch", "_program", "_text", "_threads", "_warn"},
+    {
+        "_errors",
+        "_explain",
+        "_host",
+        "_out_of_memory",
+        "_patch",
+        "_program",
+        "_signals",
+        "_text",
+        "_threads",
+        "_warn",
+    },
     {"_torch", "_trees"},
     {"_step", "_guards"},
     {"_memory", "_check", "_doctor"},
