@@ -1,4 +1,4 @@
-import contextlib
+import gc
 
 import pytest
 import torch
@@ -21,19 +21,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def quick_guard(monkeypatch):
-    """For tests that simulate running out of memory: no CPU limit, garbage collection or walk of pytest's frames."""
-    monkeypatch.setattr("safetrain._memory.limit.Limit.enforced", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr("safetrain._memory.limit._collector.collect", lambda: None)
-    monkeypatch.setattr("safetrain._memory.limit.trim", lambda: None)
-    monkeypatch.setattr("safetrain._memory.failure._variables", list)
-
-
-@pytest.fixture
-def unwatched(monkeypatch):
-    """Each call starts as one far into a run does, so a failure is answered by running the function again."""
-    monkeypatch.setattr("safetrain._memory.guard_state.GuardState.should_watch", lambda *_: False)
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_garbage():
+    """The guard collects garbage when memory runs out, which is quick if the collector leaves the imports alone."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["sample", pytest.param("all", marks=pytest.mark.sweep)])

@@ -35,9 +35,9 @@ _LAZY = {
     "gan_step": "_step.gan_step",
     "StepReport": "_step.report",
     "StepState": "_step.state",
-    "oom_guard": "_memory.oom_guard",
-    "OutOfMemoryError": "_memory.failure",
-    "Rehearsal": "_memory.rehearse",
+    "oom_guard": "_oom_guard",
+    "OutOfMemoryError": "_memory.report",
+    "Rehearsal": "_adapt.rehearse",
     "mode_guard": "_guards.mode",
     "evaluating": "_guards.mode",
     "cat": "_guards.cat",
@@ -50,6 +50,7 @@ _LAZY = {
 }
 
 if _TYPE_CHECKING:
+    from safetrain._adapt.rehearse import Rehearsal
     from safetrain._check import check
     from safetrain._explain.explain import explain
     from safetrain._guards.cat import cat
@@ -58,9 +59,8 @@ if _TYPE_CHECKING:
     from safetrain._guards.mode import evaluating, mode_guard
     from safetrain._guards.placement import check_devices
     from safetrain._guards.range import range_guard
-    from safetrain._memory.failure import OutOfMemoryError
-    from safetrain._memory.oom_guard import oom_guard
-    from safetrain._memory.rehearse import Rehearsal
+    from safetrain._memory.report import OutOfMemoryError
+    from safetrain._oom_guard import oom_guard
     from safetrain._step.gan_step import gan_step
     from safetrain._step.report import StepReport
     from safetrain._step.state import StepState

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-# CUDNN_STATUS_NOT_SUPPORTED and CUBLAS_STATUS_NOT_INITIALIZED sometimes mean a full device and as often don't.
-# They are left out: a retry would hide the real fault behind a smaller batch.
 DEVICE_OUT_OF_MEMORY = (
     *(f"{backend} out of memory" for backend in ("CUDA", "HIP", "XPU", "MTIA", "MPS backend")),
     *(
@@ -37,6 +35,8 @@ HOST_OUT_OF_MEMORY = (
 # cuDNN catches the allocator's error, tries its other algorithms, and ends with one of these. It also does so for a
 # convolution that it can't compute at all, so the words alone prove nothing.
 NO_ALGORITHM = ("was unable to find an engine", "Unable to find a valid cuDNN algorithm")
+# A library that can't make its handle on a full card says one of these, and so does one that is broken.
+_NO_HANDLE = ("CUBLAS_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_INTERNAL_ERROR")
 
 # These kill the device's context. Whatever else the message says, a retry can only fail again.
 BAD_ACCESS = (
@@ -51,6 +51,11 @@ _FATAL = (*BAD_ACCESS, DEVICE_ASSERT, "illegal memory access", "uncorrectable EC
 
 def is_fatal(error: BaseException) -> bool:
     return any(phrase in str(error) for phrase in _FATAL)
+
+
+def may_be_a_full_card(error: BaseException) -> bool:
+    """Whether the words fit a full card as well as another fault. Only the card's state can tell them apart."""
+    return not is_fatal(error) and any(phrase in str(error) for phrase in NO_ALGORITHM + _NO_HANDLE)
 
 
 def is_out_of_memory(error: BaseException, *, refused: bool = False) -> bool:

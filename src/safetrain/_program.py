@@ -140,7 +140,7 @@ def print_traceback(error: BaseException) -> None:
         ("_torch", "watching.py"),
         ("safetrain", "_guards", "device.py"),
         ("safetrain", "_threads.py"),
-        ("safetrain", "_memory", "watch.py"),
+        ("safetrain", "_memory", "retry.py"),
         ("safetrain", "_memory", "script.py"),
     )
     ours = (

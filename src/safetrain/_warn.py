@@ -21,8 +21,12 @@ Listener = Callable[[type[SafeTrainWarning], str], None]
 _LISTENERS: list[Listener] = []
 
 
+def is_library_module(name: object) -> bool:
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
 def is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    return is_library_module(frame.f_globals.get("__name__"))
 
 
 def user_frames() -> Iterator[FrameType]:

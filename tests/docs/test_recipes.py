@@ -15,7 +15,6 @@ import safetrain
 from benchmarks.allocations import Allocations
 from tests.docs import by_hand, pages
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 STEPS, BATCH, SIDE = 4, 8, 4
 
@@ -166,7 +165,6 @@ def test_a_passing_shortage_changes_nothing(make, fraction):
     assert sum(shortages) >= STEPS - 1
 
 
-@pytest.mark.usefixtures("unwatched")
 @pytest.mark.parametrize("make", [cyclegan, with_ema])
 def test_nor_does_running_the_step_again(make):
     assert_like_the_hand_written_loop(recipe(make, short_of_memory([], 1, 0.8)), make)

@@ -9,7 +9,6 @@ from benchmarks.scoreboard import gradients, judge, page
 from benchmarks.scoreboard.game import Game
 from benchmarks.scoreboard.judge import Outcome
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 # Rows with two processes are slow to start, and tests/ranks covers their faults.

@@ -14,7 +14,6 @@ from examples.edgeconnect.data import Batch
 from examples.edgeconnect.networks import MIN_SIZE, InpaintGenerator, PatchDiscriminator
 from tests.examples.edgeconnect_support import gradient, relative_error, run_out_of_memory, stepped_gradients
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def make_batch(samples=3):

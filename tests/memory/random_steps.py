@@ -1,16 +1,17 @@
-"""Random step functions with a shortage at a random place, judged by a hand-written loop.
+"""Random step functions with a shortage at a random place: `python -m tests.memory.random_steps 2000`.
 
-python -m tests.memory.random_steps 2000
+By default each must run once, and end with the bits of a run with plenty of memory, or raise. With `min_batch=` it is
+judged by a hand-written loop, and must be exact or name what differs.
 """
 
 import contextlib
+import gc
 import logging
 import random
 import sys
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 from torch import nn
@@ -42,7 +43,7 @@ HABITS = [
     "wraps errors",
 ]
 SHORTAGES = ["once", "allocation", "too many samples", "too many samples"]
-CALLS, SAMPLES = 3, 6
+CALLS, SAMPLES, WIDTH = 3, 6, 40
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Recipe:
     adam: bool
     clip: float | None
     shortage: str
-    watched: bool
+    lists_counters: bool
     call: int
     """The first that is short of memory."""
     place: float
@@ -76,22 +77,22 @@ def draw(seed):
         adam=rng.random() < 0.5,
         clip=rng.choice([None, None, 0.05]),
         shortage=shortage,
-        watched=(watched := rng.random() < 0.5),
-        call=rng.randrange(0 if watched else 1, CALLS),  # the first call is always watched
+        lists_counters=rng.random() < 0.5,
+        call=rng.randrange(CALLS),
         place=rng.random(),
         room=rng.randint(2, SAMPLES - 1),
     )
 
 
 def network(layer, outputs):
-    first = nn.Linear(4, 5).double()
+    first = nn.Linear(4, WIDTH).double()
     wrap = {
         "spectral norm": nn.utils.spectral_norm,
         "weight norm": nn.utils.parametrizations.weight_norm,
     }.get(layer)
-    middle = {"layer norm": nn.LayerNorm(5), "batch norm": nn.BatchNorm1d(5), "dropout": nn.Dropout(0.2)}
+    middle = {"layer norm": nn.LayerNorm(WIDTH), "batch norm": nn.BatchNorm1d(WIDTH), "dropout": nn.Dropout(0.2)}
     return nn.Sequential(
-        wrap(first) if wrap else first, middle.get(layer, nn.Identity()), nn.Tanh(), nn.Linear(5, outputs)
+        wrap(first) if wrap else first, middle.get(layer, nn.Identity()), nn.Tanh(), nn.Linear(WIDTH, outputs)
     ).double()
 
 
@@ -118,8 +119,9 @@ def with_gan_step(phases, clip):
 
 
 class Model:
-    def __init__(self, recipe, apply, pressure):
+    def __init__(self, recipe, apply, pressure, runs):
         seed_all()
+        self.runs = runs
         self.recipe, self.apply, self.pressure = recipe, apply, pressure
         self.G, self.D = network(recipe.layer, 4), network(recipe.layer, 1)
         self.ema = [parameter.detach().clone() for parameter in self.G.parameters()]
@@ -133,7 +135,7 @@ class Model:
         )
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.opt_g, 0.7)
         self.steps, self.seen, self.weight, self.pool, self.log, self.fake = 0, 0, 1.0, [], [], None
-        self.loader = (torch.full((), 1 + index / 10) for index in range(1000))
+        self.loader = (torch.full((), 1 + index / 10) for index in range(1000)) if self.has("loader") else None
 
     def has(self, habit):
         return habit in self.recipe.habits
@@ -185,6 +187,7 @@ class Model:
             raise
 
     def step(self, x, real):
+        self.runs.append(len(x))
         gain = self.weight
         if self.has("counter"):
             self.steps += 1
@@ -202,7 +205,7 @@ class Model:
         self.tidy(x)
         self.pressure(x)
         with torch.no_grad():
-            return fake, before, self.G[3](x[:, :1].expand(-1, 5)) if self.has("preview") else None
+            return fake, before, self.G[3](x[:, :1].expand(-1, WIDTH)) if self.has("preview") else None
 
     def train(self, x, real, fake, gain):
         """Returns the first loss."""
@@ -264,7 +267,7 @@ class Model:
             "pool": self.pool,
             "log": self.log,
             "fake": [] if self.fake is None else self.fake,
-            "loader": next(self.loader),
+            "loader": next(self.loader) if self.loader else 0,
         }
 
 
@@ -295,28 +298,42 @@ def batches():
     return torch.randn(CALLS, 2, SAMPLES, 4, generator=source, dtype=torch.float64)
 
 
-def train(recipe, guarded):
-    """The state at the end, with each call's arguments and results."""
-    pressure = Pressure(recipe)
-    model = Model(recipe, with_gan_step if guarded else by_hand, pressure)
+def train(recipe, apply, guard=None):
+    """The state at the end with each call's arguments and results, whether it was split, and how often it ran."""
+    pressure, runs = Pressure(recipe), Tape()
+    model = Model(recipe, apply, pressure, runs)
     step = model.step if recipe.on_self else lambda x, real: model.step(x, real)
-    reduction = "sum" if recipe.reduction == "sum" else "mean"
-    step = safetrain.oom_guard(reduction=reduction)(step) if guarded else step
+    step = guard(step) if guard else step
     arguments, results, is_split = [[each.clone() for each in pair] for pair in batches()], [], False
     for index, (x, real) in enumerate(arguments):
         with contextlib.ExitStack() as stack:
-            if guarded and index and not recipe.watched:
-                stack.enter_context(
-                    mock.patch("safetrain._memory.guard_state.GuardState.should_watch", lambda *_: False)
-                )
-            if guarded and index == recipe.call and recipe.shortage == "allocation":
+            if guard and index == recipe.call and recipe.shortage == "allocation":
                 stack.enter_context(Allocations(fail_at={int(recipe.place * 250)}))
-            elif guarded and index == recipe.call:
+            elif guard and index == recipe.call and recipe.shortage == "budget":
+                stack.enter_context(Allocations(budget=int(12_000 + 18_000 * recipe.place)))
+            elif guard and index == recipe.call:
                 pressure.short.append(len(pressure.places) + int(recipe.place * 6))
-            results.append([each if each is not None else [] for each in step(x, real)])
+            results.append([[] if each is None else each.detach() for each in step(x, real)])
         model.finish()
-        is_split |= guarded and step.plan.micro_batch is not None
-    return {**model.state(), "arguments": arguments, "results": results}, is_split
+        is_split |= bool(guard) and step.plan.micro_batch is not None
+    return {**model.state(), "arguments": arguments, "results": results}, is_split, len(runs)
+
+
+def default_verdict(seed):
+    """ "the same bits" or "raised". Anything else fails."""
+    recipe = draw(seed)
+    recipe.shortage = ("allocation", "budget", "budget", recipe.shortage)[seed % 4]
+    expected, *_ = train(recipe, with_gan_step)
+    with warnings.catch_warnings(action="error", category=safetrain.SafeTrainWarning):
+        try:
+            found, _, runs = train(recipe, with_gan_step, safetrain.oom_guard())
+        except (safetrain.OutOfMemoryError, ValueError) as error:
+            assert isinstance(error, torch.OutOfMemoryError) or "wraps errors" in recipe.habits, recipe
+            assert recipe.shortage != "allocation", recipe
+            return "raised"
+    assert runs == CALLS, recipe
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    return "the same bits"
 
 
 def is_close(found, expected):
@@ -327,16 +344,19 @@ def is_close(found, expected):
     return True
 
 
-def causes(recipe, is_split):
+def causes(recipe, is_split, has_rerun):
     """What may make this recipe differ: the words that name each, and whether it reaches the weights."""
-    found = {"loader`": True} if "loader" in recipe.habits else {}
+    python = {"loader": ("loader`", True), "loss weight": ("weight`", True), "keeps fake": ("fake`", False)}
+    python |= {"pool": ("pool`", False), "log": ("log`", False)}
+    if recipe.lists_counters:
+        del python["pool"]
+    else:
+        python |= {"counter": ("steps`", True), "samples seen": ("seen`", False)}
+    found = dict(cause for habit, cause in python.items() if habit in recipe.habits and has_rerun)
     if not is_split:
         return found
-    side = {"pool": "pool`", "log": "log`", "samples seen": "seen`", "keeps fake": "fake`"}
-    found |= {words: False for habit, words in side.items() if habit in recipe.habits}
     is_sum = recipe.reduction == "sum"
     deep = {
-        "weight`": "loss weight" in recipe.habits,
         "BatchNorm1d in": recipe.layer == "batch norm",
         "drawn anew": recipe.layer == "dropout",
         "each sample then uses": recipe.term == "relativistic",
@@ -347,28 +367,31 @@ def causes(recipe, is_split):
     return found | {words: True for words, holds in deep.items() if holds}
 
 
-def verdict(seed):
-    """ "exact", "named" or "refused". Anything else raises."""
+def adapting_verdict(seed):
+    """ "exact" or "named". Anything else fails."""
     recipe = draw(seed)
+    prefix = "" if recipe.on_self else "model."
+    state = [prefix + name for name in ("steps", "seen", "pool") if recipe.lists_counters]
+    guard = safetrain.oom_guard(min_batch=1, reduction="sum" if recipe.reduction == "sum" else "mean", state=state)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", safetrain.SafeTrainWarning)
-        expected, _ = train(recipe, guarded=False)
-        try:
-            found, is_split = train(recipe, guarded=True)
-        except safetrain.OutOfMemoryError as error:
-            assert "inside optimizer.step" in str(error) and not recipe.watched, (recipe, error)
-            return "refused"
+        expected, *_ = train(recipe, by_hand)
+        found, is_split, runs = train(recipe, with_gan_step, guard)
+    for state in found, expected:
+        state["pool"] = torch.cat(state["pool"]) if state["pool"] else []
     said = [str(each.message) for each in caught]
     differing = {name for name in expected if not is_close(found[name], expected[name])}
-    allowed = causes(recipe, is_split)
+    allowed = causes(recipe, is_split, runs > CALLS)
     named = {words for words in allowed if any(words in text for text in said)}
     report = f"{list(vars(recipe).values())} {differing} {[text.split('. To ')[0] for text in said]}"
     for text in said:  # each thing that is blamed must be a possible cause
-        parts = [] if "if anything mixes samples" in text and is_split else text.split("; ")
+        is_notice = "Nothing was seen to mix samples" in text and is_split
+        is_merge = "merges single numbers" in text and any(allowed.values())
+        parts = [] if is_notice or is_merge else text.split("; ")
         assert all(any(words in part for words in allowed) for part in parts), report
     if not differing:
-        assert is_split or not said, report
+        assert runs > CALLS or not said, report
         return "exact"
     # What reaches the weights explains everything downstream, but for the arguments and the counts.
     own = {name for name in differing if f"{name}`" in named}
@@ -379,17 +402,18 @@ def verdict(seed):
 
 def main(seeds):
     logging.disable(logging.WARNING)
+    gc.freeze()
     shares = Counter()
-    with mock.patch("safetrain._memory.limit._collector.collect"):
+    for verdict in default_verdict, adapting_verdict:
         for seed in seeds:
             try:
                 outcome = verdict(seed)
             except Exception as error:
                 outcome = "WRONG"
-                print(f"seed {seed}: {type(error).__name__}: {error}")
-            shares["split" if draw(seed).shortage == "too many samples" else "whole", outcome] += 1
+                print(f"{verdict.__name__}({seed}): {type(error).__name__}: {error}")
+            shares[verdict.__name__, outcome] += 1
     for (kind, outcome), number in sorted(shares.items()):
-        print(f"{kind:6}{outcome:8}{number:6}")
+        print(f"{kind:18}{outcome:15}{number:6}")
     return any(outcome == "WRONG" for _, outcome in shares)
 
 

@@ -9,7 +9,6 @@ from tests.memory.games import Pair, batch, seed_all
 
 SCHEDULES = ["simultaneous", "alternating", "two_calls"]
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def guarded(schedule, *, coupled, plan):
@@ -60,7 +59,6 @@ def test_one_failure_while_watching(schedule, stride):
     )
 
 
-@pytest.mark.usefixtures("unwatched")
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_one_failure(schedule, stride):
     outcomes = fail_in_turn(
@@ -71,7 +69,6 @@ def test_one_failure(schedule, stride):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
-@pytest.mark.usefixtures("unwatched")
 def test_a_second_failure_comes_while_watching(schedule, stride):
     fail_in_turn(
         schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(31), again=True
@@ -79,7 +76,6 @@ def test_a_second_failure_comes_while_watching(schedule, stride):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
-@pytest.mark.usefixtures("unwatched")
 def test_while_recomputing(schedule, stride):
     fail_in_turn(
         schedule, by_hand(schedule, coupled=True), coupled=True, plan={"recompute": True}, stride=stride(41)
@@ -87,7 +83,6 @@ def test_while_recomputing(schedule, stride):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.usefixtures("unwatched")
 def test_while_split(schedule, stride):
     fail_in_turn(
         schedule, by_hand(schedule, coupled=False), coupled=False, plan={"micro_batch": 3}, stride=stride(101)
@@ -95,7 +90,6 @@ def test_while_split(schedule, stride):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
-@pytest.mark.usefixtures("unwatched")
 def test_while_split_with_coupled_samples(schedule, stride):
     """The numbers differ from the whole batch's, but not from the split batch's without a failure."""
     fail_in_turn(schedule, None, coupled=True, plan={"micro_batch": 4}, stride=stride(83))

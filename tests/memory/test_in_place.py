@@ -12,7 +12,6 @@ import safetrain
 from safetrain import oom_guard
 from tests.memory.habits import DEVICES, Model, assert_identical, memory_of
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 every_device = pytest.mark.parametrize("device", DEVICES)
 
 

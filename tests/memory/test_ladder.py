@@ -15,7 +15,6 @@ import safetrain
 from safetrain import oom_guard
 from tests.memory.games import Pair, Tape, batch, fits, limit_layer, oom
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def probe(**options):

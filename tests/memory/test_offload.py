@@ -95,7 +95,6 @@ def simulated(size):
         yield
 
 
-@pytest.mark.usefixtures("quick_guard")
 @pytest.mark.parametrize("fault", ["nearly full", "fills up", "read-only", "tmpfs"])
 def test_a_disk_without_room_gives_a_clear_error_and_leaves_no_file(fault, tmp_path, monkeypatch):
     def refuse(code):

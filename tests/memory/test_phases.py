@@ -12,7 +12,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import Pair, Tape, batch, fits, limit_layer, oom, seed_all
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 @pytest.mark.parametrize("schedule", ["simultaneous", "alternating", "two_calls"])

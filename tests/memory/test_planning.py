@@ -50,7 +50,6 @@ def compare(net, *batches, depth=12):
     torch.testing.assert_close(net.net.state_dict(), right.net.state_dict())
 
 
-@pytest.mark.usefixtures("quick_guard")
 @pytest.mark.parametrize(("fit", "least"), [(15, 12), (100, 64), (40, 32), (3, 2)])
 def test_the_fit_is_predicted(fit, least):
     net, x = Net(), data(128)
@@ -63,7 +62,6 @@ def test_the_fit_is_predicted(fit, least):
     compare(net, x, x, x)
 
 
-@pytest.mark.usefixtures("quick_guard")
 def test_with_split_listed_first_the_call_goes_on_in_place_and_the_next_is_split():
     net, x = Net(), data(32)
     step = oom_guard(net.net, rungs=["split", "offload"])(net.step)
@@ -74,7 +72,6 @@ def test_with_split_listed_first_the_call_goes_on_in_place_and_the_next_is_split
     compare(net, x, x, x)
 
 
-@pytest.mark.usefixtures("quick_guard")
 def test_recomputing_alone_is_turned_down_to_what_is_needed():
     net, x, peak = Net(40), data(8), peak_of(data(8), 40)
     step = oom_guard(net.net, rungs=["recompute"])(net.step)
@@ -85,7 +82,6 @@ def test_recomputing_alone_is_turned_down_to_what_is_needed():
     compare(net, x, x, x, depth=40)
 
 
-@pytest.mark.usefixtures("quick_guard")
 def test_a_plan_belongs_to_a_size_of_batch_and_is_saved_so():
     def make():
         @oom_guard(rungs=["split"])
@@ -110,7 +106,6 @@ def test_a_plan_belongs_to_a_size_of_batch_and_is_saved_so():
     assert sizes == [2, 2, 2, 2, 8]
 
 
-@pytest.mark.usefixtures("quick_guard")
 def test_a_dial_is_turned_back_when_there_is_room_again():
     net, x = Net(4), data(2)
     step = oom_guard(net.net)(net.step)

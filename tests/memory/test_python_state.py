@@ -24,7 +24,6 @@ from safetrain._torch.modes import current_mode
 from tests.memory.games import Tape, fits, once, oom
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 TOTAL = 0
 

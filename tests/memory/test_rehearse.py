@@ -13,7 +13,6 @@ from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
 from tests.memory.games import Tape, seed_all
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 class Model:

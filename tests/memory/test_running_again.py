@@ -12,7 +12,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import Tape, fits, once
 from tests.step.tools import Game, data, descend, mlp, sgd
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def announced(words, *, expected=True):

@@ -12,7 +12,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import fits, once
 from tests.step.tools import assert_weights, data, descend, mlp, sgd, weights
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def amp_step(network, optimizer, scaler, x, between=None):

@@ -13,7 +13,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import fits
 from tests.step.tools import assert_weights, data, descend, differ, mlp, sgd, weights
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def penalty(network):

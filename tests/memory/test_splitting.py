@@ -16,7 +16,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import Tape, fits, oom
 from tests.step.tools import Game, after_step, assert_weights, data, gradient, mlp, sgd
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 Point = namedtuple("Point", "x y")
 

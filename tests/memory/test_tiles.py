@@ -15,7 +15,6 @@ import safetrain
 from safetrain import SplitWarning, oom_guard
 from tests.memory.games import Tape, oom
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import fits, once, oom
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

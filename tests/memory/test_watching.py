@@ -17,7 +17,6 @@ from tests.memory.games import Tape, oom
 from tests.memory.habits import assert_identical, memory_of
 from tests.step.tools import sgd
 
-pytestmark = pytest.mark.usefixtures("quick_guard")
 
 
 def is_watched():

@@ -4,10 +4,11 @@
     python -m tests.standin --cpu -m pytest tests/step   # CPU tensors, but backward on the device thread
 
 To torch its tensors are plain CUDA tensors. So backward runs on autograd's device thread, and CUDA's autocast,
-GradScaler and foreach defaults apply. Its allocator can be capped, and it counts waits for the device.
+GradScaler and foreach defaults apply. Its allocator can be capped, and with `stats.caching` it fragments as CUDA's
+does. It counts waits for the device, and `stats.picoseconds` is a clock on paper.
 
-It is not a GPU. Memory and kernels are the CPU's, and its timings mean nothing. It has no cuDNN, NCCL, CUDA graphs,
-sparse tensors, cache of freed memory or asynchrony. Collectives on its tensors go through gloo.
+It is not a GPU. Memory and kernels are the CPU's, and its real timings mean nothing. It has no cuDNN, NCCL, CUDA
+graphs, sparse tensors or asynchrony. Collectives on its tensors go through gloo.
 """
 
 import os

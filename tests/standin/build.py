@@ -30,7 +30,8 @@ def obstacle():
 def library():
     """The compiled file. It is kept in build/, and made again when the source or torch changes."""
     home = _torch_home()
-    key = SOURCE.read_bytes() + f"{home} {importlib.metadata.version('torch')}".encode()
+    key = SOURCE.read_bytes() + SOURCE.with_name("cache.h").read_bytes()
+    key += f"{home} {importlib.metadata.version('torch')}".encode()
     built = SOURCE.parents[2] / "build" / f"standin-{hashlib.sha256(key).hexdigest()[:12]}.so"
     if not built.exists():
         built.parent.mkdir(exist_ok=True)

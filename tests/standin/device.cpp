@@ -12,6 +12,8 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "cache.h"
+
 namespace {
 using at::Tensor;
 using c10::Device;
@@ -30,7 +32,16 @@ struct Stats {
   std::atomic<int64_t> fail_in;          // counts allocations down to one that is refused; 0 for none
   std::atomic<int64_t> allocations, refusals, launches, waits;
   std::atomic<int64_t> wait_mode;        // as in torch.cuda.set_sync_debug_mode
+  std::atomic<int64_t> picoseconds;      // the time on paper, for the card below
+  std::atomic<int64_t> crossed;          // bytes that went to or from the host
+  std::atomic<int64_t> caching;          // whether new tensors come from `cache`, and so can leave fragments
 } stats;
+
+// On paper, a kernel takes the longer of its arithmetic and its memory traffic. The link is PCIe 4, from pinned memory.
+constexpr double FLOPS = 40e12, MEMORY = 1000e9, LINK = 25e9;
+
+Cache& cache = *new Cache;  // never deleted, since tensors may outlive it
+std::atomic<int64_t> uncached;  // the bytes in use that didn't come from it
 
 thread_local DeviceIndex current = 0;
 
@@ -73,23 +84,29 @@ struct Pool final : c10::Allocator {
   struct Block {
     void* data;
     int64_t size;
+    Cache::Span* span;
   };
 
   c10::DataPtr allocate(size_t bytes) override {
-    int64_t size = (bytes + GRAIN - 1) / GRAIN * GRAIN;
+    int64_t grain = stats.caching ? GRAIN / 64 : GRAIN, size = (bytes + grain - 1) / grain * grain;
     stats.allocations += size > 0;
-    bool refused = size && ((stats.fail_in > 0 && --stats.fail_in == 0) || size > stats.cap - stats.used);
+    bool refused = size && stats.fail_in > 0 && --stats.fail_in == 0;
+    Cache::Span* span = size && stats.caching && !refused ? cache.take(size, stats.cap - uncached) : nullptr;
+    refused |= size && (stats.caching ? !span : size > stats.cap - stats.used);
     stats.refusals += refused;
     TORCH_CHECK_WITH(OutOfMemoryError, !refused, "CUDA out of memory. Tried to allocate ", size,
                      " bytes. GPU 0 is full.");
-    stats.peak = std::max<int64_t>(stats.peak, stats.used += size);
-    auto* block = new Block{c10::alloc_cpu(size), size};
+    auto* block = new Block{c10::alloc_cpu(size), span ? span->size : size, span};
+    stats.peak = std::max<int64_t>(stats.peak, stats.used += block->size);
+    if (!span) uncached += size;
     return {block->data, block, release, {CUDA, current}};
   }
 
   static void release(void* context) {
     auto* block = static_cast<Block*>(context);
     stats.used -= block->size;
+    if (block->span) cache.give_back(block->span);
+    else uncached -= block->size;
     c10::free_cpu(block->data);
     delete block;
   }
@@ -162,6 +179,7 @@ bool among(const std::string& name, std::initializer_list<const char*> starts) {
 struct Loan {
   std::unordered_map<c10::TensorImpl*, std::pair<Tensor, Tensor>> pairs;  // (device's, host's), by the host's
   std::optional<Device> device, other;  // `other` is a second device among the arguments
+  int64_t made = 0;                     // the bytes of the new results
 
   Loan(const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
     bool copies = schema.name() == "aten::copy_";
@@ -203,6 +221,7 @@ struct Loan {
     if (is_argument) return host;
     auto tensor = empty_strided(host.sizes(), host.strides(), host.scalar_type(), {}, {}, {});
     if (tensor.numel()) std::memcpy(tensor.mutable_data_ptr(), host.const_data_ptr(), tensor.storage().nbytes());
+    made += tensor.nbytes();
     return tensor;
   }
 };
@@ -216,6 +235,21 @@ void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (draws) swap_generators();
   });
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
+
+double arithmetic_of(const std::string& name, c10::ArrayRef<c10::IValue> args) {
+  if (name == "aten::convolution" || name == "aten::convolution_backward") {
+    int is_backward = name != "aten::convolution";
+    auto own = args.slice(is_backward);  // the backward kernel takes a gradient first
+    auto &input = own[0].toTensor(), &weight = own[1].toTensor();
+    double count = 2.0 * input.numel() * weight.numel() / input.size(1);
+    if (!own[6].toBool())  // not transposed
+      for (auto stride : own[3].toIntVector()) count /= stride;
+    return is_backward ? count * (own[9].toBoolList().get(0) + own[9].toBoolList().get(1)) : count;
+  }
+  bool adds = name == "aten::addmm" || name == "aten::baddbmm";
+  if (!adds && name != "aten::mm" && name != "aten::bmm") return 0;
+  return 2.0 * args[adds].toTensor().numel() * args[adds + 1].toTensor().size(-1);
 }
 
 // Every CUDA kernel. Its results are allocated after it has run, so a refusal comes after its side effects.
@@ -239,12 +273,23 @@ void launch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       (loan.other && loan.other->is_cpu() && !non_blocking))
     wait_for_device();
 
+  double arithmetic = arithmetic_of(name, torch::jit::last(*stack, schema.arguments().size()));
   call_on_host(op, stack);
 
   c10::OptionalDeviceGuard on(loan.device);
   loan.follow_resizing();
   for (auto value = stack->end() - schema.returns().size(); value != stack->end(); ++value)
     *value = map(*value, [&](const Tensor& host) { return loan.give_back(host, alias != nullptr); });
+
+  // A parked tensor's bytes are the host's, so they cross the link whenever a kernel touches them.
+  double near = loan.made, far = 0;
+  bool crosses = name == "aten::copy_" && loan.other && loan.other->is_cpu();
+  for (auto& [_, pair] : loan.pairs) {
+    bool is_ours = pair.first.storage().data_ptr().get_deleter() == Pool::release;
+    (is_ours && !crosses ? near : far) += std::min(pair.second.nbytes(), pair.second.storage().nbytes());
+  }
+  stats.crossed += far;
+  stats.picoseconds += 1e12 * std::max({arithmetic / FLOPS, near / MEMORY, far / LINK});
 }
 
 // A collective goes to gloo, as one on CPU tensors.
@@ -281,6 +326,9 @@ C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, NoTimer);
 
 extern "C" {
 void* standin_stats() { return &stats; }
+int64_t standin_reserved() { return cache.reserved + uncached; }
+int64_t standin_flushes() { return cache.flushes; }
+void standin_empty_cache() { cache.empty(); }
 int standin_devices() { return DEVICES; }
 
 // Sets this thread's device, unless `index` is negative, and returns it.

@@ -13,7 +13,6 @@ from safetrain import StepState, gan_step, oom_guard
 from tests.memory.games import Pair, batch, fits
 from tests.step.tools import assert_weights, each_form, mlp, sgd, weights
 
-pytestmark = pytest.mark.usefixtures("quick_guard", "unwatched")
 
 
 def step_of(pair, form, most=8, **options):

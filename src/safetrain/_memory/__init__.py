@@ -1,1 +1,1 @@
-"""oom_guard and the mechanisms under it."""
+"""Survives running out of memory without running any of the user's code twice. `guard.py` is the way in."""

@@ -18,7 +18,7 @@ Size: TypeAlias = tuple[int, int]
 Rung: TypeAlias = Literal["recompute", "split", "offload", "resolution", "tile"]
 Shrink: TypeAlias = Literal["crop", "resize"] | Callable[[tuple[Any, ...], Size], Any]
 
-RUNGS: tuple[Rung, ...] = ("recompute", "offload", "split", "resolution", "tile")
+RUNGS: tuple[Rung, ...] = ("recompute", "split", "offload", "resolution", "tile")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Options:
     shrink: Shrink
     overlap: int | None
 
+    @property
+    def adapts(self) -> bool:
+        """Whether the user has allowed anything that runs the function again."""
+        return not {"recompute", "offload"}.issuperset(self.rungs)
+
     def dim_of(self, argument: str) -> int | None:
         return self.batch_dim.get(argument, 0) if isinstance(self.batch_dim, Mapping) else self.batch_dim
 
@@ -53,16 +58,16 @@ def is_size(value: object) -> bool:
 def read_options(
     modules: tuple[Any, ...],
     *,
-    rungs: Any,
-    memory_limit: Any,
-    state: Any,
-    batch_dim: Any,
-    min_batch: Any,
-    batch_multiple: Any,
-    reduction: Any,
-    min_resolution: Any,
-    multiple_of: Any,
-    shrink: Any,
+    rungs: Any = None,
+    memory_limit: Any = None,
+    state: Any = (),
+    batch_dim: Any = 0,
+    min_batch: Any = None,
+    batch_multiple: Any = 1,
+    reduction: Any = "mean",
+    min_resolution: Any = None,
+    multiple_of: Any = 1,
+    shrink: Any = "crop",
     overlap: Any = None,
 ) -> Options:
     for module in modules:
@@ -72,7 +77,7 @@ def read_options(
                 "@oom_guard(G, D), or @oom_guard() on a module's method."
             )
     for name, value in {
-        "min_batch": min_batch,
+        "min_batch": 1 if min_batch is None else min_batch,
         "batch_multiple": batch_multiple,
         "multiple_of": multiple_of,
     }.items():
@@ -95,7 +100,7 @@ def read_options(
     sized = min_resolution is None or is_count(min_resolution) or is_size(min_resolution)
     _require(sized, "min_resolution", min_resolution, "a side in pixels, or (height, width)")
 
-    listed = _read_rungs(rungs, has_floor=min_resolution is not None)
+    listed = _read_rungs(rungs, splits=min_batch is not None, has_floor=min_resolution is not None)
     if overlap is not None:
         is_whole = is_count(overlap) or (type(overlap) is int and not overlap)
         _require(is_whole, "overlap", overlap, "a whole number of pixels, 0 or more")
@@ -104,8 +109,8 @@ def read_options(
     state = tuple(state) if isinstance(state, tuple | list) else (state,)
     for thing in state:
         usable = all(callable(getattr(thing, method, None)) for method in ("state_dict", "load_state_dict"))
-        wanted = "objects with state_dict and load_state_dict"
-        _require(usable or isinstance(thing, torch.Generator), "state", type(thing), wanted)
+        wanted = "names of attributes, or objects with state_dict and load_state_dict"
+        _require(usable or isinstance(thing, torch.Generator | str), "state", type(thing), wanted)
     return Options(
         modules=modules,
         rungs=listed,
@@ -113,7 +118,7 @@ def read_options(
         memory_limit=None if memory_limit is None else parse_size(memory_limit),
         state=state,
         batch_dim=dict(batch_dim) if isinstance(batch_dim, Mapping) else batch_dim,
-        min_batch=int(min_batch),
+        min_batch=int(min_batch or 1),
         batch_multiple=int(batch_multiple),
         reduction=reduction,
         min_resolution=None if min_resolution is None else _as_size(min_resolution),
@@ -128,9 +133,10 @@ def _as_size(value: Any) -> Size:
     return int(height), int(width)
 
 
-def _read_rungs(rungs: Any, *, has_floor: bool) -> tuple[Rung, ...]:
+def _read_rungs(rungs: Any, *, splits: bool, has_floor: bool) -> tuple[Rung, ...]:
     if rungs is None:
-        return tuple(rung for rung in RUNGS if rung != "tile" and (has_floor or rung != "resolution"))
+        allowed = {"split": splits, "resolution": has_floor, "tile": False}
+        return tuple(rung for rung in RUNGS if allowed.get(rung, True))
     listed: Any = (rungs,) if isinstance(rungs, str) else rungs
     known = isinstance(listed, tuple | list) and all(rung in RUNGS for rung in listed)
     _require(
@@ -146,7 +152,7 @@ def needs_a_function(options: Options) -> list[str]:
     given = {
         "state": bool(options.state),
         "batch_dim": options.batch_dim != 0,
-        "min_batch": options.min_batch != 1,
+        "min_batch": "split" in options.rungs and not options.split_was_listed,
         "batch_multiple": options.batch_multiple != 1,
         "reduction": options.reduction != "mean",
         "min_resolution": options.min_resolution is not None,
@@ -154,7 +160,6 @@ def needs_a_function(options: Options) -> list[str]:
         "shrink": options.shrink != "crop",
         "the 'split' rung": options.split_was_listed,
         "the 'tile' rung": "tile" in options.rungs,
-        "rungs=['recompute'] without the networks": options.rungs == ("recompute",) and not options.modules,
     }
     return [name for name, is_given in given.items() if is_given]
 
@@ -164,7 +169,8 @@ def check_function(function: Any, options: Options) -> inspect.Signature:
     _require(callable(function), "what it wraps", function, "a function")
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise UsageError(
-            "oom_guard can't run a generator or a coroutine again. Guard a plain function that does one batch."
+            "oom_guard can't guard a generator or a coroutine, whose code runs after the call has returned. "
+            "Guard a plain function that does one batch."
         )
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
@@ -179,8 +185,11 @@ def check_function(function: Any, options: Options) -> inspect.Signature:
 
 def check_nested(name: str, inner: Options, outer: Options) -> None:
     """The outer guard recovers for both, so it must heed what the inner one was told about the maths."""
-    lacks = {"state": not set(map(id, inner.state)) <= set(map(id, outer.state))}
-    if "split" in outer.rungs:
+    known = {thing if isinstance(thing, str) else id(thing) for thing in outer.state}
+    lacks = {
+        "state": any((thing if isinstance(thing, str) else id(thing)) not in known for thing in inner.state)
+    }
+    if "split" in outer.rungs and inner.adapts:
         lacks |= {
             "rungs": "split" not in inner.rungs,
             "reduction": inner.reduction != outer.reduction,

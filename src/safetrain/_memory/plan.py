@@ -1,20 +1,25 @@
-"""The plan, and its moves down the ladder and back up."""
+"""How a guarded function is being run, how that came about, and the stored form of both."""
 
 from __future__ import annotations
 
 import copy
-import itertools
 import math
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 from typing import Any
 
+import torch
+
+from safetrain._errors import UsageError
 from safetrain._memory.options import Options, Size, is_size
 from safetrain._step.updates import is_count
 from safetrain._text import format_size
 
-Span = tuple[int, int]
-"""A piece of a batch: its first sample, and the one after its last."""
+FORMAT = 2  # Format 1 had one history for every size of batch, and no amounts.
+_MOST_SIZES = 32  # Every clip may have a length of its own, and the saved state should stay small.
 
 # Calls without a failure before a faster plan is tried. A failed try costs about one call, so 1% at most, and each
 # failure doubles the pause.
@@ -39,11 +44,10 @@ class Plan:
     tile: int | None = None
     """The longest side of a tile, or None for whole images."""
 
-    def has_rungs_of(self, other: Plan) -> bool:
-        """Whether the two differ in their dials at most."""
-        return (
-            replace(self, recompute_bytes=other.recompute_bytes, offload_bytes=other.offload_bytes) == other
-        )
+    @property
+    def sizes(self) -> Plan:
+        """Only what it does to the batch."""
+        return Plan(self.micro_batch, resolution=self.resolution, tile=self.tile)
 
     def describe(self) -> str:
         parts = {
@@ -60,47 +64,13 @@ def _amount(size: int | None) -> str:
     return "" if size is None else f"{format_size(size)} of "
 
 
-def piece_sizes(count: int, micro_batch: int | None, options: Options) -> list[int]:
-    """Pieces of nearly equal size, so that none is a lone sample that BatchNorm would choke on."""
-    if micro_batch is None or count <= micro_batch:
-        return [count]
-    group = options.batch_multiple
-    groups, loose = divmod(count, group)
-    wanted = math.ceil(math.ceil(count / group) / max(1, micro_batch // group))
-    pieces = max(1, min(wanted, groups // math.ceil(options.min_batch / group)))
-    each, extra = divmod(groups, pieces)
-    sizes = [(each + (index < extra)) * group for index in range(pieces)]
-    sizes[-1] += loose
-    return sizes
-
-
-def spans(start: int, sizes: list[int]) -> list[Span]:
-    return list(itertools.pairwise(itertools.accumulate(sizes, initial=start)))
-
-
-def finer(count: int, micro_batch: int | None, options: Options) -> int | None:
-    """The next micro-batch down, or None if no piece can get smaller.
-
-    The batch goes into 2, 4, 7, 11, 17... pieces. Each piece costs time, so the more there are, the more it costs
-    to overshoot, and the less to fail, which happens in the first one.
-    """
-    group, sizes = options.batch_multiple, piece_sizes(count, micro_batch, options)
-    groups = min(math.ceil(count // group / (3 * len(sizes) // 2 + 1)), max(sizes) // group - 1)
-    lower = max(groups, math.ceil(options.min_batch / group)) * group
-    return lower if max(piece_sizes(count, lower, options)) < max(sizes) else None
-
-
-class Ladder:
+class PlanHistory:
     """The plans that led down to the current one, and when to try the one above."""
 
     def __init__(self, options: Options, size: int = 0) -> None:
         self._options = options
         self.size = size
-        """It serves batches from this many bytes up, as far as the next ladder's size."""
-        self.largest = -1
-        """The largest batch that has been watched on it."""
-        self.failed: tuple[Plan, int] | None = None
-        """The plan that last ran out of memory, and the room that it had, while the plan after it is being refined."""
+        """It serves batches from this many bytes up, as far as the next history's size."""
         self._trail = [Plan()]
         self._at_start = self._trail[:]
         self._clean = 0
@@ -118,25 +88,18 @@ class Ladder:
         return self._trial is not None
 
     def descend(self, plan: Plan) -> None:
-        if len(self._trail) > 1 and plan.has_rungs_of(self._trail[-1]):
-            self._trail.pop()
         self._trail.append(plan)
-        self._too_large = self._trial = self.failed = None
+        self._too_large = self._trial = None
         self._wait(longer=self._climbed)
-
-    def adjust(self, plan: Plan) -> None:
-        """The last move down went further than it had to."""
-        self._trail[-1] = plan
 
     def forget(self) -> None:
         """Take back this call's moves down."""
-        self._trail, self.failed = self._at_start[:], None
+        self._trail = self._at_start[:]
 
-    def for_size(self, size: int) -> Ladder:
+    def for_size(self, size: int) -> PlanHistory:
         """A copy that larger batches can go down on their own."""
         twin = copy.copy(self)
         twin.size, twin._trail, self._trial = size, self._trail[:], None
-        self.largest = min(self.largest, size - 1)
         return twin
 
     def _wait(self, *, longer: bool) -> None:
@@ -205,6 +168,20 @@ class Ladder:
         self._clean, self._pause, self._climbed, self._too_large = clean, pause, climbed, too_large
         self._trial = None
 
+    def take_amounts(self) -> tuple[int, int]:
+        """Keep only the plans' sizes, and their orders to free everything. Returns the last one's amounts."""
+        last = self._trail[-1]
+        plans = (
+            replace(
+                each.sizes,
+                recompute=each.recompute and not each.recompute_bytes,
+                offload=each.offload and not each.offload_bytes,
+            )
+            for each in self._trail
+        )
+        self._trail = list(dict.fromkeys(plans))
+        return last.recompute_bytes or 0, last.offload_bytes or 0
+
     def _permitted(self, plan: Plan) -> Plan:
         size, floor, rungs = plan.resolution, self._options.min_resolution, self._options.rungs
         if not (plan.micro_batch is None or is_count(plan.micro_batch)) or not (
@@ -212,7 +189,8 @@ class Ladder:
         ):
             raise ValueError(plan)
         if not all(
-            dial is None or is_count(dial) for dial in (plan.recompute_bytes, plan.offload_bytes, plan.tile)
+            amount is None or is_count(amount)
+            for amount in (plan.recompute_bytes, plan.offload_bytes, plan.tile)
         ):
             raise ValueError(plan)
         if size is not None and floor is not None and "resolution" in rungs:
@@ -236,3 +214,107 @@ class Ladder:
             plan.offload_bytes if offload else None,
             plan.tile if "tile" in rungs else None,
         )
+
+
+class Plans:
+    """One guard's: a history for each size of batch, so that one large image doesn't slow the others."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.history = PlanHistory(options)
+        """That of the latest batch."""
+        self._histories = [self.history]
+        self._size = 0
+        self.dropped = self.moved = 0
+        """The bytes that the latest call recomputed and offloaded. The guard decides that as it goes."""
+        self.deferred: Plan | None = None
+        """A lower resolution that waits for the `hold` to end."""
+        self._holds = self._calls_in_hold = 0
+        self._windows = 0  # counts calls and holds, and so seeds each one's crop
+
+    @property
+    def plan(self) -> Plan:
+        return self._with_amounts(self.history.plan)
+
+    def _with_amounts(self, plan: Plan) -> Plan:
+        if self.dropped:
+            plan = replace(plan, recompute=True, recompute_bytes=self.dropped)
+        return replace(plan, offload=True, offload_bytes=self.moved) if self.moved else plan
+
+    @property
+    def holding(self) -> bool:
+        return self._holds > 0
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        if not self._holds:
+            self._windows += 1
+            self._calls_in_hold = 0
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            if not self._holds and self.deferred is not None:
+                self.descend(self.deferred)
+                self.deferred = None
+
+    def begin(self, size: int) -> None:
+        """A call starts, with a batch of so many bytes. The calls in a `hold` go by their first one's."""
+        self._windows += not self.holding
+        if not (self.holding and self._calls_in_hold):
+            self._size = size
+            if len(self._histories) > 1:
+                self.history = max(
+                    (each for each in self._histories if each.size <= size), key=attrgetter("size")
+                )
+        self.history.begin(fixed_resolution=self.holding and self._calls_in_hold > 0)
+        self._calls_in_hold += 1
+
+    def descend(self, plan: Plan) -> None:
+        if self.holding and plan.resolution != self.history.plan.resolution:
+            self.deferred = plan
+            return
+        if self._size > self.history.size:  # smaller batches keep their plan
+            self.history = self.history.for_size(self._size)
+            # The first serves all the smallest batches, so the next oldest makes way.
+            del self._histories[1 : max(1, len(self._histories) - _MOST_SIZES + 2)]
+            self._histories.append(self.history)
+        self.history.descend(plan)
+
+    def window(self) -> tuple[float, float]:
+        """Where to crop. It follows torch's seed, and takes nothing from the generators that training uses."""
+        source = random.Random(f"{torch.initial_seed()} {self._windows}")
+        return source.random(), source.random()
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = self.history.state_dict()
+        if self.dropped or self.moved:  # so that a run that resumes records from its first operation
+            latest["plans"].append(asdict(self._with_amounts(Plan(**latest["plans"][-1]))))
+        others = [each.state_dict() for each in self._histories if each is not self.history]
+        return {"format": FORMAT, **latest, "other_sizes": others, "windows": self._windows, "dropped": 0}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Either all of it is loaded, or none."""
+        version = state.get("format") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise UsageError(
+                f"This oom_guard state has format {version}, from a newer safetrain. Upgrade safetrain."
+            )
+        try:
+            if version == 1:
+                state = {**state, "size": 0, "other_sizes": []}
+            elif version != FORMAT:
+                raise ValueError(f"format {version!r}")
+            histories = [PlanHistory(self._options) for _ in range(1 + len(state["other_sizes"]))]
+            for history, saved in zip(histories, (state, *state["other_sizes"]), strict=True):
+                history.load_state_dict(saved)
+            if (windows := int(state["windows"])) < 0 or min(history.size for history in histories):
+                raise ValueError(state)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise UsageError(
+                "This isn't the state of an oom_guard. Pass what its state_dict() returned."
+            ) from error
+        self.history, self._histories = histories[0], sorted(histories, key=attrgetter("size"))
+        self._size, self._windows = self.history.size, windows
+        self.dropped, self.moved = self.history.take_amounts()

@@ -1,506 +1,567 @@
-"""One call of a guarded function: attempts, until one fits or there is nothing left to try.
+"""Survives running out of memory at the operation that failed, so that the user's code runs only once.
 
-find the state that the function can reach, and copy what it is known to change
-loop:
-    run the function under the current plan, whole or in pieces (replay.py)
-    if running out of memory is likely, watch it, so that a failed operation is retried in place (watch.py)
-    if it ends, plan later calls from what was measured, join the pieces' results and return
-    if it runs out of memory all the same:
-        undo the attempt, back to the last phase that was applied
-        try once more as it was, and after that take the next rung (planning.py), or raise
+    for each of torch's operations, in forward, backward and the optimizer:
+        if it is known not to fit, make room first
+        note the random generator and the running statistics, if it changes those
+        while it runs out of memory:
+            put them back
+            make room: drop or copy out saved activations (evict.py), or else park tensors (park.py)
+            if there was nothing left to free, let the error through
+
+While there is room, that is all. From the first shortage on, each operation is also recorded (record.py).
 """
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import math
-import sys
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, UntypedStorage
+from torch.autograd.graph import increment_version
+from torch.nn import Parameter
 
-from safetrain._errors import FreedGraphError, SplitWarning, UsageError
-from safetrain._explain.notes import annotate
-from safetrain._memory import guard_state, planning, tiles
-from safetrain._memory.batch import Batch
-from safetrain._memory.failure import OutOfMemory, OutOfMemoryError, take_census
-from safetrain._memory.guard_state import GuardState
-from safetrain._memory.limit import Limit, free_memory, in_use, refusals
-from safetrain._memory.operations import Journal
-from safetrain._memory.options import Size
-from safetrain._memory.plan import Plan, piece_sizes, spans
-from safetrain._memory.progress import Attempt, BatchProgress, drain_autograd
-from safetrain._memory.recompute import recomputing
-from safetrain._memory.replay import run_attempt
-from safetrain._memory.results import Merger
-from safetrain._memory.run import Span, StepsItself
-from safetrain._memory.snapshot import Arguments
-from safetrain._memory.split_state import instance_norm_fixed
-from safetrain._memory.store import Store
-from safetrain._memory.tracked import TrackedState
-from safetrain._memory.watch import Failure, Meter, Watch
-from safetrain._out_of_memory import is_out_of_memory
-from safetrain._step.report import StepReport, extend
-from safetrain._torch import modes
+from safetrain._memory.evict import Store
+from safetrain._memory.ledger import ACTIVATION, EXPORTED, FROM_CUSTOM_FUNCTION, SMALL, STAYS, Block, Ledger
+from safetrain._memory.limit import Host, Room, collect_garbage, room_on
+from safetrain._memory.offload import Places
+from safetrain._memory.operators import CPU, OPERATORS, Args, Kwargs, Operator, Undo, device_of, is_capturing
+from safetrain._memory.park import Parking
+from safetrain._memory.record import Call, Value
+from safetrain._memory.saved import Saved
+from safetrain._out_of_memory import HOST_OUT_OF_MEMORY, is_out_of_memory, may_be_a_full_card
+from safetrain._patch import Patch
+from safetrain._torch import modes, storages
+from safetrain._torch.calls import is_dense
+from safetrain._torch.optimizers import STEP_IN_CHUNKS
+from safetrain._torch.shortcuts import version, viewed
+from safetrain._warn import user_line
 
-log = logging.getLogger("safetrain")
+R = TypeVar("R")
 
-_FREED = "backward through the graph a second time"
-_SMALL_PIECES = " If pieces can't be that small, set min_batch or batch_multiple."
-_MORE = {
-    "recompute": "add 'recompute' to rungs",
-    "offload": "add 'offload' to rungs",
-    "split": "add 'split' to rungs",
-    "resolution": "allow smaller images with min_resolution=",
-}
+_STRIDED, _NO_KEYWORDS = torch.strided, dict[str, Any]()
+_WATCHING: list[RetryOnOOM] = []  # on all threads
 
 
-class RetryLoop:
-    def __init__(
-        self,
-        guard: GuardState,
-        function: Callable[..., Any],
-        modules: tuple[nn.Module, ...],
-        batch: Batch,
-        *,
-        code: object = None,
-        skip: Sequence[object] = (),
-    ) -> None:
-        """The walk starts at `code`, if `function` only wraps the user's, and leaves out what is in `skip`."""
-        self.guard, self.options, self.name = guard, guard.options, guard.name
-        self.function, self.given = function, batch
-        self.arguments = Arguments((batch.args, batch.kwargs), backed_up=guard.writes_to_arguments)
-        roots = [("self", function if code is None else code), *batch.by_name()]
-        self.tracked = TrackedState(
-            roots, modules, self.options.state, self.arguments.tensors, guard.known, skip
-        )
-        self.modules = (*modules, *self.arguments.modules) if modules else self.tracked.networks
-        self.progress = BatchProgress(self.tracked)
-        self.tried: list[Plan] = []
-        self._shrunk: tuple[Size, Batch, Arguments] | None = None
-        self._runs = self._dropped = 0
-        self.no_tiles = ""
-        """Why this call can't run in tiles, once that has shown."""
-        self._size = sum(t.nbytes for t in self.arguments.tensors if t.layout is torch.strided)
-        self._watch: Watch | None = None
-        """That of the latest attempt, if it was watched."""
+class Observer(Protocol):
+    def before(self, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> None: ...
+
+    def after(
+        self, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor], result: Any
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How things stood when an operation failed for good."""
+
+    room: Room
+    where: str
+    activations: Counter[int]
+    """As `Store.by_layer`."""
+    memory: str
+    """As `Room.describe`."""
+
+
+@dataclass
+class Tally:
+    """What it took to go on, in bytes. Each is the most that was away at once."""
+
+    dropped: int = 0
+    moved: int = 0
+    both: int = 0
+
+
+class RetryOnOOM(modes.Mode):
+    def __init__(self, limit: int | None) -> None:
+        super().__init__()
+        self.ledger, self.places = Ledger(), Places()
+        self.store = Store(self.ledger, self.places, self.allocate, partial(modes.beneath, self))
+        self.parking = Parking(self.ledger, self.places)
+        self.limit, self.host = limit, Host(limit)
+        self.rooms: dict[torch.device, Room] = {CPU: self.host}
+        self.is_recording = False
+        self.frees_everything = False
+        """Whether every activation goes as soon as it can, shortage or not."""
+        self.observer: Observer | None = None
+        self.last_resort: Callable[[], bool] | None = None
+        """Frees what the guard itself holds, and says whether there was any."""
+        self.tally, self.seconds = Tally(), 0.0
+        self.recoveries = self.refusals = 0
+        """The operations that failed and then ran, and all the tries that failed."""
+        self.where = ""
+        """The user's line at the first shortage."""
+        self.failure: Failure | None = None
+        self._undo: ExitStack[Any] | None = None
+        self._layer, self._is_moving = 0, False
+        self._is_loading = limit is not None and torch.accelerator.is_available()
+
+    def install(self, undo: ExitStack[Any]) -> None:
+        """Watch this thread until `undo` is closed."""
+        self._undo = undo
+        undo.callback(setattr, self, "_undo", None)
+        for room in self.rooms.values():
+            undo.enter_context(room.capped())
+            room.look()
+        for patch in _PATCHES:
+            undo.enter_context(patch)
+        if self.is_recording:
+            undo.enter_context(STEP_IN_CHUNKS)
+        _WATCHING.append(self)
+        undo.callback(_WATCHING.remove, self)
+        modes.install(self, undo)
 
     @property
-    def peak(self) -> int:
-        return self._watch.meter.peak if self._watch is not None and self._watch.meter is not None else 0
+    def room(self) -> Room:
+        """That of the device that trains."""
+        return max(reversed(self.rooms.values()), key=lambda room: (room is not self.host, room.peak))
 
-    @property
-    def _failure(self) -> Failure | None:
-        return self._watch.failure if self._watch is not None else None
+    def room_on(self, device: torch.device) -> Room:
+        if (room := self.rooms.get(device)) is None:
+            room = self.rooms[device] = room_on(device, self.limit)
+            self.host.is_enforced &= device.type == "meta"
+            if self._undo is not None:
+                self._undo.enter_context(room.capped())
+            room.look()
+        return room
 
-    def run(self) -> Any:
-        guard = self.guard
-        guard.begin(self._size)
+    def start_recording(self) -> None:
+        if not self.is_recording:
+            self.is_recording = True
+            self.store.file_all()
+            if self._undo is not None:
+                self._undo.enter_context(STEP_IN_CHUNKS)
+
+    def stop_recording(self) -> None:
+        self.store.before_unseen_writes()
+        self.is_recording = False
+
+    @contextmanager
+    def limited(self, limit: int) -> Iterator[None]:
+        """A lower limit for a while, for a guard inside this one."""
+        before = self.limit
         try:
-            with guard.rank_sync.enter(self.modules):
-                results = self._attempts()
-        except BaseException as error:
-            self._abandon(error)
-            raise
+            with ExitStack() as caps:
+                self.limit = min(limit, before or limit)
+                for room in self.rooms.values():
+                    room.limit = self.limit
+                    caps.enter_context(room.capped())
+                    room.look()
+                yield
         finally:
-            guard.writes_to_arguments |= self.arguments.written(self.tracked.stepped)
-            self._let_go()
+            self.limit = before
+            for room in self.rooms.values():
+                room.limit = before
+                room.look()
+
+    @modes.uncompiled
+    def pack(self, tensor: Tensor) -> Saved:  # type: ignore[override]
+        saved = Saved(tensor)
+        if type(whole := viewed(tensor)) is Parameter:
+            self._layer = id(whole)
+        elif (
+            type(tensor) is Tensor
+            and tensor.layout is _STRIDED
+            and not tensor.is_nested
+            and whole.nbytes >= SMALL
+        ):
+            saved.layer, self._is_loading = self._layer, False
+            if not self.is_recording:
+                self.store.note(saved)
+            elif is_dense(tensor):
+                with self.store.lock:
+                    self.store.file(saved)
+                if not tensor.is_cpu and not is_capturing(tensor.device):
+                    self.places.note_stream(tensor.device)
+        return saved
+
+    @modes.uncompiled
+    def unpack(self, saved: Saved) -> Tensor:  # type: ignore[override]
+        if saved.outline is None:
+            return saved.unpack()
+        with self._moving():
+            return saved.unpack()
+
+    @modes.uncompiled
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        # This runs for every operation, with cold caches after a large kernel. So the usual case calls little.
+        operator = OPERATORS.get(id(op)) or OPERATORS.setdefault(id(op), Operator(op))
+        kwargs = kwargs or _NO_KEYWORDS
+        if operator.is_view:
+            return operator.call(*args, **kwargs)
+        if types and any(map(modes.handles_itself, types)):
+            return NotImplemented  # it comes back as operations on plain tensors
+        host = self.host
+        is_near = host.slack <= 2 * host.largest and host.is_enforced
+        if self.is_recording or operator.is_special or is_near or self.observer is not None:
+            return self._carefully(operator, args, kwargs)
+        result = self._attempt(operator, args, kwargs, None, 0)
+        if not operator.in_place:
+            self._count(result, args)
+        return result
+
+    def _attempt(self, operator: Operator, args: Args, kwargs: Kwargs, undo: Undo | None, size: int) -> Any:
         try:
-            guard.rank_sync.finish(
-                self.progress.team, own_backward=bool(self.progress.own_steps or self.progress.own_backward)
-            )
-            guard.succeed(self.tracked.device, self._size)
-            if len(results) != 1:
-                return self._merge(results)
-        except BaseException as error:
-            self._attach_report(error)
-            raise
-        if not guard.shapes.by_count:
-            self._note_shapes(results[0][0])
-        return results[0][0]
-
-    def _let_go(self) -> None:
-        """The copies of the weights mustn't wait for the garbage collector."""
-        self.progress.close()
-        if self._watch is not None:
-            self._watch.journal, self._watch.last_resort = None, bool
-
-    def _note_shapes(self, result: Any) -> None:
-        count = 0
-        with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
-            count = self.given.size if self.progress.span is None else 0
-        self.guard.shapes.note(result if count > 1 else None, count if count > 1 else 0)
-
-    def _merge(self, results: list[tuple[Any, int]]) -> Any:
-        merger = Merger(
-            self.options, self.given.dims(), self.guard.shapes, partial(guard_state.unsure, self.guard)
+            result = operator.call(*args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            room = self._short_room(error, device_of(args, kwargs))
+            if room is None or not operator.can_repeat(args, kwargs):
+                raise
+            kind = _kind_of(error)
+        else:
+            if operator.is_foreach:  # Under a mode, these hide their writes from autograd's check.
+                increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
+            return result
+        # Out here, the exception no longer keeps anything alive.
+        result = self._retry(
+            partial(operator.call, *args, **kwargs), room, kind, undo, _tensors(args, kwargs), size
         )
-        return self._try_twice(
-            partial(merger.merge, results),
-            "finished every piece, and its updates are applied, but there is no room to join its results. Return "
-            "less, or move the results to the CPU inside the function.",
+        if operator.is_foreach:
+            increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
+        return result
+
+    def _count(self, result: Any, args: Args, call: Call | None = None, kind: int | None = None) -> int:
+        """Enter new storages in the ledger, and return their bytes."""
+        total = 0
+        for index, tensor in enumerate(result) if type(result) in (tuple, list) else ((0, result),):
+            if type(tensor) is not Tensor or tensor.layout is not _STRIDED or tensor.is_nested:
+                continue
+            room = self.host if tensor.is_cpu else self.room_on(tensor.device)
+            total += (size := tensor.nbytes)
+            if room is self.host:
+                room.slack -= size
+            if size < SMALL or (room is not self.host and (tensor.is_meta or is_capturing(room.device))):
+                continue
+            storage = tensor.untyped_storage()
+            if id(storage) not in self.ledger.blocks and storages.holders_of(storage) == 1:
+                block = self.ledger.add(
+                    storage, room, kind := _kind_made_from(args) if kind is None else kind
+                )
+                if call is not None:
+                    Value(block, call, index, 0)
+        return total
+
+    def _carefully(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        tensors = _tensors(args, kwargs)
+        first = tensors[0] if tensors and "device" not in kwargs else None
+        device = first.device if first is not None and not first.is_cpu else device_of(args, kwargs)
+        if modes.is_faking() or is_capturing(device):
+            return operator.call(*args, **kwargs)
+        if modes.is_tracing():
+            with modes.traced():
+                return operator.call(*args, **kwargs)
+        room, store, observer = self.room_on(device), self.store, self.observer
+        if observer is not None:
+            observer.before(operator, args, kwargs, tensors)
+        call = undo = None
+        if operator.communicates:  # The other ranks' data arrives later, through pointers.
+            for tensor in tensors:
+                self.export(tensor)
+        if self.is_recording:
+            with store.lock:
+                call = self._record(operator, args, kwargs, tensors, room)
+        key, size = (
+            (None, 0) if operator.in_place else self._make_room_for(operator, args, kwargs, tensors, room)
         )
+        if operator.has_effects:
+            undo = self.with_room(partial(operator.prepare, args, kwargs), room, tensors)
 
-    def _undo(self) -> None:
-        def undo() -> None:
-            drain_autograd(self.tracked.accelerators)
-            torch.clear_autocast_cache()
-            free_memory(self.tracked.device)
-            self.progress.undo()
+        result = self._attempt(operator, args, kwargs, undo, size)
 
-        self._try_twice(
-            undo,
-            "ran out of memory, and again while undoing that attempt. The weights are sound, and this error's .report "
-            "has the updates that were applied. Gradients, buffers and state= objects may be as the attempt left "
-            "them: free some memory and zero the gradients to go on, or resume from a checkpoint.",
-        )
+        if not operator.in_place:
+            made = self._count(result, args, call, STAYS if operator.communicates else None)
+            if call is not None:
+                call.made = made
+            if operator.sizes.get(key) != made:
+                operator.remember(key, made)
+        elif call is not None and (block := self._block_of(args[0])) is not None and block.value is not None:
+            block.value.call, block.value.version, call.made = call, version(args[0]) + 1, block.size
+        if observer is not None:
+            observer.after(operator, args, kwargs, tensors, result)
+        return result
 
-    def _try_twice(self, task: Callable[[], Any], failure: str) -> Any:
-        """Do one of the guard's own tasks, which no rung makes smaller."""
-        for _ in range(2):
+    def _block_of(self, tensor: Tensor) -> Block | None:
+        try:
+            return self.ledger.blocks.get(id(tensor.untyped_storage()))
+        except RuntimeError:  # it has no storage
+            return None
+
+    def _record(
+        self, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor], room: Room
+    ) -> Call | None:
+        store, ledger, call = self.store, self.ledger, None
+        store.now += 1
+        if self.frees_everything and storages.backward_number() == -1:
+            self._free(math.inf, room, None)
+        trains = False
+        for tensor in tensors:
+            trains = trains or tensor.requires_grad
+            if (block := self._block_of(tensor)) is not None:
+                if block.is_parked:
+                    self._bring_back(block, tensors)
+                elif block.key in ledger.parkable:
+                    ledger.parkable.move_to_end(block.key)
+                if block.step < ledger.step - 1 and block.value is not None and not tensor.requires_grad:
+                    block.value.call = None  # A state that is carried on mustn't keep the record growing.
+        # Only what autograd itself records is computed again, since a custom Function may write through a pointer.
+        is_wanted = trains and operator.is_replayable and store.may_recompute and torch.is_grad_enabled()
+        if is_wanted and operator.repeats_exactly(args, kwargs, room.device):
+            call = store.record(operator, args, kwargs)
+        for target in operator.written(args, kwargs) if operator.targets else ():
+            if (block := self._block_of(target)) is not None:
+                store.before_write(block)
+        return call
+
+    def _make_room_for(
+        self, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor], room: Room
+    ) -> tuple[object, int]:
+        """A failed allocation is slow on CUDA, and fatal on a CPU. Returns a key for its size, and the forecast."""
+        sizes = [tensor.nbytes for tensor in tensors if tensor.layout is _STRIDED and not tensor.is_nested]
+        key: object = sum(sizes)
+        if operator.expands:
+            key = key, *[tuple(each) for each in args if type(each) is list and each and type(each[0]) is int]
+        if (size := operator.sizes.get(key)) is None:
+            is_tiny = (
+                operator.is_layer and sum(sizes) < self.host.room >> 10
+            )  # It would have to grow a thousandfold.
+            if operator.expands and room is self.host and room.is_enforced and not is_tiny:
+                size = operator.on_meta(args, kwargs)
+            else:  # A result is seldom larger than its operands. But an operand may be a whole data set.
+                size = min(max(sizes, default=0), 2 * room.largest)
+        # cuDNN and oneDNN work on copies in their own layouts. Refused that, cuDNN settles on a slower plan for good.
+        scratch = sum(sizes) + (0 if "backward" in operator.name else size) if operator.is_convolution else 0
+        if not (room is self.host and self._is_loading) and room.lacks(size + scratch) > 0:
+            self._make_room(room, size, scratch, tensors)
+            if room is self.host and room.over(size + scratch) and self._may_stop(operator, tensors):
+                collect_garbage()
+                if room.over(size + scratch) and not (self.last_resort and self.last_resort()):
+                    self._fail(room)
+                    raise torch.OutOfMemoryError(room.refusal(size + scratch))
+        return key, size + scratch
+
+    def _may_stop(self, operator: Operator, tensors: list[Tensor]) -> bool:
+        """The CPU's limit is ours, so it can wait. To stop an optimizer or an EMA halfway would do more harm."""
+        if storages.backward_number() != -1 or (
+            torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        ):
+            return True
+        return operator.is_layer and self.parking.stepping is None
+
+    def _make_room(self, room: Room, size: int, scratch: int, operands: list[Tensor]) -> None:
+        if not self.is_recording:
+            room.look()  # The count is rough, and recording is slow.
+            if room.lacks(size + scratch) <= 0 or not self.ledger.parkable:
+                return
+        if room is self.host:
+            size, scratch = size + scratch, 0
+        while (lack := room.lacks(size)) > 0 and self._free(lack, room, operands):
+            pass
+        if scratch and (lack := room.lacks(size + scratch)) > 0:
+            self._free(lack, room, None)
+
+    def _free(self, size: float, room: Room, operands: list[Tensor] | None) -> int:
+        """Returns how many bytes it freed. With `operands`, which must stay, it goes as far as parking."""
+        store, before = self.store, room.held
+        with self._moving(), torch._C.DisableTorchFunction():
+            self.start_recording()
+            store.free(size, room, insist=operands is not None)
+            if operands is not None and store.may_offload and (rest := size - (before - room.held)) > 0:
+                self.parking.free(rest, room, {id(t.untyped_storage()) for t in operands if is_dense(t)})
+        if room.held < before:
+            self.where = self.where or "{}:{}".format(*user_line())
+            tally, moved = self.tally, store.copied + self.ledger.parked
+            tally.dropped, tally.moved = max(tally.dropped, store.dropped), max(tally.moved, moved)
+            tally.both = max(tally.both, store.dropped + moved)
+        return max(0, before - room.held)
+
+    def _bring_back(self, block: Block, operands: list[Tensor]) -> None:
+        """With no room for it, the operation reads the tensor where it is."""
+        room: Any = block.room
+        failure = self.failure
+        with self._moving():
+            if self.is_recording and room.lacks(block.size) > 0:
+                self._make_room(room, block.size, 0, operands)
             try:
-                return task()
+                self.parking.bring_back(block, lambda task: self.with_room(task, room, operands))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                oom = OutOfMemory.of(error)
-            free_memory(self.tracked.device)
-        raise self._error(f"{self.name} {failure}", oom)
+                self.failure = failure
+        self.host.slack -= block.size * (room is self.host)
 
-    def _attempts(self) -> list[tuple[Any, int]]:
-        guard = self.guard
-        todo = deque([self.progress])
-        results: list[tuple[Any, int]] = []
-        handled = sys.exception()
-        while todo:
-            self.progress = progress = todo[0]
-            plan, pieces, oom = guard.plan, None, None
-            if plan.tile and (self.no_tiles or guard.rank_sync.obstacle is not None):
-                plan = replace(plan, tile=None)
-            before, start = refusals(self.tracked.accelerators), time.perf_counter()
+    def bring_all_back(self) -> None:
+        """What is parked comes back, as far as there is room without moving anything else."""
+        for block in self.parking.parked():
+            if block() is not None and block.room.lacks(block.size) <= 0:  # type: ignore[union-attr]
+                with suppress(torch.OutOfMemoryError):
+                    self.parking.bring_back(block, lambda task: task())
+
+    def export(self, tensor: Tensor) -> None:
+        """Someone takes the tensor's address. They may write through it, and expect it to stay good."""
+        if (block := self._block_of(tensor)) is not None:
+            with self.store.lock:
+                if self._is_moving:  # It is this guard's own doing.
+                    return
+                if block.is_parked:
+                    modes.beneath(self, self._bring_back, block, [tensor])
+                if block.value is not None:
+                    modes.beneath(self, self.store.before_write, block)
+                if type(tensor) is not Parameter:
+                    block.kind = EXPORTED
+                    self.ledger.parkable.pop(block.key, None)
+
+    def allocate(self, room: Room, task: Callable[[], Any], size: int, is_convolution: bool) -> list[Any]:
+        """Run one of the guard's own operations, and give the storages of its results."""
+        scratch = 2 * size if is_convolution else 0
+        if self.is_recording and room.lacks(size + scratch) > 0:
+            self._make_room(room, size, scratch, [])
+        result = self.with_room(task, room, [])
+        self._count(result, (), None, ACTIVATION)
+        results = result if type(result) in (tuple, list) else (result,)
+        return [each.untyped_storage() if isinstance(each, Tensor) else None for each in results]
+
+    def with_room(self, task: Callable[[], R], room: Room, operands: list[Tensor]) -> R:
+        """Do something that changes nothing if it runs out of memory."""
+        try:
+            return task()
+        except (RuntimeError, MemoryError) as error:
+            if (short := self._short_room(error, room.device)) is None:
+                raise
+            kind = _kind_of(error)
+        return self._retry(task, short, kind, None, operands, 0)
+
+    def _short_room(self, error: BaseException, device: torch.device) -> Room | None:
+        """The room that has run out, if that is what the error may mean."""
+        if isinstance(error, MemoryError) or any(words in str(error) for words in HOST_OUT_OF_MEMORY):
+            return self.host
+        is_short = is_out_of_memory(error) or (may_be_a_full_card(error) and device.type != "cpu")
+        return self.room_on(device) if is_short and not is_capturing(device) else None
+
+    def _retry(
+        self,
+        task: Callable[[], R],
+        room: Room,
+        kind: str,
+        undo: Undo | None,
+        operands: list[Tensor],
+        size: int,
+    ) -> R:
+        self.refusals += 1
+        before, remedies = room.held, self._remedies(room, kind, operands)
+        while True:
+            if undo is not None:
+                undo()
+            has_more = next(remedies, False)
+            if kind != "allocator":  # A freed tensor goes to torch's cache, where no library can get at it.
+                room.empty_cache()
+            refused = room.count("num_ooms") if kind == "unsure" else 0
             try:
-                pieces = self._pieces(plan)
-                if pieces and guard.steps_itself:
-                    todo.popleft()
-                    todo.extendleft(progress.part(span) for span in reversed(pieces))
-                    continue
-                outputs = self._attempt(plan, pieces)
-            except StepsItself:
-                guard.steps_itself = True
-            except tiles.CannotTile as refusal:
-                if guard.is_rehearsing:
-                    raise UsageError(f"It can't run in tiles: {refusal}.") from None
-                self.no_tiles = str(refusal)
-            except Exception as error:
-                oom = OutOfMemory.behind(
-                    error, handled, self._failure, refused=refusals(self.tracked.accelerators) > before
-                )
-                if oom is None:
-                    self._blame_outer_graph(error)
+                result = task()
+                break
+            except (RuntimeError, MemoryError) as error:
+                self.refusals += 1
+                if self._short_room(error, room.device) is None:
                     raise
-            else:
-                guard.steps_itself |= bool(progress.own_steps)
-                self._plan_ahead(plan, pieces, time.perf_counter() - start)
-                sizes = [stop - start for start, stop in pieces or [progress.span or (0, 1)]]
-                results += zip(outputs, sizes, strict=True)
-                todo.popleft()
-                if todo:
-                    progress.rewind_scalers()  # the caller may be the one who updates the scale
-                    progress.close()
-                continue
-            # Out here, the exception no longer keeps the attempt's tensors alive.
-            if oom is None:
-                self._undo()
-                continue
-            self._recover(plan, pieces, oom)
-            if progress.own_steps:
-                self._drop()
-                todo.popleft()
-        return results
-
-    def _blame_outer_graph(self, error: BaseException) -> None:
-        """A graph that was built before the call serves one backward pass, and not one for each run."""
-        if self._runs < 2 or not (isinstance(error, FreedGraphError) or _FREED in str(error)):
-            return
-        cure = "Run that forward pass inside the guarded function: step(z), not step(G(z))."
-        if all(tensor.is_leaf for tensor in self.arguments.tensors):
-            error.add_note(
-                f"{self.name} ran several times, so it can't use a graph from before the call. {cure}"
+                is_short = (
+                    _kind_of(error) != "unsure" or room.count("num_ooms") > refused or room.is_nearly_full()
+                )
+                if not (has_more and is_short):
+                    if undo is not None:
+                        undo()
+                    if is_short:
+                        self._fail(room)
+                    raise
+        self.recoveries += 1
+        if room.held < before and self.is_recording:
+            results = _tensors(result if type(result) in (tuple, list) else (result,), _NO_KEYWORDS)
+            room.look()
+            room.learn(
+                max(size, sum(t.nbytes for t in results if is_dense(t) and not any(t is o for o in operands)))
             )
-            return
-        self.guard.ladder.forget()
-        refusal = OutOfMemoryError(
-            f"To fit in memory {self.name} must run several times, but an argument has a graph from before the "
-            f"call, which one backward pass frees. {cure}"
-        )
-        refusal.report = self._applied()
-        raise refusal from None
+        return result
 
-    def _pieces(self, plan: Plan) -> list[Span] | None:
-        """How the current work is split under this plan. None if it isn't."""
-        if plan.micro_batch is None or self.guard.rank_sync.obstacle is not None:
-            return None
-        start, stop = self._span()
-        sizes = piece_sizes(stop - start, plan.micro_batch, self.options)
-        if len(sizes) == 1:
-            return None
-        if self.guard.steps_itself:
-            self.guard.rank_sync.note_own_backward()
-            if self.guard.rank_sync.obstacle is not None:
-                raise OutOfMemoryError(f"{self.name} can't be split: {self.guard.rank_sync.obstacle}.")
-        guard_state.split(self.guard, self.given, stop - start, sizes)
-        return spans(start, sizes)
+    def _remedies(self, room: Room, kind: str, operands: list[Tensor]) -> Iterator[bool]:
+        """Frees more before each try, the cheapest first."""
+        if not self.is_recording or kind == "unsure":
+            with self._moving():
+                collect_garbage()
+            yield True
+        freed = 0
+        while True:
+            # Half as much again each time, since there is no telling how much is missing.
+            more = self._free(freed // 2 + 1, room, operands)
+            if not (more or (self.last_resort and self.last_resort()) or room.take_the_drivers_share()):
+                break
+            freed += more
+            yield True
+        collect_garbage()
+        room.empty_cache()
 
-    def _span(self) -> Span:
-        if (
-            self.progress.span is None and self._runs
-        ):  # a failed attempt may have taken things out of the batch
-            self.arguments.restore(self.tracked.stepped)
-        return self.progress.span or (0, self.given.size)
+    def _fail(self, room: Room) -> None:
+        self.failure = Failure(room, "{}:{}".format(*user_line()), self.store.by_layer(room), room.describe())
 
-    def _attempt(self, plan: Plan, pieces: list[Span] | None) -> list[Any]:
-        batch, arguments = self._at(plan.resolution)
-        guard, device = self.guard, self.tracked.device
-        if (
-            self.progress.span is not None and not self.progress.snapshots
-        ):  # what earlier pieces wrote to them stands
-            arguments = Arguments((batch.args, batch.kwargs), backed_up=guard.writes_to_arguments)
-        elif self.progress.snapshots and self.progress.span is not None:
-            arguments = self.progress.attempt.arguments
-
-        def run(span: Span | None) -> Any:
-            if self._runs:
-                torch.clear_autocast_cache()  # an enclosing region would serve weights from before a run's own step
-            self._runs += 1
-            part = batch if span is None else batch.take(*span)
-            with contextlib.ExitStack() as stack:
-                if span is not None:
-                    stack.enter_context(batch.writing_back(part, span, guard.findings.state))
-                if plan.offload and plan.offload_bytes is None and guard.saw_compiled:
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))  # or the hooks see nothing
-                if span is not None and span[1] - span[0] == 1 and not self.tracked.accelerators:
-                    stack.enter_context(instance_norm_fixed(self.tracked.layers))
-                if plan.recompute:
-                    recorder = stack.enter_context(recomputing(self.tracked.networks, plan.recompute_bytes))
-                    stack.callback(
-                        lambda: setattr(self, "_dropped", max(self._dropped, recorder.most_dropped))
-                    )
-                if plan.tile:
-                    return tiles.Tiler(guard, self.tracked, self.function, part, plan.tile).run()
-                return self.function(*part.args, **part.kwargs)
-
-        attempt = Attempt(run, guard, arguments, batch.dims, None, _watching_briefly)
-        self._watch, self._dropped = None, 0
-        if not (self._runs or self.tried or guard.should_watch(device, self._size)):
-            with guard.limit.enforced(device) if self.tracked.accelerators else contextlib.nullcontext():
-                return run_attempt(self.progress, attempt, pieces)
-        wanted = (plan.offload_bytes or math.inf) if plan.offload else 0
-        store = Store(may_move="offload" in self.options.rungs, wanted=wanted)
-        self._watch = attempt.watch = watch = Watch(
-            store, guard.limit, meter=Meter(self._size) if guard.is_unsettled(self._size) else None
-        )
-        try:
-            with watch.watching(device):
-                return run_attempt(self.progress, attempt, pieces)
-        finally:
-            guard.saw_compiled |= watch.saw_compiled
-
-    def _note_oom(self) -> None:
-        guard = self.guard
-        guard.note_oom()
-        if guard.census is None:
-            guard.census = take_census(self.tracked.device, self.modules, self.arguments.tensors)
-
-    def _plan_ahead(self, plan: Plan, pieces: list[Span] | None, seconds: float) -> None:
-        """The attempt has succeeded. Use what it measured, so that later calls neither fail nor do too much."""
-        guard, watch = self.guard, self._watch
-        if watch is None or not (watch.oom_count or guard.ladder.failed):
-            return
-        if watch.oom_count:
-            self._note_oom()
-        total = 1
-        with contextlib.suppress(UsageError):  # the lengths only have to agree for a split
-            total = self.given.size
-        count = max(stop - start for start, stop in pieces or [self.progress.span or (0, total)])
-        peak = watch.meter.peak if watch.meter else 0
-        seen = planning.Measured(peak, watch.store.most_away, self._dropped, count)
-        planning.after_success(guard, plan, watch, seen, self.tracked.networks, total, seconds)
-
-    def _at(self, size: Size | None) -> tuple[Batch, Arguments]:
-        """The batch at this resolution. Every attempt at one size sees the same window."""
-        if size is None:
-            return self.given, self.arguments
-        if self._shrunk is None or self._shrunk[0] != size:
-            self._shrunk = None
-            self.arguments.restore(self.tracked.stepped)
-            batch = self.given.shrunk(size, self.guard.window(), held=self.guard.holding)
-            self._shrunk = (
-                size,
-                batch,
-                Arguments((batch.args, batch.kwargs), backed_up=self.guard.writes_to_arguments),
-            )
-        return self._shrunk[1:]
-
-    def _recover(self, plan: Plan, pieces: list[Span] | None, oom: OutOfMemory) -> None:
-        """Undo the attempt and choose the next, or raise."""
-        guard, progress = self.guard, self.progress
-        head = f"{self.name} ran out of memory{oom.line}"
-        guard.note_oom()
-        # The watch has made room and tried again already, if it saw the operation that failed.
-        failure = self._failure
-        retried = failure is not None
-        if progress.committed:
-            cure = (
-                "Adam allocates twice the parameters' size in its first step; fused=True or foreach=False needs the "
-                "least on top of that."
-                if self._watch is not None
-                else "The guard wasn't watching this call. `with oom_guard():` around the loop watches every one."
-            )
-            raise self._error(
-                f"{head} inside optimizer.step, or on the way to it with the other ranks. That may have changed some "
-                f"weights, so it isn't retried: resume from a checkpoint. {cure}",
-                oom,
-            )
-        if progress.own_steps or progress.own_backward:
-            guard.steps_itself |= bool(progress.own_steps)
-            guard.rank_sync.note_own_backward()
-        guard.rank_sync.note_own_collectives()
-        if guard.rank_sync.obstacle is not None:
-            raise self._error(f"{head}, and can't be retried: {guard.rank_sync.obstacle}.", oom)
-        self._undo()
-        self._note_oom()
-
-        if guard.ladder.on_trial:
-            largest = max(stop - start for start, stop in pieces) if pieces else None
-            guard.ladder.retreat(largest or (self._count() if guard.ladder.splits_more(plan) else None))
-            log.info(
-                "%s still doesn't fit %s; staying %s.", self.name, plan.describe(), guard.plan.describe()
-            )
-            return
-        first = not self.tried
-        self.tried.append(plan)
-        if first and not retried and not progress.own_steps:
-            log.warning("%s (%s); trying once more.", head, oom.reason())
-            return
-        if not guard.deferred and (lower := self._below(plan)) is not None:
-            log.warning("%s (%s); now %s.", head, oom.reason(), lower.describe())
-            guard.descend(lower)
-            guard.ladder.failed = (plan, failure.room) if failure is not None and failure.room else None
-            if not guard.deferred:
-                return
-        if guard.deferred:
-            raise self._error(
-                f"{head} and needs a lower resolution, which can't change inside hold(). It takes effect at the next "
-                "hold(): catch this error outside the `with`, and go on to the next sequence.",
-                oom,
-            )
-        guard.ladder.forget()  # none of them helped, and the next batch may fit as before
-        tried = "; ".join(each.describe() for each in dict.fromkeys(self.tried))
-        tried += f". It can't run in tiles: {self.no_tiles}" * bool(self.no_tiles)
-        ways = [way for rung, way in _MORE.items() if rung not in self.options.rungs]
-        if not torch.is_grad_enabled() and "tile" not in self.options.rungs and self.given.spatial_size():
-            ways.insert(0, "add 'tile' to rungs if it returns images")
-        ways += ["pass the batch in as tensors, so that it can be split"] * (not self.arguments.tensors)
-        ways += ["raise memory_limit"] * (self.options.memory_limit is not None)
-        ways += ["use autocast or a smaller network"]
-        raise self._error(
-            f"{head}, and no rung is left. Tried: {tried}. To go on, {', or '.join(ways)}.", oom
-        )
-
-    def _count(self) -> int:
-        start, stop = self._span()
-        return stop - start
-
-    def _below(self, plan: Plan) -> Plan | None:
-        def size_to_tile() -> Size | None:
-            return None if self.no_tiles else tiles.image_size(self._at(plan.resolution)[0])
-
-        lower = planning.after_failure(
-            self.guard,
-            plan,
-            self._watch,
-            self.tracked.networks,
-            self._count,
-            self.given.spatial_size,
-            size_to_tile,
-        )
-        # A batch that can't be shrunk must not leave that in the plan. In a hold, the arguments include history at the
-        # old size.
-        if lower is not None and lower.resolution != plan.resolution and not self.guard.holding:
-            self._try_twice(
-                partial(self._at, lower.resolution), "has no room for a smaller copy of its batch."
-            )
-        return lower
-
-    def _drop(self) -> None:
-        count = self._count()
-        self.guard.dropped += count
-        what = f"{count} sample{'s' * (count != 1)}" if self.arguments.tensors else "this batch"
-        message = (
-            f"{self.name} ran out of memory after it had called optimizer.step(). Running it again would repeat that "
-            f"step, so the rest of its work on {what} is dropped, and counted in the guard's .dropped."
-        )
-        log.warning("%s", message)
-        self.guard.warn_once(
-            SplitWarning, "dropped", f"{message} With safetrain.gan_step, nothing is dropped."
-        )
-
-    def _error(self, message: str, oom: OutOfMemory) -> OutOfMemoryError:
-        guard, watch, device = self.guard, self._watch, self.tracked.device
-        failure = watch.failure if watch is not None else None
-        activations = failure.activations if failure is not None else {}
-        growth = 0 if guard.baseline is None else in_use(device) - guard.baseline
-        census = take_census(device, self.modules, self.arguments.tensors)
-        leak, holders = census.describe(activations, guard.census, growth)
-        full = f" {watch.store.obstacle}" if watch is not None and watch.store.obstacle else ""
-        error = OutOfMemoryError(
-            f"{leak}{message}{full}\n{holders}\nThe last attempt ended with: {oom.message}"
-        )
-        error.report = self._applied()
-        return error
-
-    def _applied(self) -> StepReport:
-        applied = StepReport()
-        for each in self.progress.applied:
-            extend(applied, each.report)
-        return applied
-
-    def _attach_report(self, error: BaseException) -> None:
-        """gan_step's own report has only its call's phases, and knows only one run. It does know a step cut short."""
-        applied, own = self._applied(), getattr(error, "report", None)
-        if own is not None and not isinstance(own, StepReport):
-            return
-        if own is not None and self.progress.committed:
-            applied.stepped += tuple(name for name in own.stepped if name not in applied.stepped)
-        with contextlib.suppress(AttributeError):
-            error.report = applied  # type: ignore[attr-defined]
-
-    def _abandon(self, error: BaseException) -> None:
-        progress = self.progress
-        try:
-            # The device may be beyond use, and `error` says why.
-            with contextlib.suppress(RuntimeError, MemoryError):
-                progress.abandon(was_repeated=self._runs > 1 or isinstance(error, OutOfMemoryError))
-            self._attach_report(error)
-            if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):
-                annotate(error)
-                if (plan := self.guard.plan) != Plan():
-                    hint = _SMALL_PIECES if plan.micro_batch else ""
-                    error.add_note(f"oom_guard was running {self.name} {plan.describe()}.{hint}")
-        finally:
-            self.guard.rank_sync.give_up(progress.team, error, stepping=progress.committed)
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        """Around the guard's own work on memory, which is timed."""
+        with self.store.lock:
+            start, before, was_moving = time.perf_counter(), self.seconds, self._is_moving
+            self._is_moving = True
+            try:
+                yield
+            finally:
+                self.seconds, self._is_moving = before + time.perf_counter() - start, was_moving
 
 
-def _watching_briefly(journal: Journal) -> AbstractContextManager[None]:
-    """Only for the journal's sake. Without hooks there are no activations to move."""
-    watch = Watch(Store(may_move=False), Limit(None))
-    watch.journal = journal
-    return contextlib.nullcontext() if modes.in_compiled_code() else modes.seeing(watch)
+def _kind_of(error: BaseException) -> str:
+    """Who was refused: torch's "allocator", a "library" that asks the driver itself, or the words are "unsure"."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "allocator"
+    return "library" if is_out_of_memory(error) else "unsure"
+
+
+def _tensors(args: Args, kwargs: Kwargs) -> list[Tensor]:
+    found: list[Tensor] = []
+    for each in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif type(each) is list and each and type(each[0]) is not int:
+            found += [item for item in each if isinstance(item, Tensor)]
+    return found
+
+
+def _kind_made_from(args: Args) -> int:
+    """Whether a result is an activation or a gradient. Weights, batches and buffers for collectives stay put."""
+    if torch.is_grad_enabled():
+        for each in args:
+            if getattr(each[0] if type(each) is list and each else each, "requires_grad", False):
+                return ACTIVATION
+    if storages.in_custom_function():
+        return FROM_CUSTOM_FUNCTION
+    return STAYS if storages.backward_number() == -1 else ACTIVATION
+
+
+def _export(tensor: Tensor) -> None:
+    for mode in list(_WATCHING):
+        mode.export(tensor)
+
+
+@modes.uncompiled
+def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
+    """FSDP2 gathers and frees its weights this way, which doesn't go through the dispatcher."""
+    resize = partial(_RESIZE.original, storage, size)
+    if not isinstance(mode := modes.current_mode(), RetryOnOOM):
+        return resize()
+    mode.export(storages.view_of(storage))
+    return modes.beneath(mode, mode.with_room, resize, mode.room_on(storage.device), [])
+
+
+_RESIZE = Patch(UntypedStorage, "resize_", _resize)
+_PATCHES = [_RESIZE, *storages.pointer_patches(_export)]

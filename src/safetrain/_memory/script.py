@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,21 +16,17 @@ from safetrain._explain.explain import explain
 from safetrain._explain.notes import is_annotated
 from safetrain._patch import Patch
 from safetrain._program import Program, after_import, print_traceback
-from safetrain._threads import calling_thread
 
 log = logging.getLogger("safetrain")
 
 _RANKS = (
-    "The script trains in other processes, which aren't guarded. Start each rank under the guard: "
+    "The script trains in processes that aren't guarded. Start them with torch.multiprocessing.spawn, or each one "
+    "under the guard: "
     "`torchrun --nproc-per-node 2 -m safetrain run train.py`."
 )
 _THREADS = (
     "The script computes on other threads, which aren't guarded. Put `with safetrain.oom_guard():` inside the "
     "thread's function. In place of DataParallel, use DistributedDataParallel."
-)
-_COMPILED = (
-    "The script runs code under torch.compile, which stays compiled and isn't guarded. To guard all of it, set "
-    "TORCHDYNAMO_DISABLE=1."
 )
 
 
@@ -55,45 +52,47 @@ def run(program: Program, memory_limit: int | None) -> int:
     return 0
 
 
+def _run_guarded(function: Callable[..., object], memory_limit: int | None, *args: object) -> object:
+    """What a process that the script starts with `spawn` runs, in place of the script's own function."""
+    with _guarding(memory_limit):
+        return function(*args)
+
+
 @contextmanager
 def _guarding(memory_limit: int | None) -> Iterator[None]:
     import torch
 
-    from safetrain._memory.block import GuardedBlock
-    from safetrain._memory.oom_guard import oom_guard
-    from safetrain._torch.calls import eager
+    from safetrain._memory.guard import Guard
+    from safetrain._memory.options import read_options
+    from safetrain._torch.modes import current_mode, uncompiled
     from safetrain._torch.optimizers import before_steps
 
-    block = GuardedBlock(oom_guard(memory_limit=memory_limit).options, "The script")
-    home, launched, said = (threading.get_ident(), os.getpid()), "RANK" in os.environ, set()
+    guard = Guard("The script", read_options((), memory_limit=memory_limit))
+    home, said = os.getpid(), set()
 
     def say(notice: str) -> None:
         if notice not in said:
             said.add(notice)
             log.warning("safetrain run: %s", notice)
 
-    @eager
+    @uncompiled
     def before_step(*_: object) -> None:
-        in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if os.getpid() != home[1] or (in_group and not launched and torch.distributed.get_world_size() > 1):
-            say(_RANKS)
-        elif calling_thread() != home[0]:
-            say(_THREADS)
+        if current_mode() is None:
+            say(_THREADS if os.getpid() == home else _RANKS)
 
-    def announced(owner: object, name: str, notice: str) -> Patch:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            say(notice)
-            return patch.original(*args, **kwargs)
+    def parallel_apply(*args: Any, **kwargs: Any) -> Any:
+        say(_THREADS)
+        return threads.original(*args, **kwargs)
 
-        patch = Patch(owner, name, call)
-        return patch
+    def start_processes(fn: Callable[..., object], *args: Any, **kwargs: Any) -> Any:
+        return patches[0].original(functools.partial(_run_guarded, fn, memory_limit), *args, **kwargs)
 
-    block.watch.on_compiled = lambda: say(_COMPILED)
-    with (
-        before_steps(before_step),
-        announced(torch.multiprocessing, "start_processes", _RANKS),
-        announced(sys.modules["torch.multiprocessing.spawn"], "start_processes", _RANKS),
-        announced(torch.nn.DataParallel, "parallel_apply", _THREADS),
-        block.guarding(),
-    ):
-        yield
+    threads = Patch(torch.nn.DataParallel, "parallel_apply", parallel_apply)
+    owners = torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]
+    patches = [Patch(owner, "start_processes", start_processes) for owner in owners]
+    try:
+        with before_steps(before_step), threads, patches[0], patches[1], guard.around_a_loop():
+            yield
+    finally:
+        if not isinstance(sys.exception(), Exception):
+            print(f"safetrain run{guard.reporter.rank}: {guard.reporter.summary()}", file=sys.stderr)

@@ -32,6 +32,9 @@ class Packed(ABC):
     def release(self) -> None:
         """Drop every reference through which this keeps tensors alive. It won't be unpacked again."""
 
+    def is_released(self) -> bool:
+        return False
+
 
 Node: TypeAlias = Any  # torch.autograd.graph.Node declares few of the attributes that nodes have
 
@@ -177,13 +180,29 @@ def saved_here(node: Node) -> Iterator[Tensor]:
             yield tensor
 
 
-def weight_behind(tensor: Tensor) -> int | None:
-    """The id of the parameter that autocast or a spectral norm has made this tensor from, in one operation."""
-    node = tensor.grad_fn
-    if node is None or not type(node).__name__.startswith(("ToCopy", "Div", "WeightNorm")):
-        return None
-    first: Node = node.next_functions[0][0]
-    return id(first.variable) if type(first) is Leaf else None
+def packed_in(node: Node) -> Iterator[Packed]:
+    """What our saved-tensor hooks have left in this node."""
+    found = (getattr(saved, "data", None) for saved in _saved(node))
+    return (each for each in found if isinstance(each, Packed))
+
+
+def is_freed(node: Node) -> bool:
+    """Whether a backward pass has let go of what this node saved, so that it can't run again."""
+    kind: Any = Custom if isinstance(node, Custom) else type(node)
+    for slot in _slots(kind):
+        try:
+            found = getattr(node, slot)
+            for saved in found if isinstance(found, tuple) else (found,):
+                if getattr(saved, "unpack_hook", None) is _refuse:
+                    return True
+                if isinstance(data := getattr(saved, "data", None), Packed) and data.is_released():
+                    return True
+                if saved is not None and data is None and saved.unpack_hook is None:
+                    getattr(node, slot.removeprefix("_raw"))
+        except RuntimeError as error:
+            if FREED in str(error):
+                return True
+    return False
 
 
 def shape_of(node: Node, position: int) -> Sequence[int]:

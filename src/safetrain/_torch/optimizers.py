@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.amp.grad_scaler import OptState
 
-from safetrain._patch import LOCK
+from safetrain._patch import LOCK, Patch
 
 Hook = Callable[..., Any]
 
@@ -58,6 +58,36 @@ def was_building_state(error: BaseException) -> bool:
         and str(frame.f_globals.get("__name__")).startswith("torch.optim.")
         for frame, _ in traceback.walk_tb(error.__traceback__)
     )
+
+
+class _Chunks(list[Any]):
+    """Stands for torch's dict of groups, in which a key could only come once."""
+
+    def items(self) -> list[Any]:
+        return self
+
+    def values(self) -> list[Any]:
+        return [group for _, group in self]
+
+
+_CHUNKS = 8
+
+
+def _in_chunks(*args: Any, **kwargs: Any) -> _Chunks:
+    chunks = _Chunks()
+    for key, (lists, indices) in STEP_IN_CHUNKS.original(*args, **kwargs).items():
+        sizes = [0 if tensor is None else tensor.numel() for tensor in lists[0]]
+        start, size, most = 0, 0, sum(sizes) / _CHUNKS
+        for stop, each in enumerate(sizes, 1):
+            size += each
+            if stop == len(sizes) or size + sizes[stop] > most:
+                chunks.append((key, ([tensors[start:stop] for tensors in lists], indices[start:stop])))
+                start, size = stop, 0
+    return chunks
+
+
+STEP_IN_CHUNKS = Patch(_module, "_group_tensors_by_device_and_dtype", _in_chunks)
+"""Makes foreach optimizers step a few tensors at a time. Their temporaries are otherwise as large as the weights."""
 
 
 def count_as_called(optimizer: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from safetrain._errors import UsageError
-from safetrain._memory.oom_guard import Guarded
+from safetrain._oom_guard import Guarded
 from safetrain._step.gan_step import gan_step
 from safetrain._step.report import StepReport
 from safetrain._step.updates import ClipNorm, NonFinite, read_options
