@@ -138,6 +138,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         log_every_n_steps=10,
         enable_checkpointing=False,
     )
+    if trainer.is_global_zero:
+        # The guards get no min_batch=, since G's BatchNorm would learn something else from smaller batches.
+        print("If memory runs out, the batch is never split, and the images keep their size.")
     loader = DataLoader(TensorDataset(faces), BATCH, shuffle=True, drop_last=True)
     trainer.fit(model, loader, ckpt_path=checkpoint if checkpoint.exists() else None)
     trainer.save_checkpoint(checkpoint)

@@ -6,7 +6,7 @@ An example's `main` reads like this:
     with world.join(options.device) as here:              # the device, and the ranks under torchrun
         torch.manual_seed(options.seed)
         G = here.replicate(Generator())                   # a DDP wrapper if there are several ranks
-        step = safetrain.oom_guard(G, D, memory_limit=memory.limit(options, here.device))(train_step)
+        step = memory.guard_step(train_step, [G, D], options, limit=options.memory_limit, multiple_of=4)
         loop.train(loop.Job(recipe, state, batch, step, preview), options, here)
 
 and is started by `cli.run(main)`.

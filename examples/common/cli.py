@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from safetrain._wrap.shared.terminal import add_memory_flags, at_least, reworded, run, warn
+from examples.common.borrowed import add_memory_flags, at_least, run, warn
 
-__all__ = ["at_least", "parse", "reworded", "run", "warn"]
+__all__ = ["at_least", "parse", "run", "warn"]
 
 
 def parse(

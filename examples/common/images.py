@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from examples.common.borrowed import SUFFIXES, natural_order
+from examples.common.borrowed import open_image as open_image
+from examples.common.borrowed import read_edges as read_edges
+from examples.common.borrowed import read_rgb as read_rgb
+from examples.common.borrowed import reading as reading
 from examples.common.saving import atomic
-from safetrain._wrap.shared.images import SUFFIXES, natural_order
-from safetrain._wrap.shared.images import open_image as open_image
-from safetrain._wrap.shared.images import read_edges as read_edges
-from safetrain._wrap.shared.images import read_rgb as read_rgb
-from safetrain._wrap.shared.images import reading as reading
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 # What the examples draw. A run's folder may lie among the data.
 PICTURE, ANIMATION = "held-out.png", "held_out.gif"
@@ -35,14 +35,14 @@ def bundled(name: str) -> Path:
 def list_images(folder: Path, *, recursive: bool = False, skip: Path | None = None) -> list[Path]:
     """A folder's image files, of which there must be some."""
     if not (found := list_files(folder, SUFFIXES, recursive=recursive, skip=skip)):
-        raise InputError(f"{folder} holds no images (.jpg, .png, .webp, .tif and the like).")
+        raise UsageError(f"{folder} holds no images (.jpg, .png, .webp, .tif and the like).")
     return found
 
 
 def list_files(folder: Path, suffixes: Container[str], *, recursive: bool, skip: Path | None) -> list[Path]:
     """With 2.png before 10.png. Hidden files, the examples' own and the subfolder `skip` are left out."""
     if not folder.is_dir():
-        raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
+        raise UsageError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
     found: list[Path] = []
     visited = {os.path.realpath(skip)} - {os.path.realpath(folder)} if skip else set()
     for parent, folders, files in os.walk(folder, followlinks=True):

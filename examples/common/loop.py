@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from examples.common import LAUNCHED, saving, stopping
 from examples.common.world import World
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 Batch = TypeVar("Batch")
 
@@ -66,7 +66,7 @@ def train(job: Job[Batch], options: Namespace, world: World) -> int:
     path = options.out / CHECKPOINT
     if not (options.steps or resumes(options) or job.pretrained):
         why = "--restart discards the checkpoint" if path.exists() else f"there is no {path}"
-        raise InputError(
+        raise UsageError(
             f"--steps 0 would evaluate untrained networks: {why}. Name a trained run with --out, or raise --steps."
         )
     check_writable(options.out)
@@ -134,7 +134,7 @@ def _next_on_every_rank(batches: Iterator[Batch], world: World) -> Batch:
         world.highest(1)
         raise
     if world.highest(0):
-        raise InputError("Another rank couldn't make its batch. See its error.")
+        raise UsageError("Another rank couldn't make its batch. See its error.")
     return batch
 
 
@@ -149,7 +149,7 @@ def check_writable(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise InputError(
+        raise UsageError(
             f"Can't write to the folder {folder}: {error.strerror}. Choose another --out."
         ) from None
 

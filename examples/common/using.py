@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 import safetrain
 from examples.common import loop, saving
-from safetrain._wrap.shared import memory
-from safetrain._wrap.shared.terminal import InputError, at_least, warn
+from examples.common.borrowed import at_least, memory_limit, warn
+from safetrain import UsageError
 
 Item = TypeVar("Item")
 
@@ -47,7 +47,7 @@ def read_run(run: Path) -> dict[str, Any]:
     """The checkpoint of a run. It is only read."""
     path = run / loop.CHECKPOINT if run.is_dir() else run
     if not path.exists():
-        raise InputError(f"There is no {path}. Give the folder of a training run first, and then your input.")
+        raise UsageError(f"There is no {path}. Give the folder of a training run first, and then your input.")
     return saving.read(path)
 
 
@@ -61,7 +61,7 @@ def check_targets(targets: Sequence[Path], inputs: Sequence[Path]) -> None:
     given = {(found.st_dev, found.st_ino) for found in (path.stat() for path in inputs if path.exists())}
     for target in targets:
         if target.exists() and ((found := target.stat()).st_dev, found.st_ino) in given:
-            raise InputError(f"A result would replace your input {target}. Choose another --out.")
+            raise UsageError(f"A result would replace your input {target}. Choose another --out.")
     for folder in {target.parent for target in targets}:
         loop.check_writable(folder)
 
@@ -80,7 +80,8 @@ def in_tiles(
     function: Callable[..., Tensor], options: argparse.Namespace, device: torch.device, multiple_of: int
 ) -> Callable[..., Tensor]:
     """The function, run in tiles on any image that doesn't fit in memory."""
-    limit = memory.limit(options, device)
+    limit = memory_limit(options, device)
+    print("If memory runs out, an image may be made in tiles, which can change it slightly.")
     return safetrain.oom_guard(rungs=["tile"], memory_limit=limit, multiple_of=multiple_of)(function)
 
 

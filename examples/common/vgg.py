@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from safetrain._wrap.shared.vgg import HUB_NAME, layers, load
+from examples.common.borrowed import vgg
 
-__all__ = ["HUB_NAME", "Activations", "layers", "load"]
+HUB_NAME, layers, load = vgg.HUB_NAME, vgg.layers, vgg.load
 
 
 class Activations(nn.Module):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class World:
         """This rank's samples of a batch, so that the number of ranks doesn't change the experiment."""
         each, rest = divmod(batch_size, self.size)
         if rest:
-            raise InputError(
+            raise UsageError(
                 f"A batch of {batch_size} doesn't divide among {self.size} ranks. "
                 f"Pass --batch-size {(each + 1) * self.size}."
             )
@@ -69,7 +69,7 @@ def choose_device(name: str = "auto") -> torch.device:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # What torch raises depends on its build.
         reason = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"Can't run on {name!r}: {reason}. Pass --device cpu to use the CPU.") from error
+        raise UsageError(f"Can't run on {name!r}: {reason}. Pass --device cpu to use the CPU.") from error
     return device
 
 

@@ -19,9 +19,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from examples.common import images
+from examples.common.borrowed import printable
 from examples.edgeconnect import masks
-from safetrain._text import printable
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 BUNDLED_TRAINING = (
     *("astronaut.png", "coffee.png", "motorcycle_left.png", "motorcycle_right.png"),
@@ -74,7 +74,7 @@ class Reader:
             return self._known[path]
         try:
             return images.read_rgb(path, short_side=self._short_side)
-        except InputError as error:
+        except UsageError as error:
             self._known[path] = None
             if not self._quiet:
                 tqdm.write(f"{printable(str(error))} Skipping it.", file=sys.stderr)
@@ -118,7 +118,7 @@ def find_photos(folder: Path | None, reader: Reader) -> Photos:
     stride = max(10, -(-len(paths) // MAX_HELD_OUT))
     held_out = reader.keep(paths[::stride])
     if not held_out:
-        raise InputError(f"None of the images tried in {folder} could be read.")
+        raise UsageError(f"None of the images tried in {folder} could be read.")
     return Photos([path for index, path in enumerate(paths) if index % stride], held_out, reader)
 
 
@@ -166,7 +166,7 @@ class Sampler:
             pixels = self.photos.reader.read(paths[int(rng.integers(len(paths)))])
             if pixels is not None:
                 return pixels
-        raise InputError("None of the last 1000 images tried could be read. Has the folder moved?")
+        raise UsageError("None of the last 1000 images tried could be read. Has the folder moved?")
 
     def _crop(self, pixels: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.float32]:
         height, width, _ = pixels.shape

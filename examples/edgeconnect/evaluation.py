@@ -66,7 +66,7 @@ class Evaluator:
         limit: str | int | None,
     ) -> None:
         self._networks, self._sampler, self._device = networks, sampler, device
-        guard = safetrain.oom_guard(*networks.values(), rungs=["split"], memory_limit=limit)
+        guard = safetrain.oom_guard(*networks.values(), rungs=["split"], min_batch=1, memory_limit=limit)
         self._guarded = guard(lambda batch: restore(networks, batch))
 
     def _restore(self, indices: range) -> tuple[Batch, Tensor, Tensor]:

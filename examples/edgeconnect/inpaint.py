@@ -16,15 +16,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from examples.common import cli, images, saving, using
+from examples.common.borrowed import SUFFIXES, printable
 from examples.common.world import choose_device
 from examples.edgeconnect import data, model
 from examples.edgeconnect.evaluation import restore
 from examples.edgeconnect.masks import read_mask
 from examples.edgeconnect.networks import MIN_SIZE, MULTIPLE_OF
 from examples.edgeconnect.options import INPAINT
-from safetrain._text import printable
-from safetrain._wrap.shared.images import SUFFIXES
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 # How far the middle of a hole is from its rim in training, at most, as a share of --size.
 _TRAINED_DEPTH = 0.1
@@ -58,9 +57,9 @@ def load_generator(run: Path, name: str, advice: str) -> tuple[nn.Module, dict[s
     saved = using.read_run(run)
     recipe = saved["recipe"]
     if "mode" not in recipe:
-        raise InputError(f"{run} isn't a run of EdgeConnect.")
+        raise UsageError(f"{run} isn't a run of EdgeConnect.")
     if name not in saved["state"]:
-        raise InputError(f"{run} was trained with --mode {recipe['mode']}, so it has no {advice}")
+        raise UsageError(f"{run} was trained with --mode {recipe['mode']}, so it has no {advice}")
     network = model.networks_of(recipe)[name]
     network.load_state_dict(saved["state"][name])
     return network.eval(), recipe
@@ -104,7 +103,7 @@ class Painter:
         # A pixel that touches a hole has its colour mixed in, so it is part of the hole.
         small_mask = cv2.resize(mask.astype(np.float32), small, interpolation=cv2.INTER_AREA) > 0
         if small_mask.all():
-            raise InputError(
+            raise UsageError(
                 "Its mask leaves too little to paint from. Make the holes smaller, or raise --scale."
             )
         filled = self._run(cv2.resize(pixels, small, interpolation=cv2.INTER_AREA), small_mask)
@@ -144,7 +143,7 @@ def find_masks(photos: Sequence[Path], base: Path, mask: Path) -> list[Path]:
         stem = place.with_suffix("").as_posix().lower()
         names = place.as_posix().lower(), stem, f"{stem}_mask"
         if (name := next((name for name in names if name in by_name), None)) is None:
-            raise InputError(
+            raise UsageError(
                 f"{photo} has no mask. Save one as {(mask / place).with_name(f'{place.stem}_mask.png')}."
             )
         found.append(by_name[name])
@@ -165,7 +164,7 @@ def find_photos(options: argparse.Namespace, out: Path) -> list[Path]:
         path for path in images.list_images(options.image, recursive=True, skip=out) if not is_mask(path)
     ]
     if not photos:
-        raise InputError(f"{options.image} holds only masks.")
+        raise UsageError(f"{options.image} holds only masks.")
     return photos
 
 
@@ -174,8 +173,8 @@ def inpaint(painter: Painter, photo: Path, mask_file: Path, target: Path) -> str
     mask = read_mask(mask_file, *pixels.shape[:2])
     try:
         scale = painter.paint(pixels, mask)
-    except InputError as error:
-        raise InputError(f"Can't fill {photo}. {error}") from None
+    except UsageError as error:
+        raise UsageError(f"Can't fill {photo}. {error}") from None
     with Image.open(photo) as stored:  # A phone's colours look dull without their profile.
         profile = stored.info.get("icc_profile") if stored.mode.startswith("RGB") else None
     with saving.atomic(target) as file:
@@ -195,7 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ]
     if out.suffix.lower() in SUFFIXES:
         if len(photos) > 1 or out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"):
-            raise InputError(
+            raise UsageError(
                 "--out must be a folder, or for one photograph a .png, .jpg, .tif or .webp file."
             )
         targets = [out]
@@ -205,13 +204,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         for files in progress.counting(zip(photos, masks, targets, strict=True)):
             try:
                 tqdm.write(printable(inpaint(painter, *files)))
-            except InputError as error:
+            except UsageError as error:
                 if len(photos) == 1:
                     raise
                 cli.warn(f"{error} Skipping {files[0].name}.")
                 failed += 1
     if failed:
-        raise InputError(f"{failed} of {len(photos)} images were skipped. See the warnings above.")
+        raise UsageError(f"{failed} of {len(photos)} images were skipped. See the warnings above.")
 
 
 if __name__ == "__main__":

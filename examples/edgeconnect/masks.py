@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from examples.common import images
-from safetrain._wrap.shared.terminal import InputError, warn
+from examples.common.borrowed import warn
+from safetrain import UsageError
 
 # The share of an image that its holes cover is drawn from this range, and overshoots by one dab at most.
 COVERAGE = (0.1, 0.4)
@@ -50,7 +51,7 @@ def read_mask(path: Path, height: int, width: int) -> NDArray[np.bool_]:
         mask = images.read_edges(path) > 127
     if mask.shape != (height, width):
         if abs(mask.shape[1] / mask.shape[0] * height / width - 1) > 0.02:
-            raise InputError(
+            raise UsageError(
                 f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, which isn't the shape of {width}x{height}."
             )
         mask = (
@@ -60,7 +61,7 @@ def read_mask(path: Path, height: int, width: int) -> NDArray[np.bool_]:
             > 0
         )
     if not mask.any() or mask.all():
-        raise InputError(
+        raise UsageError(
             f"The mask {path} marks {'every' if mask.any() else 'no'} pixel. Draw the holes white on black."
         )
     if mask.mean() > 0.5:

@@ -12,14 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-import safetrain
-from examples.common import images, loop, saving, vgg, world
+from examples.common import images, loop, memory, saving, vgg, world
+from examples.common.borrowed import memory_limit
 from examples.edgeconnect import data, model
 from examples.edgeconnect.evaluation import TOLERANCE, Evaluator
 from examples.edgeconnect.networks import MULTIPLE_OF
 from examples.edgeconnect.options import INPAINT, RECIPE, parse
-from safetrain._wrap.shared import memory
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 FIGURES = "held-out.json"
 _LABELS = {
@@ -69,18 +68,15 @@ def train(options: Namespace, here: world.World) -> None:
     perceiver = vgg.Activations(vgg.load(options.vgg)) if options.vgg else None
     trainer = model.Trainer(mode, networks, here, lr=options.lr, beta1=options.beta1, vgg=perceiver)
 
-    limit = memory.limit(options, here.device)
+    limit = memory_limit(options, here.device)
     if isinstance(limit, int):
         here.say(
-            f"Memory is capped at {limit // memory.MIB} MiB, {options.memory_allowance} MiB above its use now."
+            f"Memory is capped at {limit // 2**20} MiB, {options.memory_allowance} MiB above its use now."
         )
-    guarded = safetrain.oom_guard(
-        *trainer.modules(),
-        rungs=memory.rungs(options),
-        memory_limit=limit,
-        min_resolution=options.min_resolution,
-        multiple_of=MULTIPLE_OF,
-    )(trainer.train_step)
+    guarded = memory.guard_step(
+        trainer.train_step, trainer.modules(), options, limit=limit, multiple_of=MULTIPLE_OF
+    )
+    here.say(memory.allowed(options))
     evaluator = Evaluator(networks, sampler, here.device, limit)
 
     def step(batch: data.Batch) -> Mapping[str, Tensor]:
@@ -108,7 +104,7 @@ def make_recipe(options: Namespace, here: world.World) -> dict[str, object]:
     """It lists `guided` only if that is on, as checkpoints from before there was a choice don't."""
     guided = options.guided
     if guided and loop.resumes(options):
-        with contextlib.suppress(InputError):  # The loop reports a damaged file.
+        with contextlib.suppress(UsageError):  # The loop reports a damaged file.
             guided = saving.read(options.out / loop.CHECKPOINT)["recipe"].get("guided")
     if options.guided and not guided:
         here.say(f"The run in {options.out} began without --guided, and goes on without.")
@@ -125,15 +121,15 @@ def load_networks(run: Path, networks: Mapping[str, nn.Module], *, guided: bool)
     saved = saving.read(path)
     names = [name for name in networks if name in saved["state"]]
     if not names:
-        raise InputError(f"{path} holds none of the networks that this mode uses: {', '.join(networks)}.")
+        raise UsageError(f"{path} holds none of the networks that this mode uses: {', '.join(networks)}.")
     if guided != saved["recipe"].get("guided", False):
-        raise InputError(f"{path} has other generators. Pass --{'no-' * guided}guided.")
+        raise UsageError(f"{path} has other generators. Pass --{'no-' * guided}guided.")
     for name in names:
         try:
             networks[name].load_state_dict(saved["state"][name])
         except RuntimeError:
             recipe = saved["recipe"]
-            raise InputError(
+            raise UsageError(
                 f"{name} in {path} has another shape. Pass --width {recipe['width']} --blocks {recipe['blocks']} "
                 f"--{'' if recipe['standardise'] else 'no-'}standardise."
             ) from None

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from examples.common import images
+from examples.common.borrowed import reference_flow
 from examples.vid2vid.footage import Pixels
 from examples.vid2vid.networks import SPAN
-from safetrain._wrap.shared.flow import reference_flow
 
 
 class Footage(Protocol):

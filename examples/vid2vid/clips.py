@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from examples.common import images
+from examples.common.borrowed import SUFFIXES, natural_order, warn
 from examples.vid2vid.truncation import warn_if_cut
-from safetrain._wrap.shared.images import SUFFIXES, natural_order
-from safetrain._wrap.shared.terminal import InputError, warn
+from safetrain import UsageError
 
 VIDEO_SUFFIXES = frozenset({".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"})
 _MOST_NAMED = 5
@@ -51,7 +51,7 @@ def find_clips(data: Path, length: int, *, skip: Path | None = None) -> dict[Pat
             clips[folder] = frames
     _name_strays(strays)
     if not clips:
-        raise InputError(f"{data} holds no video, and no folder of frames (.jpg, .png and the like).")
+        raise UsageError(f"{data} holds no video, and no folder of frames (.jpg, .png and the like).")
     # A folder sorts where its first frame does.
     return dict(sorted(clips.items(), key=lambda clip: natural_order(clip[1][0] if clip[1] else clip[0])))
 
@@ -104,5 +104,5 @@ def decode(path: Path) -> Iterator[NDArray[Any]]:
     finally:
         video.release()
     if not count:
-        raise InputError(f"Can't read {path}: it isn't a video that OpenCV can decode.")
+        raise UsageError(f"Can't read {path}: it isn't a video that OpenCV can decode.")
     warn_if_cut(path, count, last * rate + 1, declared)

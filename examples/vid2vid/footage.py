@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from examples.common import images
+from examples.common.borrowed import check_pairs, class_numbers
 from examples.vid2vid.clips import decode, find_clips, without_strays
-from safetrain._wrap.shared.maps import check_pairs, class_numbers
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 Pixels = NDArray[Any]
 
@@ -47,7 +47,7 @@ class Maps:
         """Each frame needs its own map."""
         named = [frame for frame in frames if isinstance(frame, Path)]
         if len(files) != len(frames):
-            raise InputError(
+            raise UsageError(
                 f"{clip} has {len(frames)} frames, but {files[0].parent} has {len(files)} {self.noun}"
                 f"{_unmatched(named, files)}. Each frame needs one."
             )
@@ -63,7 +63,7 @@ class Maps:
         else:
             pixels, method = images.read_edges(path), Image.Resampling.BOX
         if abs(pixels.shape[1] / pixels.shape[0] * height / width - 1) > 0.05:
-            raise InputError(
+            raise UsageError(
                 f"{path} is {pixels.shape[1]}x{pixels.shape[0]}, which isn't the shape of its frame "
                 f"({width}x{height} once scaled). Maps must cover the same picture as their frames."
             )
@@ -99,7 +99,7 @@ class Clip:
         frames = [read_frame(x, self.size) if isinstance(x, Path) else x for x in self.frames]
         for name, frame in zip(self.frames, frames, strict=True):
             if frame.shape != frames[0].shape:
-                raise InputError(f"{name} and {self.frames[0]} differ in shape, but are frames of one clip.")
+                raise UsageError(f"{name} and {self.frames[0]} differ in shape, but are frames of one clip.")
         if self.maps is None:
             return np.stack(frames), None
         height, width = frames[0].shape[:2]
@@ -125,7 +125,7 @@ def load_clips(data: Path, maps: Maps | None, size: int, length: int) -> tuple[l
     for clip in clips:
         if len(clip.frames) < needed:
             why = "one sequence" if len(clips) > 1 else "a sequence to train on and one to hold out"
-            raise InputError(
+            raise UsageError(
                 f"{clip.path} is too short: it has {len(clip.frames)} frames, and {needed} are needed for "
                 f"{why}. Give a longer clip, or lower --frames."
             )
@@ -181,7 +181,7 @@ def _read_video(path: Path, size: int) -> list[Pixels]:
     for frame in decode(path):
         frames.append(scaled(frame, size))
         if len(frames) * frames[0].nbytes > room:
-            raise InputError(
+            raise UsageError(
                 f"{path} doesn't fit in memory after {len(frames)} frames. Extract its frames into a "
                 "folder, which is read as needed: ffmpeg -i VIDEO FOLDER/%06d.png"
             )

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from examples.common import cli, images, using
+from examples.common.borrowed import MIN_FLOW_SIZE, printable
 from examples.common.world import choose_device
 from examples.vid2vid import clips, footage
 from examples.vid2vid.batches import find_edges
@@ -22,9 +23,7 @@ from examples.vid2vid.footage import Maps, Pixels
 from examples.vid2vid.model import encode
 from examples.vid2vid.networks import PAST, Generator
 from examples.vid2vid.options import GENERATE
-from safetrain._text import printable
-from safetrain._wrap.shared.flow import MIN_SIZE
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 _USUAL_RATE = 25.0  # frames a second, for input that doesn't say
 
@@ -43,7 +42,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--ignore-label", type=int, metavar="LABEL", help="a label that means no class, such as 255")
     add("--out", type=Path, help="a folder, or for one clip an .mp4 or .avi file; by default RUN/generated")
     add(
-        "--size", type=cli.at_least(MIN_SIZE), help="the shorter side to work at; by default that of training"
+        "--size",
+        type=cli.at_least(MIN_FLOW_SIZE),
+        help="the shorter side to work at; by default that of training",
     )
     add("--reset-every", type=cli.at_least(PAST + 1), metavar="N", help="start again from real frames")
     return parser.parse_args(argv)
@@ -56,10 +57,10 @@ class Projector:
         saved = using.read_run(options.run)
         recipe = saved["recipe"]
         if "networks" not in saved["state"]:
-            raise InputError(f"{options.run} isn't a run of vid2vid.")
+            raise UsageError(f"{options.run} isn't a run of vid2vid.")
         if bool(recipe["classes"]) != bool(options.labels):
             kind = "label maps. Pass them as" if recipe["classes"] else "edges. Leave out"
-            raise InputError(f"{options.run} was trained on {kind} --labels.")
+            raise UsageError(f"{options.run} was trained on {kind} --labels.")
         folder = options.labels or options.edges
         self.maps = Maps(folder, recipe["classes"], options.ignore_label) if folder else None
         self._size, self._reset_every = options.size or recipe["size"], options.reset_every
@@ -91,13 +92,13 @@ class Projector:
                 shape = real.shape
             if real is not None:
                 if real.shape != shape:
-                    raise InputError(f"Frame {number + 1} of {clip} differs in size from the first.")
+                    raise UsageError(f"Frame {number + 1} of {clip} differs in size from the first.")
                 small = footage.scaled(real, self._size)
             height, width = small.shape[:2]
             is_given = number % (self._reset_every or number + 1) < PAST
             if (self.maps and map_file is None) or (is_given and real is None):
                 lacking = "no map" if map_file is None else "to be a real one, but there are only maps"
-                raise InputError(f"Frame {number + 1} of {clip} has {lacking}.")
+                raise UsageError(f"Frame {number + 1} of {clip} has {lacking}.")
             source = self.maps.read(map_file, height, width) if self.maps else find_edges(small)
             sources.append(torch.from_numpy(self._padded(source))[None].to(self._device))
             if is_given:
@@ -110,7 +111,7 @@ class Projector:
             pixels = images.to_pixels(made[:, :height, :width])
             yield np.asarray(Image.fromarray(pixels).resize(shape[1::-1], Image.Resampling.BICUBIC))
         if number < PAST:
-            raise InputError(f"{clip} is too short: {PAST} frames are given, so it needs {PAST + 1} or more.")
+            raise UsageError(f"{clip} is too short: {PAST} frames are given, so it needs {PAST + 1} or more.")
 
 
 def write_video(frames: Iterable[Pixels], path: Path, rate: float) -> Path:
@@ -127,7 +128,7 @@ def write_video(frames: Iterable[Pixels], path: Path, rate: float) -> Path:
     video = cv2.VideoWriter(str(partial), backend, cv2.VideoWriter.fourcc(*codec), rate, (width, height))
     try:
         if not video.isOpened():
-            raise InputError(f"OpenCV can't write a {width}x{height} video to {path}.")
+            raise UsageError(f"OpenCV can't write a {width}x{height} video to {path}.")
         for frame in itertools.chain([first], frames):
             video.write(np.ascontiguousarray(frame[..., ::-1]))
         video.release()
@@ -154,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     found = clips.find_clips(options.clip, PAST + 1, skip=out)
     is_file = out.suffix.lower() in clips.VIDEO_SUFFIXES
     if is_file and (len(found) > 1 or out.suffix.lower() not in (".mp4", ".avi")):
-        raise InputError("--out must be a folder, or for a single clip an .mp4 or .avi file.")
+        raise UsageError("--out must be a folder, or for a single clip an .mp4 or .avi file.")
     base = options.clip if options.clip.is_dir() else options.clip.parent
     videos = [clip for clip, files in found.items() if not files]
     video_names = dict(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from safetrain._wrap.shared.flow import trust, warp
+from examples.common.borrowed import trust, warp
 
 # The paper's weights. The adversarial losses have weight 1.
 FLOW = 10.0

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import safetrain
-from safetrain._wrap.shared.flow import warp
+from examples.common.borrowed import warp
 
 PAST = 2  # The generator sees this many earlier frames: the paper's L.
 SPAN = 3  # A temporal discriminator sees this many frames, and each rate is this much slower: the paper's K.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from examples.common import cli, vgg
+from examples.common.borrowed import MIN_FLOW_SIZE
 from examples.vid2vid.model import reach
-from safetrain._wrap.shared.flow import MIN_SIZE
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 GENERATE = "python -m examples.vid2vid.generate"
 
@@ -70,7 +70,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     maps("--edges", type=Path, metavar="FOLDER", help="edge maps, white on black; None to find them")
     add("--classes", type=cli.at_least(0), default=0, help="how many classes --labels has")
     add("--ignore-label", type=int, metavar="LABEL", help="a label that means no class, such as 255")
-    add("--size", type=cli.at_least(MIN_SIZE), help="frames are scaled to this shorter side, and cut square")
+    add(
+        "--size",
+        type=cli.at_least(MIN_FLOW_SIZE),
+        help="frames are scaled to this shorter side, and cut square",
+    )
     add("--batch-size", type=count, help="sequences in a step")
     add("--frames", type=count, help="frames to generate in a sequence, after the two that are given")
     add("--chunk", type=count, help="frames in one update; gradients flow back no further")
@@ -94,15 +98,15 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 def _check(options: argparse.Namespace) -> None:
     if (options.labels or options.edges) and not options.data:
-        raise InputError("--labels and --edges need --data, the frames that they belong to.")
+        raise UsageError("--labels and --edges need --data, the frames that they belong to.")
     if options.labels and not options.classes:
-        raise InputError("--labels needs --classes, the number of classes: one more than the highest label.")
+        raise UsageError("--labels needs --classes, the number of classes: one more than the highest label.")
     if not options.labels and (options.classes or options.ignore_label is not None):
-        raise InputError("--classes and --ignore-label need --labels, the folder of label maps.")
+        raise UsageError("--classes and --ignore-label need --labels, the folder of label maps.")
     if options.size % 2**options.levels:
-        raise InputError(f"--size must be a multiple of {2**options.levels} with --levels {options.levels}.")
+        raise UsageError(f"--size must be a multiple of {2**options.levels} with --levels {options.levels}.")
     if options.frames <= (needed := reach(options.rates - 1)):
-        raise InputError(
+        raise UsageError(
             f"With --rates {options.rates}, the slowest temporal discriminator would never have enough "
             f"history. Pass --frames {needed + 1} or more, or fewer --rates."
         )

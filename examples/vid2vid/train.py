@@ -10,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import safetrain
-from examples.common import images, loop, vgg
+from examples.common import images, loop, memory, vgg
+from examples.common.borrowed import memory_limit, run_chunks
 from examples.common.world import join
 from examples.vid2vid import camera, evaluation, footage
 from examples.vid2vid.batches import Batches, Footage, Video
 from examples.vid2vid.model import Vid2Vid, lead_in
 from examples.vid2vid.networks import PAST
 from examples.vid2vid.options import GENERATE, parse, recipe
-from safetrain._wrap.shared import memory
-from safetrain._wrap.shared.chunks import run_chunks
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 
 def train_sequence(guard: Any, video: Video, chunk: int, device: torch.device) -> dict[str, Tensor]:
@@ -39,13 +37,8 @@ def train_sequence(guard: Any, video: Video, chunk: int, device: torch.device) -
 
 
 def make_guard(model: Vid2Vid, options: Namespace, device: torch.device) -> Any:
-    return safetrain.oom_guard(
-        model,
-        rungs=memory.rungs(options),
-        memory_limit=memory.limit(options, device),
-        min_resolution=options.min_resolution,
-        multiple_of=model.multiple_of,
-    )(model.train_chunk)
+    limit = memory_limit(options, device)
+    return memory.guard_step(model.train_chunk, [model], options, limit=limit, multiple_of=model.multiple_of)
 
 
 def load_footage(options: Namespace) -> tuple[Sequence[Footage], Sequence[Footage], str]:
@@ -63,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
     length, animation = PAST + options.frames, options.out / images.ANIMATION
     with join(options.device) as world:
         if world.size > 1:
-            raise InputError("This example trains in one process. Start it with python, not torchrun.")
+            raise UsageError("This example trains in one process. Start it with python, not torchrun.")
         training, held_out, fingerprint = load_footage(options)
         test_video = evaluation.held_out_video(held_out, length)
         perceptual = vgg.Activations(vgg.load(options.vgg)) if options.vgg else None
@@ -87,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
             + " --labels FOLDER" * bool(options.labels),
         )
         world.say(f"Training on {world.device}. Clips: {len(training)}, and {len(held_out)} held out.")
+        world.say(memory.allowed(options))
         done = loop.train(job, options, world)
         errors = evaluation.evaluate(model, test_video, animation)
         world.say(

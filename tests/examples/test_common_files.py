@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from examples.common import images, saving, vgg
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 RGB = np.stack([GREY, GREY[::-1], 255 - GREY], -1)
@@ -86,7 +86,7 @@ def test_a_malformed_exif_tag_does_no_harm(tmp_path):
 
 def test_a_decoder_s_error_of_any_type_names_the_file(monkeypatch):
     monkeypatch.setattr(Image, "open", lambda _: 1 / 0)
-    with pytest.raises(InputError, match=r"Can't read .*coins\.png"):
+    with pytest.raises(UsageError, match=r"Can't read .*coins\.png"):
         images.read_rgb(images.bundled("coins.png"))
 
 
@@ -99,7 +99,7 @@ def test_large_images_shrink_and_small_ones_stay(tmp_path):
 @pytest.mark.parametrize("keep", [0, 10, 5000])
 def test_a_cut_off_file_is_named(tmp_path, keep):
     (tmp_path / "cut.jpg").write_bytes(images.bundled("rocket.jpg").read_bytes()[:keep])
-    with pytest.raises(InputError, match=r"Can't read .*cut\.jpg"):
+    with pytest.raises(UsageError, match=r"Can't read .*cut\.jpg"):
         images.read_rgb(tmp_path / "cut.jpg")
 
 
@@ -119,7 +119,7 @@ def test_a_folder_lists_in_natural_order_without_strays(tmp_path):
 def test_a_folder_without_images_is_an_error(tmp_path):
     (tmp_path / "notes.txt").touch()
     for path, reason in [("", "holds no images"), ("notes.txt", "not a folder"), ("gone", "does not exist")]:
-        with pytest.raises(InputError, match=reason):
+        with pytest.raises(UsageError, match=reason):
             images.list_images(tmp_path / path)
 
 
@@ -174,5 +174,5 @@ def test_other_weights_are_refused(tmp_path, monkeypatch):
         "someone/vgg19": "the hub didn't supply it: no connection",
     }
     for source, reason in reasons.items():
-        with pytest.raises(InputError, match=reason):
+        with pytest.raises(UsageError, match=reason):
             vgg.load(source)

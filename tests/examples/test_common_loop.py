@@ -18,8 +18,8 @@ import torch
 
 import safetrain
 from examples.common import cli, loop, saving, world
-from safetrain._wrap.shared import memory
-from safetrain._wrap.shared.terminal import InputError
+from examples.common.borrowed import memory_limit
+from safetrain import UsageError
 
 ROOT = Path(__file__).parents[2]
 HERE = world.World(torch.device("cpu"))
@@ -126,13 +126,13 @@ def test_a_busy_worker_ends_with_a_killed_run():
 
 def bad_fourth_batch(step):
     if step == 3:
-        raise InputError("bad file")
+        raise UsageError("bad file")
     return make_batch(step)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_bad_file_saves_the_steps_before_it(tmp_path, workers):
-    with pytest.raises(InputError, match="bad file"):
+    with pytest.raises(UsageError, match="bad file"):
         train(tmp_path / "a", "--workers", workers, batch=bad_fourth_batch)
     assert saved_step(tmp_path / "a") == 3
     assert torch.equal(train(tmp_path / "a")[1], train(tmp_path / "b")[1])
@@ -141,7 +141,7 @@ def test_a_bad_file_saves_the_steps_before_it(tmp_path, workers):
 def test_one_rank_s_bad_file_saves_and_stops_both(tmp_path):
     script = (
         "import sys; from tests.examples.test_common_loop import *\n"
-        "with world.join('cpu') as here, pytest.raises(InputError, match=['Another rank', 'bad file'][here.rank]):\n"
+        "with world.join('cpu') as here, pytest.raises(UsageError, match=['Another rank', 'bad file'][here.rank]):\n"
         "    train(sys.argv[1], '--workers', 1, batch=[make_batch, bad_fourth_batch][here.rank], here=here)"
     )
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --no-python"
@@ -171,7 +171,7 @@ def test_previews_follow_the_saves(tmp_path):
 
 def test_another_run_s_checkpoint_is_refused_and_kept(tmp_path):
     train(tmp_path, "--steps", 2)
-    with pytest.raises(InputError, match=r"lr was 0\.1 and is now 0\.2.*--restart"):
+    with pytest.raises(UsageError, match=r"lr was 0\.1 and is now 0\.2.*--restart"):
         train(tmp_path, recipe={"lr": 0.2})
     assert saved_step(tmp_path) == 2
 
@@ -188,13 +188,13 @@ def test_another_run_s_checkpoint_is_refused_and_kept(tmp_path):
 def test_a_bad_checkpoint_is_refused(tmp_path, write, reason):
     train(tmp_path, "--steps", 1)
     write(tmp_path / loop.CHECKPOINT)
-    with pytest.raises(InputError, match=reason):
+    with pytest.raises(UsageError, match=reason):
         train(tmp_path)
 
 
 def test_an_unusable_folder_is_found_before_training(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(InputError, match="Can't write"):
+    with pytest.raises(UsageError, match="Can't write"):
         train(tmp_path / "file", during=lambda batch: pytest.fail("it trained"))
 
 
@@ -223,7 +223,7 @@ def test_bad_flags_are_refused(flags, capsys):
 
 def test_a_mistake_ends_with_one_plain_line(capsys):
     def main():
-        raise InputError("no \x1b[2Jé.png")
+        raise UsageError("no \x1b[2Jé.png")
 
     with pytest.raises(SystemExit, match="2"):
         cli.run(main)
@@ -258,16 +258,16 @@ def test_advice_on_memory_names_the_flags(capsys, limit, advice):
 
 def test_the_allowance_counts_from_the_memory_in_use():
     state = torch.get_rng_state()
-    limit = memory.limit(parse("--memory-allowance", 500), HERE.device)
-    assert (limit - psutil.Process().memory_info().rss) / memory.MIB == pytest.approx(500, abs=20)
+    limit = memory_limit(parse("--memory-allowance", 500), HERE.device)
+    assert (limit - psutil.Process().memory_info().rss) / 2**20 == pytest.approx(500, abs=20)
     assert torch.equal(torch.get_rng_state(), state)
-    assert memory.limit(parse("--memory-allowance", 500, "--memory-limit", "2GiB"), HERE.device) == "2GiB"
-    assert memory.limit(parse(), HERE.device) is None
+    assert memory_limit(parse("--memory-allowance", 500, "--memory-limit", "2GiB"), HERE.device) == "2GiB"
+    assert memory_limit(parse(), HERE.device) is None
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])
 def test_an_absent_device_is_refused(name):
-    with pytest.raises(InputError, match="Pass --device cpu"):
+    with pytest.raises(UsageError, match="Pass --device cpu"):
         world.choose_device(name)
 
 
@@ -279,5 +279,5 @@ def test_a_gpu_is_used_when_there_is_one():
 def test_ranks_share_a_batch_evenly():
     second = world.World(HERE.device, rank=1, size=2)
     assert second.share(8) == range(4, 8)
-    with pytest.raises(InputError, match="--batch-size 8"):
+    with pytest.raises(UsageError, match="--batch-size 8"):
         second.share(7)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from examples.edgeconnect import data, masks
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 
 def sampler_for(folder):
@@ -91,10 +91,10 @@ def test_an_unreadable_file_is_named_once_and_skipped(tmp_path, capsys, monkeypa
 
 
 def test_a_folder_with_nothing_readable_is_an_error(tmp_path):
-    with pytest.raises(InputError, match="holds no images"):
+    with pytest.raises(UsageError, match="holds no images"):
         sampler_for(tmp_path)
     (tmp_path / "broken.jpg").touch()
-    with pytest.raises(InputError, match="could be read"):
+    with pytest.raises(UsageError, match="could be read"):
         sampler_for(tmp_path)
 
 

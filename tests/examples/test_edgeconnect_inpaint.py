@@ -8,7 +8,7 @@ from PIL import Image
 from examples.common import images, saving
 from examples.edgeconnect import inpaint, model
 from examples.edgeconnect.masks import read_mask
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 from tests.examples.edgeconnect_support import run_out_of_memory
 
 PHOTO = images.read_rgb(images.bundled("chelsea.png"))[100:150, 150:217]
@@ -90,7 +90,7 @@ def test_a_folder_as_people_keep_it(here, capsys):
         Image.fromarray(HOLES).save(here / "in/masks" / name)
     Image.fromarray(np.arange(20).reshape(4, 5) == 7).save("in/masks/tiny.png")
     for _ in range(2):  # The second time, the results lie among the photographs.
-        with pytest.raises(InputError, match="1 of 5 images were skipped"):
+        with pytest.raises(UsageError, match="1 of 5 images were skipped"):
             run("run in --mask in/masks --out in/out")
     assert "broken.jpg" in capsys.readouterr().err
     sizes = {
@@ -166,7 +166,7 @@ def test_mistakes_are_named(here):
         "run cat.png --mask mask.png --out .": "would replace your input",
         "run cat.png --mask mask.png --out a.heic": "--out must be",
     }.items():
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(UsageError, match=message):
             run(words)
     assert (read("cat.png") == PHOTO).all()
     run("paint cat.png --mask mask.png --edge-run edge --out a.jpg")

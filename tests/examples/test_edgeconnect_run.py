@@ -12,7 +12,7 @@ from PIL import Image
 
 from examples.common import images, saving
 from examples.edgeconnect import data, evaluation, model, train
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 from tests.examples.edgeconnect_support import flat, relative_error, run_out_of_memory
 
 ROOT = Path(__file__).parents[2]
@@ -68,9 +68,9 @@ def test_the_four_modes_build_on_each_other(tmp_path, capsys):
     assert figures["both"] == figures["joint"] == figures["edge"] | figures["inpaint"]
     assert {Image.open(out / "held-out.png").size for out in tmp_path.iterdir()} == {(486, 730)}
 
-    with pytest.raises(InputError, match="Pass --width 4 --blocks 1 --no-standardise"):
+    with pytest.raises(UsageError, match="Pass --width 4 --blocks 1 --no-standardise"):
         run(tmp_path / "wider", "--init", tmp_path / "edge", "--width", 8)
-    with pytest.raises(InputError, match="none of the networks"):
+    with pytest.raises(UsageError, match="none of the networks"):
         run(tmp_path / "other", "--init", tmp_path / "edge", "--mode", "inpaint")
 
 
@@ -81,7 +81,7 @@ def test_only_trained_networks_are_evaluated(tmp_path):
     run(tmp_path / "edge", "--mode", "edge")
     init = "--init", tmp_path / "edge"
     for words in [("typo",), ("typo", *init), ("edge", "--mode", "edge", "--restart")]:
-        with pytest.raises(InputError, match="--steps 0 would evaluate untrained networks"):
+        with pytest.raises(UsageError, match="--steps 0 would evaluate untrained networks"):
             evaluate(*words)
     assert not (tmp_path / "typo").exists()
     evaluate("edge", "--mode", "edge")
@@ -108,9 +108,9 @@ def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, caps
 def test_other_images_get_the_command_that_uses_the_model(tmp_path, capsys):
     run(tmp_path / "my run", "--steps", 1)
     Image.open(images.bundled("coins.png")).save(tmp_path / "mine.png")
-    with pytest.raises(InputError, match=r"edgeconnect\.inpaint '.*my run' IMAGE.*\n.*--restart deletes"):
+    with pytest.raises(UsageError, match=r"edgeconnect\.inpaint '.*my run' IMAGE.*\n.*--restart deletes"):
         run(tmp_path / "my run", "--data", tmp_path, "--steps", 0)
-    with pytest.raises(InputError, match="Pass --no-guided"):
+    with pytest.raises(UsageError, match="Pass --no-guided"):
         run(tmp_path / "new", "--guided", "--init", tmp_path / "my run")
     assert "guided" not in run(tmp_path / "my run", "--guided")["recipe"]
     assert "goes on without" in capsys.readouterr().out

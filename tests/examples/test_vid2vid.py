@@ -14,7 +14,7 @@ from examples.vid2vid.model import Vid2Vid
 from examples.vid2vid.networks import continue_video
 from examples.vid2vid.options import parse, recipe
 from examples.vid2vid.train import main, make_guard, train_sequence
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 CPU = torch.device("cpu")
 TINY = ["--preset", "demo", "--device", "cpu", "--minutes", "0", "--size", "16", "--batch-size", "2"]
@@ -152,7 +152,7 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
 
     run("broken", 1)
     torch.testing.assert_close(run("broken", 2), run("whole", 2), rtol=0, atol=0)
-    with pytest.raises(InputError, match="chunk was 2 and is now 4"):
+    with pytest.raises(UsageError, match="chunk was 2 and is now 4"):
         run("whole", 3, "--chunk", "4")
 
 
@@ -174,7 +174,7 @@ def test_the_advice_on_a_void_label_lets_the_run_go_on(tmp_path):
     write_footage(tmp_path)
     run_on(tmp_path, tmp_path / "out", 1)
     Image.new("L", (16, 16), 255).save(tmp_path / "labels/3.png")
-    with pytest.raises(InputError, match="pass --ignore-label 255"):
+    with pytest.raises(UsageError, match="pass --ignore-label 255"):
         run_on(tmp_path, tmp_path / "out", 2)
     assert run_on(tmp_path, tmp_path / "out", 2, "--ignore-label=255") == 2
 
@@ -191,7 +191,7 @@ def test_resuming_follows_the_footage_and_not_its_folder(tmp_path):
     assert run_on(old.rename(new), out, 2) == 2
     for name in ("data", "labels"):
         (new / name / "5.png").unlink()
-    with pytest.raises(InputError, match=r"data was '12 images.* is now '11 images"):
+    with pytest.raises(UsageError, match=r"data was '12 images.* is now '11 images"):
         run_on(new, out, 3)
     here, there, none = (recipe(parse(flags), "") for flags in (["--vgg=a.pth"], ["--vgg=b.pth"], []))
     assert here == there != none

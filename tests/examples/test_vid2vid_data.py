@@ -11,8 +11,8 @@ from examples.vid2vid import camera
 from examples.vid2vid.batches import Batches
 from examples.vid2vid.footage import Maps, fingerprint, load_clips
 from examples.vid2vid.options import parse
+from safetrain import UsageError
 from safetrain._wrap.shared import flow
-from safetrain._wrap.shared.terminal import InputError
 
 LABELS = np.repeat(np.arange(48, dtype=np.uint8)[None] // 16, 32, axis=0)
 
@@ -103,7 +103,7 @@ def test_a_video_and_its_own_frames_are_one_clip(tmp_path, capsys, folder):
 def test_a_short_folder_of_frames_is_no_stray(tmp_path):
     write_clip(tmp_path, "a")
     write_clip(tmp_path, "b", 3)
-    with pytest.raises(InputError, match="b is too short"):
+    with pytest.raises(UsageError, match="b is too short"):
         names(tmp_path / "frames")
 
 
@@ -135,7 +135,7 @@ def test_edge_maps_keep_their_strength(tmp_path, white):
 def test_a_bad_file_is_named_at_the_start(tmp_path, file, pixels, message):
     write_clip(tmp_path)
     Image.fromarray(pixels).save(tmp_path / file)
-    with pytest.raises(InputError, match=f"{re.escape(str(tmp_path / file))} {message}"):
+    with pytest.raises(UsageError, match=f"{re.escape(str(tmp_path / file))} {message}"):
         load(tmp_path)
 
 
@@ -160,7 +160,7 @@ def rename_labels(root, pattern, numbers):
 @pytest.mark.parametrize("pattern", ["{}", "cam2_{:04}_labelIds"])
 def test_a_gap_in_the_maps_alone_is_refused(tmp_path, pattern):
     rename_labels(tmp_path, pattern, [0, 1, 2, *range(4, 13)])
-    with pytest.raises(InputError, match=rf"3\.PNG is paired with .*{pattern.format(4)}\.png"):
+    with pytest.raises(UsageError, match=rf"3\.PNG is paired with .*{pattern.format(4)}\.png"):
         load(tmp_path)
 
 
@@ -217,7 +217,7 @@ def test_bad_clips_are_named(tmp_path):
         "text.mp4": "Can't read .*text.mp4",
         "absent": "absent does not exist",
     }.items():
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(UsageError, match=message):
             load(tmp_path, data)
 
 
@@ -232,7 +232,7 @@ def test_bad_clips_are_named(tmp_path):
     ],
 )
 def test_flags_that_dont_fit_together(flags, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(UsageError, match=message):
         parse(flags.split())
 
 

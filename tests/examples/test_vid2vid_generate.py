@@ -12,7 +12,7 @@ from examples.common import images, saving
 from examples.vid2vid import camera, clips, generate
 from examples.vid2vid.batches import find_edges
 from examples.vid2vid.networks import Generator, continue_video
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 FRAMES = camera.load_scenes(24)[1][0].shoot(np.random.default_rng(0), 6)[0]
 
@@ -108,6 +108,6 @@ def test_mistakes_are_named():
         "run in --out in": "would replace your input",
         "run in --out a.webm": "--out must be",
     }.items():
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(UsageError, match=message):
             run(words)
     assert (read("in") == FRAMES).all()
