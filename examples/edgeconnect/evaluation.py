@@ -56,37 +56,46 @@ def edge_scores(lines: Tensor, batch: Batch) -> tuple[float, float, float]:
 
 
 class Evaluator:
-    """Runs without other ranks, and under the same memory limit as training."""
+    """Compares the networks with their `untrained` generators, and with fills that need no training.
+
+    It runs without other ranks, and under the same memory limit as training.
+    """
 
     def __init__(
         self,
         networks: Mapping[str, nn.Module],
+        untrained: Mapping[str, nn.Module],
         sampler: Sampler,
         device: torch.device,
         limit: str | int | None,
     ) -> None:
         self._networks, self._sampler, self._device = networks, sampler, device
-        guard = safetrain.oom_guard(*networks.values(), rungs=["split"], min_batch=1, memory_limit=limit)
-        self._guarded = guard(lambda batch: restore(networks, batch))
+        # No layer mixes samples, so a batch that is split gives the same results.
+        guard = safetrain.oom_guard(
+            *networks.values(), *untrained.values(), rungs=["split"], min_batch=1, memory_limit=limit
+        )
+        self._guarded = guard(lambda batch: (*restore(networks, batch), *restore(untrained, batch)))
 
-    def _restore(self, indices: range) -> tuple[Batch, Tensor, Tensor]:
+    def _restore(self, indices: range) -> tuple[Batch, *tuple[Tensor, ...]]:
+        """The truth, the edges and image that the networks make, and those that the untrained ones make."""
         truth = self._sampler.evaluation_batch(indices, blind=False)
         # Without an edge generator the true edges are given, inside the holes too.
         given = self._sampler.evaluation_batch(indices, blind=True) if "edge_G" in self._networks else truth
-        edges, image = self._guarded(given.to(self._device))
-        return truth, edges.cpu(), image.cpu()
+        return truth, *(result.cpu() for result in self._guarded(given.to(self._device)))
 
     def figures(self) -> dict[str, float]:
-        """The error if the mode paints, and the edges' scores if it predicts them, each beside two baselines."""
+        """The error if the mode paints, and the edges' scores if it predicts them, each beside its baselines."""
         parts = [self._restore(range(n, min(n + _AT_ONCE, SAMPLES))) for n in range(0, SAMPLES, _AT_ONCE)]
         truths, *results = zip(*parts, strict=True)
-        truth, (edges, image) = Batch(*map(torch.cat, zip(*truths, strict=True))), map(torch.cat, results)
+        truth = Batch(*map(torch.cat, zip(*truths, strict=True)))
+        edges, image, untrained_edges, untrained_image = map(torch.cat, results)
         holes = truth.mask[:, 0].numpy() > 0
         figures: dict[str, float] = {}
         if "inpaint_G" in self._networks:
             nearest = np.stack([*map(fill_nearest, truth.image.movedim(1, -1).numpy(), holes)])
             fillings = {
                 "error": image,
+                "error_untrained": untrained_image,
                 "baseline": truth.image.mean((2, 3), keepdim=True),
                 "error_nearest": torch.from_numpy(nearest).movedim(-1, 1),
             }
@@ -95,20 +104,25 @@ class Evaluator:
             pairs = zip(truth.grey[:, 0].numpy(), holes, strict=True)
             guessed = torch.from_numpy(np.stack([guess_edges(*pair, self._sampler.sigma) for pair in pairs]))
             figures |= zip(("precision", "recall", "f1"), edge_scores(edges > 0.5, truth), strict=True)
+            figures["f1_untrained"] = edge_scores(untrained_edges > 0.5, truth)[2]
             figures["f1_baseline"] = edge_scores(truth.mask, truth)[2]
             figures["f1_nearest"] = edge_scores(guessed[:, None], truth)[2]
         return figures
 
     def draw(self, path: Path) -> None:
-        """A row for each sample: masked input, edges, result, truth."""
-        truth, edges, image = self._restore(range(PICTURE_ROWS))
+        """A row for each of the first samples: masked input, edges, untrained result, trained result, truth."""
+        truth, edges, image, untrained_edges, untrained_image = self._restore(range(PICTURE_ROWS))
         # Edges are black where they were given, and red where they were predicted.
         hole = truth.mask if "edge_G" in self._networks else torch.zeros_like(truth.mask)
         paper = 1 - 0.1 * truth.mask  # The holes are grey.
-        lines = torch.cat([(1 - edges) * paper + edges * hole, *[(1 - edges) * paper] * 2], 1)
+
+        def in_ink(lines: Tensor) -> Tensor:
+            return torch.cat([(1 - lines) * paper + lines * hole, *[(1 - lines) * paper] * 2], 1)
+
         if "inpaint_G" in self._networks:
-            columns = [truth.masked(), lines, image, truth.image]
+            columns = [truth.masked(), in_ink(edges), untrained_image, image, truth.image]
         else:
-            columns = [truth.masked(), 1 - edges * (1 - hole), lines, 1 - truth.edges]
+            given = 1 - edges * (1 - hole)
+            columns = [truth.masked(), given, in_ink(untrained_edges), in_ink(edges), 1 - truth.edges]
         zoom = max(1, 128 // self._sampler.size)
         images.write_png(images.sheet(list(zip(*columns, strict=True)), zoom=zoom), path)

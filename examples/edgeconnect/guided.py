@@ -1,4 +1,4 @@
-"""Generators for runs of minutes. They aren't in the paper, whose networks take days to learn what a line is.
+"""The generators of `--guided`. They aren't in the paper, and score almost as well untrained as trained.
 
 Both start from guesses that need no learning, and learn only to choose among those, or to correct them. The guesses
 reach about 15 pixels into a hole, which suits training at 64 pixels.

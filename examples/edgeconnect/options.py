@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from examples.common import cli, vgg
+from examples.common import cli, loop, saving, vgg
 from examples.edgeconnect.model import MODES
 from examples.edgeconnect.networks import MIN_SIZE, MULTIPLE_OF
+from safetrain import UsageError
 
 INPAINT = "python -m examples.edgeconnect.inpaint"
 
@@ -27,22 +29,21 @@ PRESETS: dict[str, dict[str, object]] = {
         "standardise": False,
         "guided": False,
     },
+    # Chosen by training on seven of the bundled training photographs, and scoring on coffee.png and coins.png.
+    # Tune in that way, and never on the held-out photographs, or their figures stop meaning anything.
     "demo": {
-        "steps": 120,
-        "minutes": 2.5,
-        "save_every": 50,
-        "size": 64,
-        "batch_size": 16,
+        "steps": 1500,
+        "minutes": 2.7,
+        "save_every": 500,
+        "size": 32,
+        "batch_size": 8,
         "width": 8,
-        "blocks": 2,
-        "lr": 2e-3,
+        "blocks": 1,
+        "lr": 6e-4,
         "beta1": 0.5,
         "sigma": 1.5,
         "zoom": 5.0,
         "standardise": True,
-        "guided": True,
-        # The whole batch needs about 110 MiB and half of it about 75, with the kernels that torch builds.
-        "memory_allowance": 90,
     },
 }
 
@@ -92,12 +93,14 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add(
         "--guided",
         action=argparse.BooleanOptionalAction,
-        help="for runs of minutes: generators that start from simple guesses, and a supervised edge loss",
+        help="other generators than the paper's: a fixed fill does most of the work, and they adjust it",
     )
     add("--lr", type=cli.at_least(0.0), help="the generators' learning rate; discriminators take a tenth")
     add("--beta1", type=cli.at_least(0.0), help="Adam's momentum")
 
     options = cli.parse(parser, argv, PRESETS)
+    options.out = options.out or Path("runs", f"edgeconnect-{options.preset}-{options.mode}")
+    options = _keep_settings(parser, argv, options)
     if options.size % MULTIPLE_OF:
         parser.error(
             f"--size must be a multiple of {MULTIPLE_OF}, such as {options.size - options.size % MULTIPLE_OF}"
@@ -108,5 +111,22 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
         parser.error("--beta1 must be below 1")
     if options.vgg and not MODES[options.mode].paints:
         parser.error("--vgg serves the inpainting generator, which --mode edge doesn't train")
-    options.out = options.out or Path("runs", f"edgeconnect-{options.preset}-{options.mode}")
     return options
+
+
+def _keep_settings(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, options: argparse.Namespace
+) -> argparse.Namespace:
+    """Let a run that resumes keep its own settings in place of the preset's. Flags that were typed still count.
+
+    `kept` in the result holds the settings that this changed.
+    """
+    recipe = {}
+    if loop.resumes(options):
+        with contextlib.suppress(UsageError):  # The loop reports a damaged file.
+            recipe = saving.read(options.out / loop.CHECKPOINT)["recipe"]
+    names = [name for name in PRESETS["paper"] if name in recipe] if "mode" in recipe else []
+    parser.set_defaults(out=options.out, **{name: recipe[name] for name in names})
+    resumed = parser.parse_args(argv)
+    resumed.kept = {name: recipe[name] for name in names if getattr(resumed, name) != getattr(options, name)}
+    return resumed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import json
 import shlex
 from argparse import Namespace
@@ -23,11 +23,13 @@ from safetrain import UsageError
 FIGURES = "held-out.json"
 _LABELS = {
     "error": "mean absolute error",
+    "error_untrained": "  the same networks, untrained",
     "baseline": "  baseline: fill with the mean colour",
     "error_nearest": "  baseline: fill with the nearest colour",
     "f1": f"edges' F1 within {TOLERANCE} px",
     "precision": "  their precision",
     "recall": "  their recall",
+    "f1_untrained": "  F1 of the same network, untrained",
     "f1_baseline": "  baseline: call every pixel an edge",
     "f1_nearest": "  baseline: edges of the nearest-colour fill",
 }
@@ -45,14 +47,27 @@ def train(options: Namespace, here: world.World) -> None:
         options.data, data.Reader(round(options.size * options.zoom), quiet=not here.leads)
     )
     sampler = data.Sampler(photos, options.size, options.zoom, options.sigma, options.seed, places)
+    ranks = f" with {here.size} ranks" if here.size > 1 else ""
     here.say(
-        f"EdgeConnect, {options.mode} mode, on {here.device}{f' with {here.size} ranks' * (here.size > 1)}. "
+        f"EdgeConnect, {options.mode} mode, on {here.device}{ranks}. "
         f"Images: {len(photos.training)} to train on, {len(photos.held_out)} held out."
     )
+    if options.kept:
+        settings = ", ".join(f"{name}={value!r}" for name, value in options.kept.items())
+        here.say(
+            f"The run in {options.out} keeps its own settings: {settings}. "
+            "For the preset's, choose a new --out."
+        )
+    if options.guided:
+        here.say("--guided is on: unlike in the paper, a fixed fill does most of the generators' work.")
 
     torch.manual_seed(options.seed)
-    mode, recipe = model.MODES[options.mode], make_recipe(options, here)
+    mode, recipe = model.MODES[options.mode], make_recipe(options)
     networks = model.networks_of(recipe)
+    # Copied before any weights are loaded, so that a resumed run is compared with the same start.
+    untrained = {
+        name: copy.deepcopy(networks[name]).to(here.device) for name in networks if name.endswith("_G")
+    }
     if options.init and loop.resumes(options):
         here.say(
             f"--init is ignored, since {options.out} holds a checkpoint. Pass --restart to start from --init."
@@ -77,7 +92,7 @@ def train(options: Namespace, here: world.World) -> None:
         trainer.train_step, trainer.modules(), options, limit=limit, multiple_of=MULTIPLE_OF
     )
     here.say(memory.allowed(options))
-    evaluator = Evaluator(networks, sampler, here.device, limit)
+    evaluator = Evaluator(networks, untrained, sampler, here.device, limit)
 
     def step(batch: data.Batch) -> Mapping[str, Tensor]:
         return guarded(batch.to(here.device)).losses
@@ -100,19 +115,9 @@ def train(options: Namespace, here: world.World) -> None:
             print(f"To use this model: {job.how_to_use}")
 
 
-def make_recipe(options: Namespace, here: world.World) -> dict[str, object]:
-    """It lists `guided` only if that is on, as checkpoints from before there was a choice don't."""
-    guided = options.guided
-    if guided and loop.resumes(options):
-        with contextlib.suppress(UsageError):  # The loop reports a damaged file.
-            guided = saving.read(options.out / loop.CHECKPOINT)["recipe"].get("guided")
-    if options.guided and not guided:
-        here.say(f"The run in {options.out} began without --guided, and goes on without.")
-    elif guided:
-        here.say(
-            "--guided is on: unlike the paper's, the generators start from simple guesses, and edges are supervised."
-        )
-    return {name: getattr(options, name) for name in RECIPE} | ({"guided": True} if guided else {})
+def make_recipe(options: Namespace) -> dict[str, object]:
+    """The settings that a checkpoint stores. They list `guided` only if that is on."""
+    return {name: getattr(options, name) for name in RECIPE} | ({"guided": True} if options.guided else {})
 
 
 def load_networks(run: Path, networks: Mapping[str, nn.Module], *, guided: bool) -> list[str]:
@@ -146,4 +151,4 @@ def report(figures: Mapping[str, float], step: int, photos: data.Photos, out: Pa
     for name, label in _LABELS.items():
         if name in figures:
             print(f"  {label:48}{figures[name]:.4f}")
-    print(f"Masked input, edges, result and truth: {out / images.PICTURE}")
+    print(f"Masked input, edges, untrained result, trained result and truth: {out / images.PICTURE}")

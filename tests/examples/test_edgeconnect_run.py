@@ -60,13 +60,21 @@ def test_the_four_modes_build_on_each_other(tmp_path, capsys):
         (joint, edge, "edge_G"),
     ]:
         assert 0 < relative_error(weights(later, name), weights(earlier, name)) < 0.1
-    assert "untrained" not in capsys.readouterr().out
+    assert "generator is untrained" not in capsys.readouterr().out
 
     figures = {out.name: set(json.loads((out / "held-out.json").read_text())) for out in tmp_path.iterdir()}
-    assert figures["edge"] == {"step", "precision", "recall", "f1", "f1_baseline", "f1_nearest"}
-    assert figures["inpaint"] == {"step", "error", "baseline", "error_nearest"}
+    assert figures["edge"] == {
+        "step",
+        "precision",
+        "recall",
+        "f1",
+        "f1_untrained",
+        "f1_baseline",
+        "f1_nearest",
+    }
+    assert figures["inpaint"] == {"step", "error", "error_untrained", "baseline", "error_nearest"}
     assert figures["both"] == figures["joint"] == figures["edge"] | figures["inpaint"]
-    assert {Image.open(out / "held-out.png").size for out in tmp_path.iterdir()} == {(486, 730)}
+    assert {Image.open(out / "held-out.png").size for out in tmp_path.iterdir()} == {(608, 730)}
 
     with pytest.raises(UsageError, match="Pass --width 4 --blocks 1 --no-standardise"):
         run(tmp_path / "wider", "--init", tmp_path / "edge", "--width", 8)
@@ -105,15 +113,13 @@ def test_one_image_trains_and_its_figures_are_not_called_held_out(tmp_path, caps
     assert output.count("The edge generator is untrained") == 1
 
 
-def test_other_images_get_the_command_that_uses_the_model(tmp_path, capsys):
+def test_other_images_get_the_command_that_uses_the_model(tmp_path):
     run(tmp_path / "my run", "--steps", 1)
     Image.open(images.bundled("coins.png")).save(tmp_path / "mine.png")
     with pytest.raises(UsageError, match=r"edgeconnect\.inpaint '.*my run' IMAGE.*\n.*--restart deletes"):
         run(tmp_path / "my run", "--data", tmp_path, "--steps", 0)
     with pytest.raises(UsageError, match="Pass --no-guided"):
         run(tmp_path / "new", "--guided", "--init", tmp_path / "my run")
-    assert "guided" not in run(tmp_path / "my run", "--guided")["recipe"]
-    assert "goes on without" in capsys.readouterr().out
 
 
 def test_edges_are_scored_within_two_pixels():
@@ -157,18 +163,63 @@ def test_two_ranks_take_the_steps_of_one_process(tmp_path):
         assert relative_error(weights(two, name), weights(one, name)) < 1e-4
 
 
-def test_the_demo_recovers_from_its_limit_and_beats_the_mean_colour(tmp_path):
+def demo(out, *flags):
+    train.main(
+        [str(word) for word in ["--preset", "demo", "--minutes", 0, "--device", "cpu", "--out", out, *flags]]
+    )
+    return json.loads((out / "held-out.json").read_text())
+
+
+def test_the_demo_learns_with_the_paper_s_generators(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(evaluation, "SAMPLES", 24)
+    first, later = (demo(tmp_path, "--steps", steps) for steps in (1, 60))
+    assert "guided" not in saving.read(tmp_path / "checkpoint.pt")["recipe"]
+    assert first["error_untrained"] == pytest.approx(later["error_untrained"])
+    assert later["error"] < later["baseline"] < later["error_untrained"]
+    output = capsys.readouterr().out
+    assert f"{later['error']:.4f}" in output and f"{later['error_untrained']:.4f}" in output
+    assert "the batch may be split" in output and "cropped only if you pass --min-resolution" in output
+
+
+@pytest.mark.sweep
+def test_the_whole_demo_is_well_ahead_of_its_start_and_of_the_mean_colour(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "SAMPLES", 96)
+    figures = demo(tmp_path)
+    assert figures["error"] < 0.7 * min(figures["error_untrained"], figures["baseline"])
+
+
+def test_the_untrained_score_is_that_of_networks_that_learn_nothing(tmp_path):
+    figures = demo(tmp_path, "--mode", "inpaint", "--lr", 0, "--steps", 1)
+    assert figures["error"] == pytest.approx(figures["error_untrained"], rel=1e-4)
+
+
+@pytest.mark.parametrize("generators", ["--guided", "--no-guided"])
+def test_a_resumed_run_keeps_its_settings_unless_others_are_typed(tmp_path, capsys, generators):
+    demo(tmp_path, generators, "--lr", 2e-3, "--size", 24, "--steps", 1)
+    before = saving.read(tmp_path / "checkpoint.pt")["recipe"]
+    assert "keeps its own" not in capsys.readouterr().out
+    assert demo(tmp_path, "--steps", 2)["step"] == 2
+    assert saving.read(tmp_path / "checkpoint.pt")["recipe"] == before
+    assert "keeps its own settings: size=24, lr=0.002" in capsys.readouterr().out
+    with pytest.raises(UsageError, match="size was 24 and is now 32"):
+        demo(tmp_path, "--size", 32, "--steps", 3)
+    demo(tmp_path, "--restart", "--steps", 1)
+    assert saving.read(tmp_path / "checkpoint.pt")["recipe"]["size"] == 32
+
+
+def test_a_run_recovers_from_its_memory_limit(tmp_path):
+    # The whole batch needs about 110 MiB and half of it about 75, with the kernels that torch builds.
+    sizes = ["--guided", "--size", 64, "--batch-size", 16, "--blocks", 2, "--memory-allowance", 90]
     flags = ["--preset", "demo", "--steps", 3, "--minutes", 0, "--device", "cpu", "--out", tmp_path]
-    output = finish(start("examples.edgeconnect", *flags))
+    output = finish(start("examples.edgeconnect", *flags, *sizes))
     assert "ran out of memory" in output
     assert "samples at a time" in output
     figures = json.loads((tmp_path / "held-out.json").read_text())
     assert figures["error"] < 0.9 * figures["baseline"]
     assert figures["f1"] > 1.3 * figures["f1_baseline"]
-    assert f"{figures['error']:.4f}" in output
 
 
-def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog, quick_guard):
+def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog, capsys, quick_guard):
     def cramped(*args, build=model.build_networks, **kwargs):
         networks = build(*args, **kwargs)
         run_out_of_memory(networks["inpaint_D"], samples=2, side=28)
@@ -179,6 +230,7 @@ def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog, quick_gua
         run(tmp_path, "--size", 32)
     assert run(tmp_path, "--size", 32, "--min-resolution", 24)["step"] == 2
     assert "at 24x24" in caplog.text
+    assert "may be cropped down to 24 pixels" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("flags", [("--size", 30), ("--size", 16), ("--min-resolution", 8), ("--beta1", 1)])
@@ -190,7 +242,7 @@ def test_impossible_settings_are_refused(tmp_path, capsys, flags):
 
 @pytest.mark.gpu
 def test_the_demo_trains_on_a_gpu(tmp_path):
-    output = finish(start("examples.edgeconnect", "--preset", "demo", "--steps", 10, "--out", tmp_path))
+    output = finish(start("examples.edgeconnect", "--preset", "demo", "--steps", 100, "--out", tmp_path))
     figures = json.loads((tmp_path / "held-out.json").read_text())
     assert "on cuda:0" in output
     assert figures["error"] < figures["baseline"]
