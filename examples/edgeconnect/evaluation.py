@@ -76,12 +76,14 @@ class Evaluator:
         )
         self._guarded = guard(lambda batch: (*restore(networks, batch), *restore(untrained, batch)))
 
-    def _restore(self, indices: range) -> tuple[Batch, *tuple[Tensor, ...]]:
+    def _restore(self, indices: range) -> tuple[Batch, Tensor, Tensor, Tensor, Tensor]:
         """The truth, the edges and image that the networks make, and those that the untrained ones make."""
         truth = self._sampler.evaluation_batch(indices, blind=False)
         # Without an edge generator the true edges are given, inside the holes too.
         given = self._sampler.evaluation_batch(indices, blind=True) if "edge_G" in self._networks else truth
-        return truth, *(result.cpu() for result in self._guarded(given.to(self._device)))
+        results = self._guarded(given.to(self._device))
+        edges, image, untrained_edges, untrained_image = (result.cpu() for result in results)
+        return truth, edges, image, untrained_edges, untrained_image
 
     def figures(self) -> dict[str, float]:
         """The error if the mode paints, and the edges' scores if it predicts them, each beside its baselines."""

@@ -29,7 +29,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "standardise": False,
         "guided": False,
     },
-    # Chosen by training on seven of the bundled training photographs, and scoring on coffee.png and coins.png.
+    # The sizes and the rate were chosen by scoring on coffee.png and coins.png, and training on the other seven.
     # Tune in that way, and never on the held-out photographs, or their figures stop meaning anything.
     "demo": {
         "steps": 1500,
