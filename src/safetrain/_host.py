@@ -6,10 +6,9 @@ import ctypes
 import functools
 import os
 import platform
-import weakref
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -94,67 +93,12 @@ def _lines(path: Path) -> list[str]:
         return []
 
 
-# ---- Keeps glibc from handing the heap back to the system between two steps on a CPU.
-#
-# gan_step leaves no gradient behind, so the top of the heap is free when it ends. glibc returns that to the system,
-# and the next step pays a page fault for every 4 KiB of its activations: a fifth of a conv GAN's time. The usual loop
-# escapes by luck, since its leftover gradients sit high in the heap. So one small block is kept there on purpose, for
-# as long as the optimizer lives. No setting of malloc's changes, and `trim` still gives the free pages back.
-
-
-_BLOCK = 120 * 1024  # just under 128 KiB, from where malloc may leave the heap and map a block of its own
-_MOST_BLOCKS = 2048  # tried in one search, which is 240 MiB of holes and 2 ms
-_FIRST_CALLS = (
-    8  # malloc maps large tensors at first, and only moves them to the heap once some have been freed
-)
-
-
 @functools.cache
-def _glibc() -> Any:
-    if platform.libc_ver()[0] != "glibc":
-        return None
-    library = ctypes.CDLL(None)
-    library.malloc.restype = library.sbrk.restype = ctypes.c_void_p
-    library.malloc.argtypes, library.free.argtypes = [ctypes.c_size_t], [ctypes.c_void_p]
-    library.sbrk.argtypes = [ctypes.c_ssize_t]
-    return library
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def trim() -> None:
     """Hand freed memory back to the system. glibc otherwise keeps it, and it still counts as resident."""
     if (libc := _glibc()) is not None:
         libc.malloc_trim(ctypes.c_size_t(0))
-
-
-class _Pin:
-    def __init__(self) -> None:
-        self.calls = 0
-        self.release: Any = int
-
-    def move_to_top(self, libc: Any) -> None:
-        """malloc fills holes first, so take blocks until the heap has to grow, and keep the last."""
-        end, blocks = libc.sbrk(0), list[int]()
-        try:
-            while len(blocks) < _MOST_BLOCKS and (block := libc.malloc(_BLOCK)):
-                blocks.append(block)
-                if libc.sbrk(0) != end:
-                    self.release()
-                    self.release = weakref.finalize(self, libc.free, blocks.pop())
-                    self.release.atexit = False
-                    return
-                if block > end:  # another thread's heap, or another malloc altogether
-                    return
-        finally:
-            for block in blocks:
-                libc.free(block)
-
-
-_PINS: weakref.WeakKeyDictionary[object, _Pin] = weakref.WeakKeyDictionary()
-
-
-def keep_heap(owner: object) -> None:
-    """Call this while a step's activations are alive. It acts in the first calls, and ever more rarely after them."""
-    pin = _PINS.get(owner) or _PINS.setdefault(owner, _Pin())
-    pin.calls += 1
-    if (pin.calls <= _FIRST_CALLS or pin.calls.bit_count() == 1) and (libc := _glibc()) is not None:
-        pin.move_to_top(libc)

@@ -36,7 +36,6 @@ from torch.overrides import has_torch_function_unary
 
 from safetrain._errors import UnsupportedError
 from safetrain._explain.notes import annotate
-from safetrain._host import keep_heap
 from safetrain._step import gradients, nonfinite, ranks
 from safetrain._step.apply import Phase
 from safetrain._step.backward import RetainedNodes, backward
@@ -231,8 +230,6 @@ class _Step:
         if not graphs:
             return {}
         summaries = dict(zip(graphs, examine(graphs, later), strict=True))
-        if self.device == "cpu":
-            keep_heap(graphs[0].update.adapters[0].optimizer)
         for graph, summary in summaries.items():
             if len(graph.update.passes) > 1:
                 addends += summary.addends
