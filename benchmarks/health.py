@@ -1,7 +1,7 @@
 """gan_step's health warnings and `clip_norm="auto"`, on long runs of small GANs.
 
 python -m benchmarks.health rules [RUN ...]    warnings, and what each rule of clipping would do to an ordinary run
-python -m benchmarks.health spikes [--plot F]  one planted spike, with and without "auto"
+python -m benchmarks.health spikes [--plot F]  one planted spike: applied, skipped, and clipped by "auto"
 """
 
 from __future__ import annotations
@@ -42,6 +42,7 @@ class Trial:
 
     steps: int = STEPS
     clip_norm: Any = None
+    nonfinite: Any = "skip"
     spike_at: int | None = None
     measure_every: int = 0
     step: int = 0
@@ -54,7 +55,7 @@ class Trial:
         updates = dict(updates, **named)
         if self.step == self.spike_at:
             updates = {name: (_spiked(loss), optimizer) for name, (loss, optimizer) in updates.items()}
-        report = gan_step(updates, clip_norm=self.clip_norm or clip_norm)
+        report = gan_step(updates, clip_norm=self.clip_norm or clip_norm, nonfinite=self.nonfinite)
         for name, norm in report.grad_norms.items():
             self.norms["+".join([name, *report.terms.get(name, ())])].append(float(norm))
         return report
@@ -323,7 +324,8 @@ def rule_row(name: str, trials: Sequence[Trial]) -> list[object]:
 def spike_trials(name: str, seed: int) -> dict[str, Trial]:
     options: dict[str, dict[str, Any]] = {
         "no spike": {},
-        "spike": {"spike_at": SPIKE_AT},
+        "spike applied": {"spike_at": SPIKE_AT, "nonfinite": "ignore"},
+        "spike skipped (the default)": {"spike_at": SPIKE_AT},
         'spike, clip_norm="auto"': {"spike_at": SPIKE_AT, "clip_norm": "auto"},
     }
     return {
@@ -335,7 +337,7 @@ def plot(curves: dict[str, dict[str, Tensor]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 2.7), layout="constrained")
-    styles = [("0.75", 4.0), ("tab:red", 1.5), ("tab:blue", 1.5)]
+    styles = [("0.75", 4.0), ("tab:red", 1.5), ("tab:green", 1.5), ("tab:blue", 1.0)]
     for axes, (name, runs) in zip(figure.subplots(1, len(curves)), curves.items(), strict=True):
         for (label, errors), (colour, width) in zip(runs.items(), styles, strict=True):
             axes.plot(20 * torch.arange(1, len(errors) + 1), errors, c=colour, lw=width, label=label)
@@ -343,7 +345,7 @@ def plot(curves: dict[str, dict[str, Tensor]], path: Path) -> None:
         axes.set(title=name, xlabel="step", ylim=(0, None))
     figure.axes[0].set_ylabel("distance from the data")
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
     figure.savefig(path, dpi=90)
 

@@ -19,8 +19,8 @@ ERRORS = """
     RankError SafeTrainError ShapeError StaleGraphError UnsupportedError UsageError
 """
 WARNINGS = """
-    ChainedGeneratorWarning DeadTermWarning LeftoverGradientWarning NonFiniteWarning RecoveryWarning SafeTrainWarning
-    GradientSpikeWarning LearningRateWarning SharedParameterWarning SplitWarning ZeroGradientWarning
+    ChainedGeneratorWarning DeadTermWarning NonFiniteWarning RecoveryWarning SafeTrainWarning
+    GradientSpikeWarning SharedParameterWarning SplitWarning ZeroGradientWarning
 """
 CALLBACKS = "DeviceGuard GANStep ModeGuard OOMGuard RangeGuard guards"
 

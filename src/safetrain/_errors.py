@@ -28,7 +28,7 @@ class SafeTrainError(RuntimeError):
 
 
 class UsageError(SafeTrainError, ValueError, TypeError):
-    """An argument has the wrong shape, type or value."""
+    """An argument has the wrong shape, type or value. That includes an optimizer's learning rate."""
 
 
 class UnsupportedError(SafeTrainError):
@@ -48,7 +48,7 @@ class StaleGraphError(SafeTrainError):
 
 
 class LostGradientError(SafeTrainError):
-    """Parameters that a loss depends on received no gradient from the backward pass."""
+    """A gradient wouldn't reach the optimizer: backward didn't deliver it, or it was made outside `gan_step`."""
 
 
 class NonFiniteError(SafeTrainError):
@@ -79,10 +79,6 @@ class SafeTrainWarning(UserWarning):
     """Base of every warning."""
 
 
-class LeftoverGradientWarning(SafeTrainWarning):
-    """A `backward()` outside `gan_step` left a gradient, which is discarded."""
-
-
 class DeadTermWarning(SafeTrainWarning):
     """One term of a loss reaches none of the update's parameters."""
 
@@ -92,7 +88,7 @@ class ChainedGeneratorWarning(SafeTrainWarning):
 
 
 class SharedParameterWarning(SafeTrainWarning):
-    """One parameter sits in two optimizers of one phase."""
+    """Two updates of one phase step the same parameter, each with an optimizer of its own."""
 
 
 class NonFiniteWarning(SafeTrainWarning):
@@ -100,15 +96,11 @@ class NonFiniteWarning(SafeTrainWarning):
 
 
 class GradientSpikeWarning(SafeTrainWarning):
-    """A gradient is far larger than any recent one, and isn't clipped."""
+    """A phase was skipped because its gradient is far larger than any recent one."""
 
 
 class ZeroGradientWarning(SafeTrainWarning):
     """An update's gradient has been zero many times in a row, so it has stopped learning."""
-
-
-class LearningRateWarning(SafeTrainWarning):
-    """A learning rate is negative, NaN or infinite."""
 
 
 class SplitWarning(SafeTrainWarning):

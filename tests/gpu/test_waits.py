@@ -140,6 +140,6 @@ def test_an_overflow_of_float16_is_certain_from_the_second_turn():
 def test_a_learning_rate_on_the_device_is_read_in_the_same_wait():
     gan, (x, real) = ConvGan(depth=0), images(2, 4)
     gan.opt_d.param_groups[0]["lr"] = torch.tensor(-1.0).to(CUDA)
-    with counting_waits() as waits, pytest.raises(safetrain.LearningRateWarning):
+    with counting_waits() as waits, pytest.raises(safetrain.UsageError, match="learning rate"):
         gan.step(x, real)
     assert waits.count == 1

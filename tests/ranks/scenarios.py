@@ -584,7 +584,7 @@ def every_rank_hears_of_bad_health(fault):
     }[fault]
     with pytest.warns(warning, match=text):
         turn(size if second() else 0)
-    assert all(map(torch.equal, before, weights(network))) == (fault != "spike")
+    assert all(map(torch.equal, before, weights(network)))
     assert_replicas_equal(network)
 
 

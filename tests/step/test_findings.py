@@ -259,19 +259,6 @@ def test_an_error_pickles_with_its_report():
     assert pickle.loads(pickle.dumps(caught.value)).report.stepped == ("D",)
 
 
-def test_a_leftover_backward_warns_once_and_is_discarded():
-    game = Game()
-    game.g_loss(game.G(game.x)).backward()
-    gan_step(game.updates())  # pretraining may have left these
-    with pytest.warns(safetrain.LeftoverGradientWarning, match="'D'") as caught:
-        for _ in range(3):
-            game.d_loss(game.real).backward()
-            expected = game.expected()
-            gan_step(game.updates())
-            game.check(expected)
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize(
     "combine",
     [

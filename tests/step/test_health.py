@@ -12,7 +12,7 @@ from torch import nn
 import safetrain
 from benchmarks import health
 from safetrain import StepState, gan_step
-from tests.step.tools import SEES_PACKED, Game, assert_weights, data, mlp, sgd, weights
+from tests.step.tools import SEES_PACKED, Game, data, mlp, sgd
 
 
 class Dial:
@@ -21,6 +21,8 @@ class Dial:
     def __init__(self, optimizer=torch.optim.SGD, dtype=torch.float32, size=1, **options):
         self.weight = nn.Parameter(torch.zeros(size, dtype=dtype))
         self.optimizer, self.options = optimizer([self.weight], 1.0), options
+        if dtype is torch.float16:
+            self.optimizer.param_groups[0]["eps"] = 1e-4
 
     def loss(self, gradient, value=1.0):
         return (self.weight * gradient).float().sum() + value
@@ -38,15 +40,42 @@ ORDINARY = [1.0, 4.0, 0.5, 2.0] * 3
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"clip_norm": 1e9}, {"scaler": True}], ids=str)
-def test_a_spike_warns_before_it_is_applied(options):
+def test_a_spike_is_skipped(options):
     dial = Dial(**options | ({"scaler": torch.amp.GradScaler("cpu")} if "scaler" in options else {}))
     dial.turns(*ORDINARY, *ORDINARY, 500.0, 1.0, 1.0)
-    with pytest.raises(safetrain.GradientSpikeWarning, match=r"'G'.*clip_norm='auto'"):
-        dial.turn(2e6)
-    assert not dial.weight.any()
+    with pytest.warns(safetrain.GradientSpikeWarning, match=r"'G' didn't step.*clip_norm='auto'") as caught:
+        for _ in range(5):  # Spikes with ordinary steps between them never become the level.
+            assert (dial.turn(2e6), dial.report.skipped) == (0, ("G",))
+            assert dial.turns(1.0, 1.0, 1.0)[1] == 1
+    assert [each.filename for each in caught] == [__file__] * 5
+
+
+@pytest.mark.parametrize("nonfinite", ["skip", "raise"])
+def test_a_rise_that_lasts_is_accepted_on_its_fourth_step(nonfinite):
+    dial = Dial(nonfinite=nonfinite)
+    dial.turns(*ORDINARY)
     with pytest.warns(safetrain.GradientSpikeWarning) as caught:
-        dial.turns(2e6, 1.0, 1e12, 1.0)
-    assert [each.filename for each in caught] == [__file__]
+        assert dial.turns(*[1e5] * 6) == [0, 0, 0, 1e5, 1e5, 1e5]
+    assert len(caught) == 1
+
+
+def test_a_term_that_starts_late_and_runs_lazily_is_accepted_too():
+    dial, applied = Dial(), []
+    with pytest.warns(safetrain.GradientSpikeWarning):
+        for _ in range(5):
+            assert dial.turns(*ORDINARY) == ORDINARY
+            applied.append(dial.turn(None, loss={"main": dial.loss(1.0), "late": dial.loss(1e6)}) > 1e6)
+    assert applied == [False, False, False, True, True]
+
+
+def test_a_spike_stops_its_whole_phase_and_leaves_adam_as_it_was():
+    calm, wild = Dial(), Dial(torch.optim.Adam)
+    for size in ORDINARY:
+        gan_step(calm=(calm.loss(1.0), calm.optimizer), wild=(wild.loss(size), wild.optimizer))
+    before = copy.deepcopy([calm.weight, wild.weight, wild.optimizer.state_dict()["state"]])
+    with pytest.warns(safetrain.GradientSpikeWarning, match="'wild': .*'calm' and 'wild' didn't step"):
+        gan_step(calm=(calm.loss(1.0), calm.optimizer), wild=(wild.loss(1e6), wild.optimizer))
+    torch.testing.assert_close([calm.weight, wild.weight, wild.optimizer.state_dict()["state"]], before)
 
 
 @pytest.mark.parametrize(
@@ -157,20 +186,6 @@ def test_zero_gradients_of_a_zero_loss_or_unchecked_are_quiet():
         hinge.turn(0.0, value=0.0)
         unchecked.turn(0.0)
     assert hinge.report.stepped == unchecked.report.stepped == ("G",)
-
-
-@pytest.mark.parametrize("rate", [-1e-4, math.nan, math.inf, torch.tensor(-1e-4)])
-@pytest.mark.parametrize("nonfinite", ["skip", "ignore"])
-def test_a_bad_learning_rate_warns_before_the_step(rate, nonfinite):
-    net = mlp()
-    optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in net[::2]], 0.1)
-    for fine in (0, 0.0, -1e-20):
-        optimizer.param_groups[1]["lr"] = fine
-        gan_step(net=(net(data()).mean(), optimizer))
-    optimizer.param_groups[1]["lr"], before = rate, weights(net)
-    with pytest.raises(safetrain.LearningRateWarning, match=r"'net'.*group 1"):
-        gan_step(net=(net(data()).mean(), optimizer), nonfinite=nonfinite)
-    assert_weights(before, net)
 
 
 @pytest.mark.parametrize("how", ["name", "term"])
@@ -317,6 +332,30 @@ def test_a_state_that_does_not_fit_is_refused():
     game.check(expected)
 
 
+def _damaged(state):
+    """The state with each entry, at any depth, replaced in turn by something else."""
+    for key, value in state.items():
+        for wrong in -1, object(), *(_damaged(value) if isinstance(value, dict) else ()):
+            yield state | {key: wrong}
+        if isinstance(key, int):
+            yield {str(key): value}
+
+
+@pytest.mark.filterwarnings("ignore::safetrain.NonFiniteWarning")
+def test_a_damaged_state_is_refused_and_changes_nothing():
+    dial = Dial(accumulate=2, clip_norm="auto")
+    dial.turns(1.0, 1.0, math.nan, 4.0)
+    state = StepState(dial.optimizer)
+    saved = state.state_dict()
+    damaged = [*_damaged(saved), saved | {"windows": {0: {"name": "G", "gradients": {}}}}]
+    assert len(damaged) > 40
+    for given in damaged:
+        with pytest.raises(safetrain.UsageError):
+            state.load_state_dict(given)
+        assert repr(state.state_dict()) == repr(saved)
+    assert dial.turn(2.0) == 3
+
+
 @pytest.mark.parametrize("clip_norm", ["Auto", "", {"G": "on"}])
 def test_another_word_for_clip_norm_is_refused(clip_norm):
     net = mlp()
@@ -340,10 +379,11 @@ def test_a_long_ordinary_run_raises_no_alarm_and_would_not_be_clipped(name, seed
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", health.RECIPES)
 def test_a_recipe_goes_on_learning_after_a_spike(name):
-    plain, spiked, clipped = health.spike_trials(name, 0).values()
-    assert "GradientSpikeWarning" in spiked.warned[0]
+    plain, applied, skipped, clipped = health.spike_trials(name, 0).values()
+    assert "GradientSpikeWarning" in skipped.warned[0]
     assert not clipped.warned
-    assert sum(clipped.errors[-10:]) < 1.25 * sum(plain.errors[-10:]) < sum(spiked.errors[-10:])
+    for trial in skipped, clipped:
+        assert sum(trial.errors[-10:]) < 1.25 * sum(plain.errors[-10:]) < sum(applied.errors[-10:])
 
 
 def test_a_short_run_with_a_spike():

@@ -281,7 +281,7 @@ def test_advice_fits_what_was_overwritten(change, advice, shape):
     change(x, hidden, net)
     with pytest.raises(safetrain.StaleGraphError, match=advice) as caught:
         gan_step(net=({"fine": net[0].bias.sum(), "spoilt": loss}, sgd(net)))
-    assert ("Give all the losses" in str(caught.value)) == ("weight" in advice)
+    assert ("give all the losses" in str(caught.value)) == ("weight" in advice)
     assert "term 'spoilt':" in str(caught.value) or not SEES_PACKED
 
 

@@ -1,4 +1,4 @@
-"""Looks for NaN in a phase's gradients, and then skips the phase, holds them for `accumulate`, or clips and steps."""
+"""Judges a phase's gradients, and then skips the phase, holds them for `accumulate`, or clips and steps."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim import SGD, Adagrad, SparseAdam
+from torch.optim import SparseAdam
 
-from safetrain._errors import UnsupportedError
 from safetrain._out_of_memory import is_out_of_memory
-from safetrain._step import gradients, health, nonfinite, scaling
+from safetrain._signals import HeldSignals
+from safetrain._step import gradients, health, nonfinite, scaling, settings
 from safetrain._step.gradients import Gradients, GradientSum
 from safetrain._step.nonfinite import Fault
-from safetrain._step.optimizers import Kind, OptimizerAdapter, Source, remember
+from safetrain._step.optimizers import RECORDS, Kind, OptimizerAdapter, Source, remember
 from safetrain._step.piece import Piece, current
 from safetrain._step.ranks import PhaseSync
 from safetrain._step.report import StepReport
@@ -52,6 +52,7 @@ class Phase:
         """Whose losses each optimizer's gradient comes from, the accumulated ones included."""
         self.values: dict[int, float] = {}
         """Other scalars that the wait has fetched, by the tensor's id."""
+        self.spikes: list[health.Spike] = []
         self.moved: list[Tensor] = []
         self.stepping = False
         """Whether the optimizers have begun to step, and not finished."""
@@ -64,7 +65,7 @@ class Phase:
     def _check_layouts(self) -> None:
         for adapter, found in self.gradients.items():
             if gradients.coalesce(found) or isinstance(adapter.optimizer, SparseAdam):
-                _check_layouts(adapter, found)
+                settings.check_layouts(adapter, found)
 
     def _take_norms(self, of_sums: Mapping[OptimizerAdapter, Tensor]) -> None:
         self.norms = norms = {}
@@ -76,6 +77,7 @@ class Phase:
             )
 
     def finish(self, scaler: Scaling | None, sync: PhaseSync | None, piece: Piece | None) -> None:
+        """Apply the phase or skip it. `report` then says which."""
         for adapter, found in self.gradients.items():
             if adapter.record.count:
                 window = adapter.record.window
@@ -91,12 +93,16 @@ class Phase:
                 fault, overflowed = self._find_nonfinite(scale, sync)
         if self.updates and fault is None:
             fault = self._apply(overflowed, scaler, sync, piece)
-            if fault is None:
+            if fault is None and not self.spikes:
                 return
         if sync is not None:
             sync.end()
         if fault is not None:
-            self._skip(fault, piece)
+            self._skip(piece)
+            nonfinite.report_skip(fault, self.updates, self.turns, self.options.nonfinite)
+        elif self.spikes:
+            self._skip(piece)
+            health.report_spikes(self.spikes, self.report.skipped)
 
     def _wait(
         self, scaler: Scaling | None, sync: PhaseSync | None, piece: Piece | None, *, is_checked: bool
@@ -175,14 +181,23 @@ class Phase:
         self._take_norms({adapter: gradients.wide_norm(found) for adapter, found in self.gradients.items()})
         return gradients.fetch(list(self.norms.values()))
 
-    def _skip(self, fault: Fault, piece: Piece | None) -> None:
+    def _skip(self, piece: Piece | None) -> None:
+        """Undo what the batch did to the buffers, and drop the accumulated gradients."""
+        # The buffers come first, since that can run out of memory, and oom_guard's retry would count this turn again.
         if piece is not None:
-            piece.skip()  # first, since it can run out of memory, and the retry would count this turn again
-        self.report.skipped = tuple(update.name for update in self.updates)
+            piece.skip()
+        own = {adapter.record for adapter in self.gradients}
         for adapter in self.gradients:
-            adapter.record.drop_window()
-            adapter.skip()
-        nonfinite.report_skip(fault, self.updates, self.turns, self.options.nonfinite)
+            adapter.record.buffers = adapter.record.buffers.following(adapter.parameters)
+        with HeldSignals():
+            # The batch may have run through any network, such as a generator under no_grad. Under oom_guard, finite
+            # statistics are left as the guard has put them back, from a later copy than this one.
+            for record in list(RECORDS.values()):
+                record.buffers.restore(all_statistics=record in own and piece is None)
+            self.report.skipped = tuple(update.name for update in self.updates)
+            for adapter in self.gradients:
+                adapter.record.drop_window()
+                adapter.skip()
 
     def _apply(
         self,
@@ -191,7 +206,10 @@ class Phase:
         sync: PhaseSync | None,
         piece: Piece | None,
     ) -> Fault | None:
-        """Hold or step each optimizer. If a step would overflow its state, change nothing and return that."""
+        """Hold or step each optimizer.
+
+        Nothing changes if a step would overflow an optimizer's state, which is returned, or if `spikes` gains one.
+        """
         held, due = [], []
         for adapter in self.gradients:
             # An overflow stays in its window to the end, so that the players' windows stay in step.
@@ -214,8 +232,13 @@ class Phase:
         for adapter in due:
             if adapter.has_hooks and self._run_hooks(adapter, sync):
                 hooked.append(adapter)
-            health.warn_of_rates(adapter, self.values)
+            settings.check_settings(adapter, self.gradients[adapter], self.values)
         notes = [self._judge(update, due, hooked) for update in self.updates] if is_watched else []
+        if self.spikes:
+            return None
+        if is_watched:
+            for adapter in self.gradients:
+                adapter.record.buffers = adapter.record.buffers.following(adapter.parameters).updated()
         for adapter, factor in factors.items():
             gradients.scale(self.gradients[adapter], factor)
         if piece is not None:
@@ -224,13 +247,25 @@ class Phase:
         # Nothing has changed up to here, so oom_guard can retry, and a warning can be an error.
         if sync is not None:
             sync.agree_to_step()
-        if piece is not None:
-            piece.commit()
-        for note in filter(None, notes):
-            health.note_turn(*note)
-        for update, kind, norms in recent:
-            remember(update.adapters[0].record.norms, kind, norms)
-        overflowed = overflowed and [adapter for adapter in overflowed if adapter not in held]
+        # A handler that saves a checkpoint, or raises into a `finally` that does, must not find half of a step.
+        with HeldSignals():
+            if piece is not None:
+                piece.commit()
+            for note in filter(None, notes):
+                health.note_turn(*note)
+            for update, kind, norms in recent:
+                remember(update.adapters[0].record.norms, kind, norms)
+            self._commit(held, due, [adapter for adapter in overflowed if adapter not in held], scaler)
+        return None
+
+    def _commit(
+        self,
+        held: list[OptimizerAdapter],
+        due: list[OptimizerAdapter],
+        overflowed: list[OptimizerAdapter],
+        scaler: Scaling | None,
+    ) -> None:
+        """Keep the gradients of `held`, step `due`, and drop those of the optimizers that overflowed the scaler."""
         if scaler is not None and (due or overflowed):
             scaler.record(overflowed=bool(overflowed))
         for adapter in overflowed:
@@ -253,7 +288,6 @@ class Phase:
             self.stepping = False
         finally:
             self.report.stepped = self._names(done)
-        return None
 
     def _overflows(self, adapter: OptimizerAdapter, factor: Tensor | None, sync: PhaseSync | None) -> bool:
         """Whether the clipped gradient would overflow the optimizer's state. It waits only if the norm says it may."""
@@ -268,7 +302,7 @@ class Phase:
     def _judge(
         self, update: Update, due: list[OptimizerAdapter], hooked: list[OptimizerAdapter]
     ) -> tuple[Update, int, Kind | None, float] | None:
-        """Give the warnings that need the turn's values. Returns what `note_turn` is to remember of it."""
+        """Look for a spike, and give the warnings that need the loss's values. Returns `note_turn`'s arguments."""
         turn = self.turns[update.name]
         for term in turn.constants:
             warn_of_constant(update, term, turn.read(turn.terms[term]))
@@ -281,8 +315,9 @@ class Phase:
             return update, 0, None, norm
         kind, limit = self._kind(update), self.options.limits.get(update.name, math.inf)
         # Hooks that changed the gradient have probably clipped it.
-        if limit != "auto" and not (hooked and any(adapter in hooked for adapter in update.adapters)):
-            health.warn_of_spike(update, turn, kind, min(norm, limit))
+        is_hooked = any(adapter in hooked for adapter in update.adapters)
+        if limit != "auto" and not is_hooked and health.is_spike(update, kind, min(norm, limit)):
+            self.spikes.append(health.Spike(update, turn, kind, norm))
         return update, 0, kind, norm
 
     def _kind(self, update: Update) -> Kind:
@@ -392,18 +427,3 @@ def _first_step(adapter: OptimizerAdapter, parameters: list[Tensor]) -> None:
         else:
             adapter.record.has_state = True
             return
-
-
-def _check_layouts(adapter: OptimizerAdapter, found: Gradients) -> None:
-    """torch's optimizers only find these out in `step`, when the phase's other optimizers may have stepped."""
-    optimizer = adapter.optimizer
-    if isinstance(optimizer, SparseAdam):
-        wrong = not all(gradient.is_sparse for gradient in found.values())
-    else:
-        torchs_own = type(optimizer).__module__.startswith("torch.optim.")
-        wrong = torchs_own and not isinstance(optimizer, SGD | Adagrad)
-    if wrong:
-        raise UnsupportedError(
-            f"{adapter.record.name!r}: {type(optimizer).__name__} can't take these gradients. Give sparse embeddings "
-            "to SparseAdam and the other layers to Adam, and list both: (loss, [opt_sparse, opt_dense])."
-        )

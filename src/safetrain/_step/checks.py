@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetrain._errors import (
     ChainedGeneratorWarning,
-    LeftoverGradientWarning,
     LossError,
     LostGradientError,
     SharedParameterWarning,
     StaleGraphError,
     UnsupportedError,
 )
+from safetrain._step import gradients
 from safetrain._step.graph import Graph, LossGraph, is_glue, node_of, parameters_in
 from safetrain._step.nonfinite import last_nodes
 from safetrain._step.optimizers import (
@@ -66,10 +66,13 @@ def unreachable_error(update: Update, leaves: Collection[int]) -> LossError:
 
 
 def stale_error(graph: LossGraph, at_fault: Iterable[Node], what: str) -> StaleGraphError:
+    """The error for a graph that is older than a change of its weights."""
     return StaleGraphError(
         f"{graph.label(at_fault)}: {what} after the forward pass that this loss comes from, so its gradient would be "
-        "wrong. Give all the losses to one gan_step call, which differentiates them before it steps, or run the "
-        f"forward pass after the step: {graph.update.name}=(lambda: ..., opt)."
+        "wrong. If a tensor is carried over from an earlier step, such as an RNN's hidden state or a past frame, "
+        "detach() it before you use it again. Otherwise give all the losses as tensors to one gan_step call, which "
+        "differentiates them before it steps, or run the forward pass after the step: "
+        f"{graph.update.name}=(lambda: ..., opt)."
     )
 
 
@@ -158,22 +161,31 @@ def _reruns_frozen_weights(
     return any(keys and keys <= moved for keys in parameters_in(kept.values()))
 
 
-def discard_gradients(adapters: Sequence[OptimizerAdapter]) -> None:
-    """Set every `.grad` to None, with a warning if it can only have come from a stray backward pass."""
+def clear_gradients(adapters: Sequence[OptimizerAdapter]) -> None:
+    """Set every `.grad` to None, and raise if that loses the gradient of a backward pass outside gan_step.
+
+    What is there at an optimizer's first call doesn't count, since pretraining leaves its last gradient behind.
+    """
     for adapter in adapters:
-        leftovers = 0
-        for parameter in adapter.parameters.values():
-            if parameter.grad is not None:
-                parameter.grad = None
-                leftovers += 1
-        if leftovers and adapter.record.has_stepped:
-            adapter.record.warn_once(
-                LeftoverGradientWarning,
-                None,
-                f"{adapter.record.name!r}: {leftovers} of its parameters hold a gradient from a backward() "
-                "outside gan_step. It is discarded. Remove that call, and add its loss to this update's if it "
-                "was meant to count.",
+        record = adapter.record
+        filled = [parameter for parameter in adapter.parameters.values() if parameter.grad is not None]
+        # `zero_grad(set_to_none=False)` leaves zeros, in which nothing is lost.
+        if filled and record.owns_gradients and _holds_values(filled):
+            raise LostGradientError(
+                f"{record.name!r}: {len(filled)} of its parameters hold a gradient from a backward() outside "
+                "gan_step, which this step would throw away. If that loss is meant to count, remove its backward() "
+                "and add it to this update's loss. If you have applied it yourself, or don't want it, call "
+                "zero_grad() on this optimizer before gan_step."
             )
+        for parameter in filled:
+            parameter.grad = None
+        record.owns_gradients = True
+
+
+def _holds_values(parameters: Sequence[Any]) -> bool:
+    found = {id(parameter): parameter.grad for parameter in parameters}
+    gradients.coalesce(found)
+    return bool(gradients.largest(found))
 
 
 class Summary(NamedTuple):
@@ -236,7 +248,8 @@ def _shared_parameters(graphs: Sequence[LossGraph]) -> None:
                 other.record,
                 f"Two optimizers of {names} share {len(shared)} parameters, which step twice in this phase; the "
                 f"first has shape {tuple(shared[0].shape)}. Give each parameter to one optimizer, and list that "
-                "optimizer in every update that should train it: name=(loss, [opt_a, opt_b]).",
+                "optimizer in every update that should train it: name=(loss, [opt_a, opt_b]). If both steps are meant, "
+                "as in InfoGAN, give the second its own phase: name=(lambda: ..., opt).",
             )
 
 

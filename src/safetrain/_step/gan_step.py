@@ -12,9 +12,10 @@ stepped together: first all those whose loss is a tensor, then each callable by 
                 move the gradients from .grad to a sum    # gradients.py
         average the sums over the ranks                   # ranks.py
         read the norms and losses: the one wait for the device
-        if any is NaN or infinite: skip the phase         # nonfinite.py
-        warn of a spike, zeros or a bad learning rate     # health.py; nothing has changed so far
-        hold for `accumulate`, or clip and step           # apply.py
+        if any is NaN or infinite, or a spike:            # nonfinite.py, health.py
+            put the buffers back, and skip the phase      # buffers.py
+        refuse an optimizer that would ruin the weights   # settings.py; nothing has changed so far
+        hold for `accumulate`, or clip and step           # apply.py; Ctrl-C waits for this
     scaler.update()                                       # scaling.py
 
 Under oom_guard the call may get one *piece* of a batch at a time. Then only the last piece steps, and a phase that
@@ -39,7 +40,7 @@ from safetrain._explain.notes import annotate
 from safetrain._step import gradients, nonfinite, ranks
 from safetrain._step.apply import Phase
 from safetrain._step.backward import RetainedNodes, backward
-from safetrain._step.checks import Summary, check_graph, discard_gradients, examine, unreachable_error
+from safetrain._step.checks import Summary, check_graph, clear_gradients, examine, unreachable_error
 from safetrain._step.gradients import GradientSum
 from safetrain._step.graph import Graph, LossGraph
 from safetrain._step.optimizers import OptimizerAdapter
@@ -107,6 +108,7 @@ def gan_step(
             recent norms, or a mapping of those by name.
         scaler: The GradScaler for float16. Pass unscaled losses, and call none of its methods.
         nonfinite: On a NaN or infinity, "skip" the phase with a warning, "raise", or "ignore" it unchecked.
+            A spike, which is a gradient 1,000 times the recent ones, is skipped unless this is "ignore".
         named: The updates, by keyword.
 
     Returns:
@@ -226,7 +228,7 @@ class _Step:
         self.is_plain = not has_torch_function_unary(None) and not _in_autocast(self.device)
         with self._plainly():
             for update in updates:
-                discard_gradients(update.adapters)
+                clear_gradients(update.adapters)
         if not graphs:
             return {}
         summaries = dict(zip(graphs, examine(graphs, later), strict=True))
@@ -326,7 +328,7 @@ class _Step:
             parameter.grad = None
         if isinstance(error, Exception):
             annotate(error)
-        elif not isinstance(error, KeyboardInterrupt):
+        elif not isinstance(error, KeyboardInterrupt | SystemExit):
             return
         with contextlib.suppress(AttributeError):
             error.report = self.report  # type: ignore[union-attr]

@@ -183,20 +183,12 @@ class GradientSum:
         if len(update.adapters) == 1:
             self._add(update.adapters[0].record, found)
             return
-        shares = []
-        taken: set[int] = set()
         for adapter in update.adapters:
-            own = {key: found[key] for key in adapter.parameters if key in found}
-            shares.append({key: value.clone() if key in taken else value for key, value in own.items()})
-            taken.update(own)
-        for adapter, share in zip(update.adapters, shares, strict=True):
-            self._add(adapter.record, share)
+            self._add(adapter.record, {key: found[key] for key in adapter.parameters if key in found})
 
     def take(self, update: Update) -> Gradients:
-        """Hand over this update's sum so far, unless two of its optimizers each have their own for one parameter."""
+        """Hand over this update's sum so far, and forget it."""
         sums = [self.gradients.get(adapter.record, {}) for adapter in update.adapters]
-        if sum(len(adapter.parameters) for adapter in update.adapters) > len(update.parameters):
-            return {}
         taken = {key: gradient for found in sums for key, gradient in found.items()}
         for found in sums:
             found.clear()

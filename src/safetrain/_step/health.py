@@ -1,4 +1,4 @@
-"""Signs that a run is dying though every step is finite, and the clipping that `clip_norm="auto"` does.
+"""Finite gradients that still harm a run: spikes, and zeros. Also the clipping that `clip_norm="auto"` does.
 
 Norms are compared among turns of one *kind*: the same terms and the same sorts of operation. So a lazy regulariser, or
 a discriminator that starts late, is measured against itself. benchmarks/health.py measures the constants.
@@ -7,16 +7,17 @@ a discriminator that starts late, is measured against itself. benchmarks/health.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from safetrain._errors import GradientSpikeWarning, LearningRateWarning, ZeroGradientWarning
+from safetrain._errors import GradientSpikeWarning, ZeroGradientWarning
 from safetrain._step.nonfinite import note_finite
-from safetrain._step.optimizers import Kind, OptimizerAdapter, remember
+from safetrain._step.optimizers import Kind, OptimizerRecord, remember
 from safetrain._step.updates import Turn, Update
+from safetrain._warn import warn
 
 T = TypeVar("T")
 
@@ -25,6 +26,8 @@ ZEROS_IN_A_ROW = 25
 
 # Adam divides by the root of a mean over about 1,000 steps, so a spike of this size slows it 30-fold, for thousands.
 SPIKE = 1000.0
+# Bad batches can come a few in a row. After this many skips the rise is taken to last, as when a term starts late.
+SPIKES_IN_A_ROW = 3
 # The peak that a norm is compared with falls by this each step, and so to a third in 100 steps.
 FORGETTING = 0.99
 
@@ -37,32 +40,19 @@ FAR = 50.0
 # While a discriminator is winning its gradient shrinks, and a hard batch brings it back. That is no spike, and Adam
 # still remembers the earlier level. So a spike must also be this many times a level that fades as Adam's memory does.
 ABOVE_LEVEL = 10.0
-ABOVE_LEVEL_TO_WARN = 50.0  # more, since nobody asked for the warning
+ABOVE_LEVEL_TO_SKIP = 50.0  # This is higher, because skipping is on by default.
 LEVEL_FORGETTING = 0.999
 
 # Until a kind of turn has had this many steps, too little is known of it, and only a rise of FAR_AT_FIRST counts.
 WARM_UP = 10
 FAR_AT_FIRST = 1e4
 
-# A schedule that ends at zero may miss it by rounding.
-_ROUNDING = 1e-12
 
-
-def warn_of_rates(adapter: OptimizerAdapter, fetched: Mapping[int, float]) -> None:
-    """`fetched` has the rates that are on an accelerator, by id, if the phase has waited for them."""
-    for group, options in enumerate(adapter.optimizer.param_groups):
-        rate: Any = options.get("lr")
-        if isinstance(rate, Tensor):
-            rate = rate.item() if rate.is_cpu and rate.numel() == 1 else fetched.get(id(rate))
-        if isinstance(rate, float | int) and not -_ROUNDING < rate < math.inf:
-            effect = "climbs the loss" if -math.inf < rate < 0 else "ruins the weights"
-            adapter.record.warn_once(
-                LearningRateWarning,
-                None,
-                f"{adapter.record.name!r}: the learning rate of parameter group {group} is {rate:.3g}, so each step "
-                f"{effect}. Check the scheduler. A linear decay goes below zero when it runs past its last epoch, or "
-                "when a resumed run counts the starting epoch twice: use max(0, ...), and print(group['lr']).",
-            )
+class Spike(NamedTuple):
+    update: Update
+    turn: Turn
+    kind: Kind
+    norm: float
 
 
 def count_zeros(update: Update, turn: Turn) -> int:
@@ -70,7 +60,9 @@ def count_zeros(update: Update, turn: Turn) -> int:
     record = update.adapters[0].record
     count = record.zeros.get(update.name, 0) + 1 if turn.value else 0
     if count >= ZEROS_IN_A_ROW:
-        underflow = " In float16, small gradients round to zero without a GradScaler." * turn.in_float16
+        underflow = (
+            " In float16, small gradients round to zero without a GradScaler." if turn.in_float16 else ""
+        )
         record.warn_once(
             ZeroGradientWarning,
             update.name,
@@ -83,20 +75,42 @@ def count_zeros(update: Update, turn: Turn) -> int:
     return count
 
 
-def warn_of_spike(update: Update, turn: Turn, kind: Kind, norm: float) -> None:
+def is_spike(update: Update, kind: Kind, norm: float) -> bool:
+    """Whether to skip a step on a gradient of this norm. A rise that lasts is a new level, and no spike."""
     record = update.adapters[0].record
-    count, peak, level = record.peaks.get(kind) or (
-        0,
-        *(_latest(record.peaks, kind) or (0, math.inf, 0.0))[1:],
+    count, peak, level = _history(record, kind)
+    is_far = (
+        norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST) and norm > level * ABOVE_LEVEL_TO_SKIP
     )
-    if norm > peak * (SPIKE if count >= WARM_UP else FAR_AT_FIRST) and norm > level * ABOVE_LEVEL_TO_WARN:
-        record.warn_once(
+    return is_far and record.spikes.get(kind, 0) < SPIKES_IN_A_ROW
+
+
+def _history(record: OptimizerRecord, kind: Kind) -> tuple[int, float, float]:
+    """The number of steps of this kind, their recent peak, and their earlier level."""
+    if kind in record.peaks:
+        return record.peaks[kind]
+    _, peak, level = _latest(record.peaks, kind) or (0, math.inf, 0.0)
+    return 0, peak, level
+
+
+def report_spikes(spikes: Sequence[Spike], skipped: Sequence[str]) -> None:
+    """Count the spikes for which a phase was skipped, and warn if one is the first in a row."""
+    first = None
+    for spike in spikes:
+        counts = spike.update.adapters[0].record.spikes
+        if first is None and spike.kind not in counts:
+            first = spike
+        remember(counts, spike.kind, counts.get(spike.kind, 0) + 1)
+    if first is not None:
+        update, turn, kind, norm = first
+        _, peak, _ = _history(update.adapters[0].record, kind)
+        warn(
             GradientSpikeWarning,
-            update.name,
-            f"{update.name!r}: the gradient's norm is {norm:.3g}, which is {norm / peak:,.0f} times the recent peak. "
-            f"Its loss is {turn.value:.3g}{_terms(turn)}. A step this large can throw the weights off, and leaves Adam "
-            "nearly still for thousands of steps. Pass clip_norm='auto' to bring such a gradient down to a usual "
-            "size, and check this batch.",
+            f"{update.name!r}: the gradient's norm is {norm:.3g}, which is {norm / peak:,.0f} times the recent peak, "
+            f"so {' and '.join(map(repr, skipped))} didn't step. Its loss is {turn.value:.3g}{_terms(turn)}. A step "
+            "this large throws the weights off, and leaves Adam nearly still for thousands of steps. Check this "
+            f"batch. If the gradient stays this large, training goes on after {SPIKES_IN_A_ROW} skipped steps. To "
+            "apply such a gradient at a usual size instead, pass clip_norm='auto'.",
         )
 
 
@@ -110,6 +124,7 @@ def note_turn(update: Update, zeros: int, kind: Kind | None, norm: float) -> Non
     elif record.zeros:
         record.zeros.pop(update.name, None)
     if kind is not None:
+        record.spikes.pop(kind, None)
         count, peak, level = record.peaks.get(kind, (0, 0.0, 0.0))
         level = max(min(norm, peak), level * LEVEL_FORGETTING)  # one spike doesn't make a level
         remember(record.peaks, kind, (count + 1, max(norm, peak * FORGETTING), level))

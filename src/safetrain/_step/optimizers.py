@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from safetrain._errors import SafeTrainWarning, UnsupportedError, UsageError
+from safetrain._step.buffers import BufferCopy
 from safetrain._torch import lightning, nodes
 from safetrain._warn import warn_once
 
@@ -261,12 +262,18 @@ class OptimizerRecord:
     """The number of steps, the recent peak of the norm, and its earlier level."""
     norms: dict[Kind, Tensor] = field(default_factory=dict)
     """The recent norms, for clip_norm="auto"."""
+    spikes: dict[Kind, int] = field(default_factory=dict)
+    """How many steps in a row have been skipped as spikes."""
+
+    buffers: BufferCopy = field(default_factory=BufferCopy)
+    """The buffers of the optimizer's networks, as its last good phase left them."""
 
     given: str | None = None
     """Under a Lightning Trainer: "wrapped" or "raw"."""
     counts_raw: bool = False
 
-    has_stepped: bool = False
+    owns_gradients: bool = False
+    """Whether gan_step has cleared the optimizer's `.grad` before. From then on, nobody else should fill it."""
     has_state: bool = False
     """Whether a step has run to its end."""
 
@@ -280,7 +287,7 @@ class OptimizerRecord:
 
     def mark_stepped(self, parameters: Sequence[Tensor]) -> None:
         """The optimizer now steps these parameters, on all that it had accumulated."""
-        self.window, self.count, self.turns, self.has_stepped = {}, 0, (), True
+        self.drop_window()
         note_step(self.name, parameters)
 
     def drop_window(self) -> None:

@@ -29,7 +29,7 @@ class StepReport:
     """The updates whose optimizers stepped. One that is still accumulating is in neither tuple."""
 
     skipped: tuple[str, ...] = ()
-    """The updates that were dropped for a non-finite loss or gradient, or for the scaler's overflow."""
+    """The updates that were dropped for a NaN, an infinity, a spike or the scaler's overflow."""
 
     terms: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """For each loss that was given as named terms, those that weren't `None`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -136,11 +137,25 @@ def _read_update(name: object, given: object, known: dict[int, OptimizerAdapter]
     if not adapters:
         raise UsageError(f"{name!r} lists no optimizer. {_SHAPE}")
     passes = (loss,) if type(loss) is Tensor or not isinstance(loss, Mapping) else _passes(name, loss)
-    if len(adapters) == 1:
-        return Update(name, passes, adapters, adapters[0].parameters)
-    return Update(
-        name, passes, adapters, {key: p for adapter in adapters for key, p in adapter.parameters.items()}
-    )
+    parameters = adapters[0].parameters
+    if len(adapters) > 1:
+        parameters = {key: p for adapter in adapters for key, p in adapter.parameters.items()}
+    _refuse_repeats(name, adapters, len(parameters))
+    return Update(name, passes, adapters, parameters)
+
+
+def _refuse_repeats(name: str, adapters: list[OptimizerAdapter], distinct: int) -> None:
+    """A parameter that is listed twice, in two optimizers or in one, would move twice on one gradient."""
+    lists = [group["params"] for adapter in adapters for group in adapter.optimizer.param_groups]
+    if sum(map(len, lists)) == distinct:
+        return
+    counts = Counter(parameter for listed in lists for parameter in listed if parameter.requires_grad)
+    if repeated := [parameter for parameter, count in counts.items() if count > 1]:
+        raise UsageError(
+            f"{name!r}: {len(repeated)} of its parameters are listed twice in its optimizers, so each would step "
+            f"twice on one gradient; the first has shape {tuple(repeated[0].shape)}. Give each parameter to one "
+            "optimizer, once. For networks that share layers, nn.ModuleList([a, b]).parameters() lists each once."
+        )
 
 
 def _passes(name: str, given: Mapping[Any, Any]) -> list[Any]:

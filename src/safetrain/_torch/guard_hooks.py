@@ -112,6 +112,21 @@ def every_module(roots: Sequence[nn.Module]) -> list[nn.Module]:
     return [module for module in found if module is not None]
 
 
+def every_parameter(roots: Sequence[nn.Module]) -> list[Tensor]:
+    """As `parameters()` for each, but it runs no method that a user's class may have replaced."""
+    return [p for module in every_module(roots) for _, p in module._parameters.items() if p is not None]
+
+
+def own_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """As `named_buffers(recurse=False)`, several times faster."""
+    return [(name, buffer) for name, buffer in module._buffers.items() if buffer is not None]
+
+
+def is_initialised(module: nn.Module) -> bool:
+    """Whether `nn.Module.__init__` has run. The garbage collector also lists modules that are still being built."""
+    return "_modules" in vars(module)
+
+
 def backward_id() -> int | None:
     """The number of the backward pass that is running on this thread, if one is."""
     task = torch._C._current_graph_task_id()

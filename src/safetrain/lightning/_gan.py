@@ -15,6 +15,7 @@ from safetrain._errors import UsageError
 from safetrain._memory.oom_guard import Guarded
 from safetrain._step.gan_step import gan_step
 from safetrain._step.report import StepReport
+from safetrain._step.state import fits
 from safetrain._step.updates import ClipNorm, NonFinite, read_options
 from safetrain._torch import lightning as internals
 from safetrain._torch import parallel
@@ -177,6 +178,15 @@ class GANStep(Layer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = current(state_dict)
+        for name, form in {
+            "stepped": tuple[int, ...],
+            "counts": dict[int, int],
+            "skips": dict[str, int],
+        }.items():
+            if not fits(state.get(name), form):
+                raise UsageError(
+                    f"GANStep's {name!r} is missing or damaged in this checkpoint. Resume from an earlier one."
+                )
         self._stepped = set(state["stepped"])
         self._counts, self._skips = Counter(state["counts"]), Counter(state["skips"])
 
