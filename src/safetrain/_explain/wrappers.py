@@ -18,7 +18,7 @@ _FILES = {
     "edge-connect": r"src/edge_connect|edge-connect(-master)?/(\./)?(main|src/\w+)",
     "vid2vid": r"models/vid2vid_model_[GD]|vid2vid(-master)?/(\./)?(options/base_options|util/visualizer|models/\w+"
     r"|data/custom_dataset_data_loader)",
-    "": r"safetrain/_wrap/command",  # The wrapper was running already.
+    "": r"safetrain/_wrap/[\w/]+",  # The wrapper was running already.
 }
 
 
