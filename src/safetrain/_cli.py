@@ -127,7 +127,6 @@ def _parser() -> argparse.ArgumentParser:
     epilog = "`safetrain wrap PROJECT --help` lists the flags."
     wrap = commands.add_parser("wrap", help=summary, description=summary, epilog=epilog, allow_abbrev=False)
     wrap.usage = "safetrain wrap (edge-connect | vid2vid) PATH [ARGS ...]"
-    wrap.add_argument("--as-example", action="store_true", help=argparse.SUPPRESS)
     wrap.add_argument("project", choices=["edge-connect", "vid2vid"], help="whose code it is")
     wrap.add_argument(
         "arguments",
@@ -231,7 +230,7 @@ def _run(options: argparse.Namespace) -> int:
 def _wrap(options: argparse.Namespace) -> int:
     from safetrain._wrap.command import wrap
 
-    wrap(options.project, options.arguments, as_example=options.as_example)
+    wrap(options.project, options.arguments)
     return 0
 
 
