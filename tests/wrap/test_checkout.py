@@ -2,10 +2,10 @@ import argparse
 import fractions
 import os
 import re
-import runpy
 import sys
 import tomllib
 import types
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -14,11 +14,11 @@ from PIL import Image
 
 from examples.common import images
 from safetrain import _cli
-from safetrain._wrap import command
+from safetrain._patch import Patch
+from safetrain._wrap import command, stand_ins
 from safetrain._wrap import old_names as old
 from safetrain._wrap import old_torchvision as vision
 from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.places import Places
 from safetrain._wrap.shared.terminal import InputError
 from tests.docs.pages import ROOT
@@ -85,18 +85,21 @@ def test_patches_are_undone():
         def twice(self, x):
             return 2 * x
 
-    with Patches() as patches:
-        patches.wrap(Thing, "twice", lambda original, self, x: original(self, x) + 1)
-        patches.add(Thing, "twice", None)
-        patches.add(Thing, "extra", 1)
-        assert (Thing().twice(3), Thing.extra) == (7, 1)
+    thing = Thing()
+    with (
+        Patch.around(Thing, "twice", lambda original, self, x: original(self, x) + 1),
+        Patch(Thing, "extra", 1),
+    ):
+        with Patch.around(thing, "twice", lambda original, x: -original(x)):
+            assert (thing.twice(3), Thing.extra) == (-7, 1)
+        assert not vars(thing)
     assert Thing().twice(3) == 6 and not hasattr(Thing, "extra")
 
 
 def test_a_placeholder_imports_and_fails_when_used():
-    with Patches() as patches:
-        assert not patches.placeholder("json", "json")
-        assert patches.placeholder("absent_plots.draw", "absent-plots")
+    with ExitStack() as patches:
+        assert not patches.enter_context(stand_ins.placeholder("json", "json"))
+        assert patches.enter_context(stand_ins.placeholder("absent_plots.draw", "absent-plots"))
         import absent_plots.draw as draw
 
         with pytest.raises(InputError, match="pip install absent-plots"):
@@ -106,7 +109,7 @@ def test_a_placeholder_imports_and_fails_when_used():
 
 def test_old_names_come_and_go(tmp_path):
     Image.fromarray(np.eye(4, dtype=bool)).save(tmp_path / "mask.png")
-    with Patches() as patches:
+    with ExitStack() as patches:
         old.restore_old_names(patches)
         import scipy.misc
         import yaml
@@ -128,7 +131,7 @@ def test_imresize_stretches_everything_but_bytes():
 def stand_in(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "torchvision", None)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    with Patches() as patches:
+    with ExitStack() as patches:
         vision.provide_torchvision(patches)
         yield
 
@@ -171,17 +174,8 @@ def test_samples_of_two_sizes_are_refused_in_words(tmp_path):
         next(iter(unlike))
 
 
-@pytest.mark.parametrize(
-    ("as_example", "data", "found", "written"),
-    [
-        (False, "ours", "mine", "mine"),
-        (False, "toy_data", "my toy", "mine"),
-        (False, "both", "mine", "mine"),
-        (True, "ours", "mine", "mine"),
-        (True, "toy_data", "my toy", "my toy"),
-    ],
-)
-def test_where_paths_start(checkout, tmp_path, monkeypatch, capsys, as_example, data, found, written):
+@pytest.mark.parametrize(("data", "found"), [("ours", "mine"), ("toy_data", "my toy"), ("both", "mine")])
+def test_where_paths_start(checkout, tmp_path, monkeypatch, capsys, data, found):
     for name in ("mine/ours", "mine/both", "my toy/both"):
         (tmp_path / name).mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "mine")
@@ -189,24 +183,20 @@ def test_where_paths_start(checkout, tmp_path, monkeypatch, capsys, as_example, 
     parser = argparse.ArgumentParser()
     for name in ("data", "logs", "out"):
         parser.add_argument(f"--{name}", default=name)
-    with Patches() as patches:
-        places = Places(checkout, as_example=as_example)
+    with ExitStack() as patches:
+        places = Places(checkout)
         places.on_arguments(patches, lambda _: None, inputs=["data"], folders=["logs"], outputs=["out"])
         options = parser.parse_args()
-    expected = {"data": str(tmp_path / found / data), "logs": "logs", "out": str(tmp_path / written / "out")}
+    expected = {"data": str(tmp_path / found / data), "logs": "logs", "out": str(tmp_path / "mine/out")}
     assert vars(options) == expected
     assert ("could mean" in capsys.readouterr().err) == (data == "both")
 
 
-@pytest.mark.parametrize(
-    ("example", "project"), [("edgeconnect", "knazeri/edge-connect"), ("vid2vid", "NVIDIA/vid2vid")]
-)
-def test_the_examples_scripts_refuse_another_folder(tmp_path, monkeypatch, capsys, example, project):
+@pytest.mark.parametrize("project", ["knazeri/edge-connect", "NVIDIA/vid2vid"])
+def test_the_command_refuses_another_folder(tmp_path, monkeypatch, capsys, project):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["wrap.py", "."])
-    monkeypatch.setattr(sys, "path", [f"examples/{example}", *sys.path])
     with pytest.raises(SystemExit) as stop:
-        runpy.run_path(str(ROOT / "examples" / example / "wrap.py"), run_name="__main__")
+        _cli.main(["wrap", project.partition("/")[2], "."])
     assert stop.value.code == 2
     assert capsys.readouterr().err.startswith(f"error: . is not a checkout of {project}: it has no train.py")
 

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import safetrain
+from safetrain._patch import Patch
 from safetrain._wrap.edge_connect import main as wrap
 from safetrain._wrap.edge_connect.data import read_mask
 from safetrain._wrap.shared import vgg
@@ -121,7 +122,7 @@ def spy(monkeypatch):
         seen.prepare(program)
         original(program, options, patches)
         if seen.judge:
-            patches.wrap(program, "cuda", judged)
+            patches.enter_context(Patch.around(program, "cuda", judged))
 
     monkeypatch.setattr(wrap, "take_over", take_over)
     return seen

@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ from torch import nn
 
 import safetrain
 from safetrain._wrap.checkout import inside, run_script
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.shared.terminal import InputError
 from safetrain._wrap.vid2vid import repairs
 from safetrain._wrap.vid2vid.loop import run_training
@@ -133,7 +133,7 @@ def test_the_cpu_plays_the_gpu_for_a_while():
             history.append(1)
 
     before, history = (torch.Tensor.cuda, nn.DataParallel), []
-    with Patches() as patches:
+    with ExitStack() as patches:
         assert repairs.choose_device(patches, ["--gpu_ids", "-1"])[2:4] == ["--gpu_ids", "0"]
         assert torch.cuda.FloatTensor(2).cuda(0).device.type == "cpu"
         nn.DataParallel(Appends().cuda(0), device_ids=[0])(history)
@@ -143,7 +143,7 @@ def test_the_cpu_plays_the_gpu_for_a_while():
 def test_old_defaults():
     image, line = torch.rand(1, 1, 5, 5), torch.linspace(-1, 1, 5)
     grid = torch.stack(torch.meshgrid(line, line, indexing="xy"), -1)[None]
-    with Patches() as patches:
+    with ExitStack() as patches:
         repairs.repair_torch(patches)
         torch.testing.assert_close(nn.functional.grid_sample(image, grid), image)
         assert torch.optim.Adam([nn.Parameter(image)], betas=(0, 0.9)).defaults["betas"] == (0.0, 0.9)

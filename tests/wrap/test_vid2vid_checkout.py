@@ -15,6 +15,7 @@ from PIL import Image
 
 import safetrain
 from benchmarks.allocations import Allocations
+from safetrain._patch import Patch
 from safetrain._wrap.checkout import inside, run_script
 from safetrain._wrap.old_names import restore_old_names
 from safetrain._wrap.old_torchvision import provide_torchvision
@@ -122,7 +123,7 @@ def test_its_warp_by_no_flow_changes_nothing_and_its_cat_is_checked():
         torch.testing.assert_close(model.resample(image, torch.zeros(1, 2, 16, 16)), image)
         with pytest.raises(safetrain.DeviceError, match="meta"):
             model.concat([image, image.to("meta")])
-        patches.set(torch.nn.functional, "grid_sample", grid_sample)
+        patches.enter_context(Patch(torch.nn.functional, "grid_sample", grid_sample))
         with pytest.warns(UserWarning, match="align_corners"):
             assert (model.resample(image, torch.zeros(1, 2, 16, 16)) - image).abs().mean() > 0.05
 

@@ -9,18 +9,18 @@ import multiprocessing
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from safetrain._patch import Patch
 from safetrain._text import parse_size
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.shared import images, vgg
 from safetrain._wrap.shared.terminal import InputError, add_memory_flags
 
@@ -91,7 +91,7 @@ def parse_command(
 
 
 @contextlib.contextmanager
-def inside(checkout: Path) -> Iterator[Patches]:
+def inside(checkout: Path) -> Iterator[ExitStack]:
     """As if Python had been started in `checkout`: its modules import, and relative paths start there.
 
     Nothing is written into it, and its modules are forgotten afterwards.
@@ -101,15 +101,15 @@ def inside(checkout: Path) -> Iterator[Patches]:
     def take_modules() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
 
-    with Patches() as patches:
+    with ExitStack() as patches:
         # Names such as `data`, `models` and `test` may be taken already.
         patches.callback(sys.modules.update, take_modules())
         patches.callback(take_modules)
         patches.enter_context(contextlib.chdir(checkout))
-        patches.set(sys, "path", [str(checkout), *sys.path])
-        patches.set(sys, "dont_write_bytecode", True)
-        patches.wrap(DataLoader, "__init__", _patched_loader)
-        patches.wrap(Image, "open", _open_and_decode)
+        patches.enter_context(Patch(sys, "path", [str(checkout), *sys.path]))
+        patches.enter_context(Patch(sys, "dont_write_bytecode", True))
+        patches.enter_context(Patch.around(DataLoader, "__init__", _patched_loader))
+        patches.enter_context(Patch.around(Image, "open", _open_and_decode))
         importlib.invalidate_caches()
         yield patches
 
@@ -118,7 +118,7 @@ def _open_and_decode(original: Callable[..., Image.Image], fp: Any, *args: Any, 
     # Pillow decodes at first use, where its errors no longer name the file.
     if not isinstance(fp, str | Path):
         return original(fp, *args, **kwargs)
-    with images.reading(fp), contextlib.ExitStack() as on_failure:
+    with images.reading(fp), ExitStack() as on_failure:
         image = on_failure.enter_context(original(fp, *args, **kwargs))
         image.load()
         on_failure.pop_all()
@@ -150,5 +150,5 @@ def run_script(script: Path, arguments: Sequence[str]) -> None:
     """Run `script` as `python script arguments...` would. Call it within `inside`."""
     if not script.is_file():
         raise InputError(f"The checkout {script.parent} has no {script.name}.")
-    with mock.patch.object(sys, "argv", [str(script), *arguments]):
+    with Patch(sys, "argv", [str(script), *arguments]):
         runpy.run_path(str(script), run_name="__main__")

@@ -21,8 +21,8 @@ PACKAGES = {
 }
 
 
-def wrap(project: str, arguments: Sequence[str], *, as_example: bool = False) -> None:
-    """Run `safetrain wrap project arguments...`. `as_example` is for `examples/*/wrap.py`: see `Places`."""
+def wrap(project: str, arguments: Sequence[str]) -> None:
+    """Run `safetrain wrap project arguments...`."""
     missing = {}
     for module, package in PACKAGES.items():
         try:
@@ -36,4 +36,4 @@ def wrap(project: str, arguments: Sequence[str], *, as_example: bool = False) ->
     from safetrain._wrap.shared.terminal import run
 
     wrapper = import_module(f"safetrain._wrap.{project.replace('-', '_')}.main")
-    run(lambda: wrapper.main(arguments, as_example=as_example))
+    run(lambda: wrapper.main(arguments))

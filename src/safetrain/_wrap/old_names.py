@@ -6,6 +6,7 @@ import fractions
 import importlib
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from safetrain._wrap.patches import Patches, importable
+from safetrain._patch import Patch
+from safetrain._wrap import stand_ins
 
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
@@ -24,15 +26,18 @@ _FILTERS = {
 }
 
 
-def restore_old_names(patches: Patches) -> None:
+def restore_old_names(patches: ExitStack) -> None:
     """Bring back `np.float` and its kin, `scipy.misc`'s images, `fractions.gcd` and a bare `yaml.load`."""
     for kind in (bool, int, float, complex, object, str):
-        patches.add(np, kind.__name__, kind)
-    patches.wrap(np, "linspace", _linspace)
-    patches.add(fractions, "gcd", math.gcd)
-    patches.module("scipy.misc", imread=imread, imresize=imresize, imsave=imsave, toimage=toimage)
-    if importable("yaml"):
-        patches.wrap(importlib.import_module("yaml"), "load", _yaml_load)
+        if kind.__name__ not in vars(np):
+            patches.enter_context(Patch(np, kind.__name__, kind))
+    patches.enter_context(Patch.around(np, "linspace", _linspace))
+    patches.enter_context(Patch(fractions, "gcd", math.gcd))
+    patches.enter_context(
+        stand_ins.module("scipy.misc", imread=imread, imresize=imresize, imsave=imsave, toimage=toimage)
+    )
+    if stand_ins.importable("yaml"):
+        patches.enter_context(Patch.around(importlib.import_module("yaml"), "load", _yaml_load))
 
 
 def _linspace(original: Callable[..., Any], start: Any, stop: Any, num: Any = 50, *a: Any, **k: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from safetrain._wrap.patches import Patches, importable
+from safetrain._patch import Patch
+from safetrain._wrap import stand_ins
 from safetrain._wrap.shared import vgg
 from safetrain._wrap.shared.terminal import InputError
 
@@ -23,26 +25,33 @@ Transform = Callable[[Any], Any]
 _VGG19_FILE = "vgg19-dcbb9e9d.pth"
 
 
-def provide_torchvision(patches: Patches, vgg19: Callable[[], nn.Sequential] | None = None) -> None:
+def provide_torchvision(patches: ExitStack, vgg19: Callable[[], nn.Sequential] | None = None) -> None:
     """Make `import torchvision` work as it did in 2019.
 
     `vgg19`, if given, makes the `features` of `torchvision.models.vgg19(pretrained=True)`.
     """
-    if not importable("torchvision"):
-        patches.module("torchvision")
-        patches.module("torchvision.models")
-        patches.module("torchvision.transforms", Compose=compose, Lambda=lambda f: f, Resize=resize)
-        patches.module("torchvision.transforms.functional", to_tensor=to_tensor)
-        patches.add(importlib.import_module("torchvision.transforms"), "ToTensor", lambda: to_tensor)
+    if not stand_ins.importable("torchvision"):
+        patches.enter_context(stand_ins.module("torchvision"))
+        patches.enter_context(stand_ins.module("torchvision.models"))
+        patches.enter_context(
+            stand_ins.module(
+                "torchvision.transforms",
+                Compose=compose,
+                Lambda=lambda f: f,
+                Resize=resize,
+                ToTensor=lambda: to_tensor,
+            )
+        )
+        patches.enter_context(stand_ins.module("torchvision.transforms.functional", to_tensor=to_tensor))
         vgg19 = vgg19 or _cached_vgg19
     transforms = importlib.import_module("torchvision.transforms")
-    patches.add(transforms, "Scale", resize)
-    patches.set(transforms, "Normalize", normalize)
+    patches.enter_context(Patch(transforms, "Scale", resize))
+    patches.enter_context(Patch(transforms, "Normalize", normalize))
     models = importlib.import_module("torchvision.models")
     if vgg19 is None:
-        patches.wrap(models, "vgg19", _downloaded_vgg19)
+        patches.enter_context(Patch.around(models, "vgg19", _downloaded_vgg19))
     else:
-        patches.set(models, "vgg19", lambda *_, **__: nn.ModuleDict({"features": vgg19()}))
+        patches.enter_context(Patch(models, "vgg19", lambda *_, **__: nn.ModuleDict({"features": vgg19()})))
 
 
 def to_tensor(image: Image.Image | NDArray[Any]) -> Tensor:

@@ -5,23 +5,19 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from safetrain._wrap.patches import Patches
+from safetrain._patch import Patch
 from safetrain._wrap.shared.terminal import InputError, warn
 
 
 class Places:
-    """A path is looked for in the user's folder, and then in the checkout. A new one goes in the user's folder.
+    """A path is looked for in the user's folder, and then in the checkout. A new one goes in the user's folder."""
 
-    `examples/*/wrap.py` were released with every path starting in the checkout. So with `as_example`, a command that
-    names nothing in the user's folder still puts what is new in the checkout.
-    """
-
-    def __init__(self, checkout: Path, *, as_example: bool = False) -> None:
+    def __init__(self, checkout: Path) -> None:
         self.here, self.checkout = Path.cwd(), checkout
-        self._as_example = as_example
 
     def find(self, path: str, *others: Path) -> Path | None:
         """The absolute path, if it exists in one of the two folders or in `others`."""
@@ -39,7 +35,7 @@ class Places:
 
     def on_arguments(
         self,
-        patches: Patches,
+        patches: ExitStack,
         check: Callable[[argparse.Namespace], None],
         *,
         inputs: Sequence[str],
@@ -63,16 +59,14 @@ class Places:
                 name: given[name] for name in (*inputs, *folders, *outputs) if given[name]
             }
             found = {name: self.find(path) for name, path in typed.items() if name not in outputs}
-            used_here = any(place != self.checkout / typed[name] for name, place in found.items() if place)
-            home = self.checkout if self._as_example and not used_here else self.here
             for name, path in typed.items():
                 if name in inputs and found[name] is None:
                     raise InputError(f"--{name} {self.not_found(path)}.")
-                setattr(options, name, str(found.get(name) or home / os.path.expanduser(path)))
+                setattr(options, name, str(found.get(name) or self.here / os.path.expanduser(path)))
             check(options)
             return options
 
-        patches.wrap(argparse.ArgumentParser, "parse_args", parse)
+        patches.enter_context(Patch.around(argparse.ArgumentParser, "parse_args", parse))
 
 
 def require_writable(folder: Path, flag: str) -> None:

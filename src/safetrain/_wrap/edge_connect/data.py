@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from safetrain._patch import Patch
 from safetrain._wrap import files
 from safetrain._wrap.edge_connect import settings
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.places import Places
 from safetrain._wrap.shared import images
 from safetrain._wrap.shared.maps import check_pairs
@@ -41,27 +42,33 @@ def read_mask(path: Path) -> Pixels:
     return holes.astype(np.uint8) * np.uint8(255)
 
 
-def repair_dataset(patches: Patches) -> None:
+def repair_dataset(patches: ExitStack) -> None:
     """Make its `Dataset` read any image as RGB, and any mask or edge map as one channel."""
     module = import_module("src.dataset")
 
     def reading_with(reader: Callable[[Path], Pixels]) -> Callable[..., Any]:
         def load(original: Callable[..., Any], dataset: Any, *args: Any) -> Any:
-            with Patches() as meanwhile:
-                meanwhile.set(module, "imread", lambda path: reader(Path(path)))
+            with ExitStack() as meanwhile:
+                meanwhile.enter_context(Patch(module, "imread", lambda path: reader(Path(path))))
                 if reader is images.read_edges and not dataset.input_size:
                     # It would cut a square out of the edge map, although the image stays whole.
-                    meanwhile.wrap(dataset, "resize", lambda resize, *size: resize(*size, centerCrop=False))
+                    meanwhile.enter_context(
+                        Patch.around(dataset, "resize", lambda resize, *size: resize(*size, centerCrop=False))
+                    )
                 return original(dataset, *args)
 
         return load
 
-    patches.set(module, "imread", lambda path: images.read_rgb(Path(path)))
-    patches.wrap(module.Dataset, "load_mask", reading_with(read_mask))
-    patches.wrap(module.Dataset, "load_edge", reading_with(images.read_edges))
-    patches.set(module.Dataset, "__getitem__", _item)
+    patches.enter_context(Patch(module, "imread", lambda path: images.read_rgb(Path(path))))
+    patches.enter_context(Patch.around(module.Dataset, "load_mask", reading_with(read_mask)))
+    patches.enter_context(Patch.around(module.Dataset, "load_edge", reading_with(images.read_edges)))
+    patches.enter_context(Patch(module.Dataset, "__getitem__", _item))
     # scikit-image used to pass a grey image through.
-    patches.wrap(module, "rgb2gray", lambda original, image: image if image.ndim == 2 else original(image))
+    patches.enter_context(
+        Patch.around(
+            module, "rgb2gray", lambda original, image: image if image.ndim == 2 else original(image)
+        )
+    )
 
 
 def _item(dataset: Any, index: int) -> Any:

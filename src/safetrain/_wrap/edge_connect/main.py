@@ -12,7 +12,8 @@ from typing import Any
 from unittest import mock
 
 from safetrain._out_of_memory import is_out_of_memory
-from safetrain._wrap import out_of_memory
+from safetrain._patch import Patch
+from safetrain._wrap import out_of_memory, stand_ins
 from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
 from safetrain._wrap.edge_connect import data, settings
 from safetrain._wrap.edge_connect.settings import EDGE, EDGE_INPAINT, INPAINT, MIN_SIZE, TESTING, TRAINING
@@ -35,12 +36,12 @@ EDGE_CONNECT = Project(
 )
 
 
-def main(argv: Sequence[str], *, as_example: bool = False) -> None:
+def main(argv: Sequence[str]) -> None:
     parser = parser_for("edge-connect", EDGE_CONNECT)
     options, checkout, arguments = parse_command(parser, EDGE_CONNECT, argv)
     if options.min_resolution and options.min_resolution < MIN_SIZE:
         parser.error(f"--min-resolution must be at least {MIN_SIZE}")
-    places = Places(checkout, as_example=as_example)
+    places = Places(checkout)
     features = vgg.load(options.vgg) if options.vgg else None
     flags = Namespace()
 
@@ -70,7 +71,7 @@ def main(argv: Sequence[str], *, as_example: bool = False) -> None:
             provide_torchvision(patches, vgg.layers)  # It builds VGG-19 even where it never runs it.
         original(program, config)
         for model in (program.edge_model, program.inpaint_model):
-            patches.wrap(model, "load", partial(_load, model=model))
+            patches.enter_context(Patch.around(model, "load", partial(_load, model=model)))
         take_over(program, options, patches)
 
     if options.test:
@@ -81,16 +82,16 @@ def main(argv: Sequence[str], *, as_example: bool = False) -> None:
         patches.enter_context(mock.patch.dict(os.environ))  # It sets CUDA_VISIBLE_DEVICES.
         restore_old_names(patches)
         provide_torchvision(patches, None if features is None else lambda: features)
-        patches.placeholder("matplotlib.pyplot", "matplotlib")
+        patches.enter_context(stand_ins.placeholder("matplotlib.pyplot", "matplotlib"))
         data.repair_dataset(patches)
         places.on_arguments(
             patches, check_flags, inputs=["input", "mask", "edge"], folders=["path"], outputs=["output"]
         )
-        patches.wrap(import_module("src.config").Config, "__init__", settings.read)
+        patches.enter_context(Patch.around(import_module("src.config").Config, "__init__", settings.read))
         program_class = import_module("src.edge_connect").EdgeConnect
-        patches.wrap(program_class, "__init__", construct)
-        patches.wrap(program_class, "train", _train_and_save)
-        patches.wrap(program_class, "test", _test)
+        patches.enter_context(Patch.around(program_class, "__init__", construct))
+        patches.enter_context(Patch.around(program_class, "train", _train_and_save))
+        patches.enter_context(Patch.around(program_class, "test", _test))
         run_script(checkout / ("test.py" if options.test else "train.py"), arguments)
 
 

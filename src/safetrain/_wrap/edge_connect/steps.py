@@ -10,30 +10,30 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import safetrain
+from safetrain._patch import Patch
 from safetrain._wrap.edge_connect.settings import EDGE, EDGE_INPAINT, JOINT, MIN_SIZE, MULTIPLE_OF
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.shared import memory
 
 Call = dict[str, Any]
 """A call's `inputs` and `outputs`. For `process`, also `gen_loss`, `dis_loss` and `logs`."""
 
 
-def take_over(program: Any, options: Namespace, patches: Patches) -> None:
+def take_over(program: Any, options: Namespace, patches: ExitStack) -> None:
     """Patch the checkout's `EdgeConnect` object and its two models."""
     steps = _Steps(program, options)
-    patches.wrap(program, "cuda", steps.cuda)
+    patches.enter_context(Patch.around(program, "cuda", steps.cuda))
     for name in ("sample", "eval", "test"):
-        patches.wrap(program, name, steps.without_training)
+        patches.enter_context(Patch.around(program, name, steps.without_training))
     for name, model in steps.models.items():
         for method in ("forward", "process", "backward"):
-            patches.wrap(model, method, steps.router(name, method))
+            patches.enter_context(Patch.around(model, method, steps.router(name, method)))
 
 
 class _Steps:
@@ -59,8 +59,7 @@ class _Steps:
         self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self.run_model)
 
     def without_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with Patches() as patches, torch.no_grad():
-            patches.set(self, "_training", False)
+        with Patch(self, "_training", False), torch.no_grad():
             return original(*args, **kwargs)
 
     def cuda(self, original: Callable[..., Any], *items: Tensor) -> tuple[Tensor, ...]:
@@ -99,8 +98,7 @@ class _Steps:
     @contextmanager
     def _run(self, masks: Tensor) -> Iterator[None]:
         self._holes = masks.mean()
-        with Patches() as patches:
-            patches.set(self, "_running", True)
+        with Patch(self, "_running", True):
             yield
 
     def train_step(
@@ -138,10 +136,8 @@ class _Steps:
             of_masks = len(args) == 1 and not kwargs and args[0] is inputs[-1]
             return self._holes if of_masks else original(*args, **kwargs)
 
-        with Patches() as patches:
-            patches.wrap(torch, "mean", mean)
-            # `process` counts an iteration, which is left to the loop's own call.
-            patches.set(model, "iteration", model.iteration)
+        # `process` counts an iteration, which is left to the loop's own call.
+        with Patch.around(torch, "mean", mean), Patch(model, "iteration", model.iteration):
             outputs, gen_loss, dis_loss, logs = model.process(*inputs)
         logs = {label: torch.tensor(value, dtype=torch.float64) for label, value in logs}
         return {

@@ -7,6 +7,7 @@ import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from safetrain._patch import Patch
 from safetrain._wrap import files
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.shared import images
 from safetrain._wrap.shared.maps import check_pairs, class_numbers
 from safetrain._wrap.shared.terminal import InputError, warn
@@ -28,16 +29,16 @@ _KEYPOINTS = {"keypoints": ".txt", "openpose": ".json"}  # By the folder's name,
 _FACE_POINTS = 68
 
 
-def repair_data(patches: Patches, opt: Namespace) -> None:
+def repair_data(patches: ExitStack, opt: Namespace) -> None:
     """Patch the checkout's datasets, which it imports only once it has parsed `opt`."""
     frames = Frames(opt)
-    patches.set(import_module("data.image_folder"), "make_grouped_dataset", frames.sequences)
-    patches.set(import_module("data.image_folder"), "check_path_valid", check_partners)
+    patches.enter_context(Patch(import_module("data.image_folder"), "make_grouped_dataset", frames.sequences))
+    patches.enter_context(Patch(import_module("data.image_folder"), "check_path_valid", check_partners))
 
     def create(original: Callable[[Namespace], Any], opt: Namespace) -> Any:
         dataset = original(opt)
-        patches.set(import_module(type(dataset).__module__), "Image", frames)
-        patches.wrap(type(dataset), "__getitem__", frames.checked_item)
+        patches.enter_context(Patch(import_module(type(dataset).__module__), "Image", frames))
+        patches.enter_context(Patch.around(type(dataset), "__getitem__", frames.checked_item))
         if not opt.isTrain and len(dataset) > opt.how_many:
             warn(
                 f"Only {opt.how_many} of the {len(dataset)} frames will be made. "
@@ -45,7 +46,9 @@ def repair_data(patches: Patches, opt: Namespace) -> None:
             )
         return dataset
 
-    patches.wrap(import_module("data.custom_dataset_data_loader"), "CreateDataset", create)
+    patches.enter_context(
+        Patch.around(import_module("data.custom_dataset_data_loader"), "CreateDataset", create)
+    )
 
 
 class Frames:

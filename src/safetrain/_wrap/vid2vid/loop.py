@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 import safetrain
+from safetrain._patch import Patch
 from safetrain._wrap.shared import memory
 from safetrain._wrap.shared.chunks import run_chunks
 from safetrain._wrap.vid2vid.frames import SIZE_MULTIPLE
@@ -26,7 +26,7 @@ def run_training(path: Path, arguments: Sequence[str], options: Namespace) -> No
     """Run the checkout's train.py, with the memory flags in `options`. Call it within `checkout.inside`."""
     script = take_apart(path)
     loop = Loop(script, options)
-    with mock.patch.object(sys, "argv", [str(path), *arguments]):
+    with Patch(sys, "argv", [str(path), *arguments]):
         exec(script.program, {"__name__": "__main__", "__file__": str(path), HOOK: loop.train_sequence})
 
 

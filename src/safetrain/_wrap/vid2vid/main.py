@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from typing import Any
 import torch
 
 import safetrain
+from safetrain._patch import Patch
 from safetrain._wrap import out_of_memory
 from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
 from safetrain._wrap.old_names import restore_old_names
 from safetrain._wrap.old_torchvision import provide_torchvision
-from safetrain._wrap.patches import Patches
 from safetrain._wrap.places import Places, require_writable
 from safetrain._wrap.shared import memory, vgg
 from safetrain._wrap.shared.terminal import InputError, tell
@@ -43,12 +44,12 @@ _COUNTS = ["batchSize", "max_frames_per_gpu", "n_frames_total", "n_scales_spatia
 _COUNTS += ["display_freq", "print_freq", "save_latest_freq", "save_epoch_freq"]
 
 
-def main(argv: Sequence[str], *, as_example: bool = False) -> None:
+def main(argv: Sequence[str]) -> None:
     parser = parser_for("vid2vid", VID2VID)
     parser.add_argument("--script", choices=["train.py", "test.py"], help="test.py is the same as --test")
     options, checkout, arguments = parse_command(parser, VID2VID, argv)
     testing = options.test or options.script == "test.py"
-    places = Places(checkout, as_example=as_example)
+    places = Places(checkout)
     features = vgg.load(options.vgg) if options.vgg else None
     runs: list[Weights] = []
 
@@ -82,12 +83,14 @@ def main(argv: Sequence[str], *, as_example: bool = False) -> None:
             folders=["checkpoints_dir"],
             outputs=["results_dir"],
         )
-        patches.wrap(import_module("options.base_options").BaseOptions, "parse", parse)
+        patches.enter_context(Patch.around(import_module("options.base_options").BaseOptions, "parse", parse))
         if testing:
             _repair_testing(patches, options)
             run_script(checkout / "test.py", arguments)
         else:
-            patches.wrap(import_module("models.models"), "save_models", save_last_epoch)
+            patches.enter_context(
+                Patch.around(import_module("models.models"), "save_models", save_last_epoch)
+            )
             run_training(checkout / "train.py", arguments, options)
 
 
@@ -128,7 +131,7 @@ def check_flags(opt: Namespace) -> None:
         raise InputError(f"test.py needs the first frames of each video to start from. {cure}")
 
 
-def _repair_testing(patches: Patches, options: Namespace) -> None:
+def _repair_testing(patches: ExitStack, options: Namespace) -> None:
     def load_single(original: Callable[[Any], Any], model: Any) -> Any:
         try:
             return original(model)
@@ -145,6 +148,6 @@ def _repair_testing(patches: Patches, options: Namespace) -> None:
             return original(model, *inputs)
 
     generator = import_module("models.vid2vid_model_G").Vid2VidModelG
-    patches.wrap(generator, "load_single_G", load_single)
+    patches.enter_context(Patch.around(generator, "load_single_G", load_single))
     if options.memory_limit or options.memory_allowance:
-        patches.wrap(generator, "inference", infer)
+        patches.enter_context(Patch.around(generator, "inference", infer))

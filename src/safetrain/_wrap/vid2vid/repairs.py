@@ -7,6 +7,7 @@ import functools
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 import safetrain
-from safetrain._wrap.patches import Patches
+from safetrain._patch import Patch
+from safetrain._wrap import stand_ins
 from safetrain._wrap.shared.flow import reference_flow, warp
 from safetrain._wrap.shared.terminal import reworded, tell
 from safetrain._wrap.vid2vid.frames import LABEL_FLAGS
@@ -23,20 +25,20 @@ from safetrain._wrap.vid2vid.frames import LABEL_FLAGS
 Original = Callable[..., Any]
 
 
-def choose_device(patches: Patches, arguments: Sequence[str]) -> list[str]:
+def choose_device(patches: ExitStack, arguments: Sequence[str]) -> list[str]:
     """Without a GPU, or with `--gpu_ids -1`, let the CPU play GPU 0. Returns the arguments to pass on."""
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--gpu_ids", default="0")
     if parser.parse_known_args(arguments)[0].gpu_ids != "-1" and torch.cuda.is_available():
         return list(arguments)
     tell("running on the CPU.")
-    patches.set(Tensor, "cuda", lambda tensor, *_, **__: tensor)
-    patches.set(nn.Module, "cuda", lambda module, *_, **__: module)
-    patches.set(torch.cuda, "set_device", lambda _: None)
-    patches.set(torch.cuda, "FloatTensor", torch.FloatTensor)
-    patches.set(torch.cuda, "ByteTensor", torch.ByteTensor)
-    patches.set(nn, "DataParallel", OnOneDevice)
-    patches.set(torch, "load", functools.partial(torch.load, map_location="cpu"))
+    patches.enter_context(Patch(Tensor, "cuda", lambda tensor, *_, **__: tensor))
+    patches.enter_context(Patch(nn.Module, "cuda", lambda module, *_, **__: module))
+    patches.enter_context(Patch(torch.cuda, "set_device", lambda _: None))
+    patches.enter_context(Patch(torch.cuda, "FloatTensor", torch.FloatTensor))
+    patches.enter_context(Patch(torch.cuda, "ByteTensor", torch.ByteTensor))
+    patches.enter_context(Patch(nn, "DataParallel", OnOneDevice))
+    patches.enter_context(Patch(torch, "load", functools.partial(torch.load, map_location="cpu")))
     # Its own CPU setting divides by the number of GPUs. The last value of a flag counts.
     return [*arguments, "--gpu_ids", "0", "--n_gpus_gen", "1"]
 
@@ -54,15 +56,17 @@ class OnOneDevice(nn.DataParallel[nn.Module]):
         return self.module(*(list(x) if isinstance(x, list) else x for x in inputs), **named)
 
 
-def repair_torch(patches: Patches) -> None:
+def repair_torch(patches: ExitStack) -> None:
     """Bring back the behaviour that the checkout was written for."""
     # Its grids put -1 and 1 at the centres of the outer pixels, which was the default until torch 1.3.
-    patches.set(
-        nn.functional, "grid_sample", functools.partial(nn.functional.grid_sample, align_corners=True)
+    patches.enter_context(
+        Patch(nn.functional, "grid_sample", functools.partial(nn.functional.grid_sample, align_corners=True))
     )
-    patches.wrap(torch.optim.Adam, "__init__", _adam_with_float_betas)
+    patches.enter_context(Patch.around(torch.optim.Adam, "__init__", _adam_with_float_betas))
     if shutil.which("nvidia-smi") is None:  # --debug calls it.
-        patches.wrap(subprocess, "call", lambda f, c, *a, **k: 0 if "nvidia-smi" in c else f(c, *a, **k))
+        patches.enter_context(
+            Patch.around(subprocess, "call", lambda f, c, *a, **k: 0 if "nvidia-smi" in c else f(c, *a, **k))
+        )
 
 
 def _adam_with_float_betas(original: Original, *args: Any, **named: Any) -> None:
@@ -71,16 +75,20 @@ def _adam_with_float_betas(original: Original, *args: Any, **named: Any) -> None
     original(*args, **named)
 
 
-def repair_checkout(patches: Patches) -> None:
+def repair_checkout(patches: ExitStack) -> None:
     """Patch the checkout's own modules. Call it within `checkout.inside`."""
-    if patches.placeholder("dominate.tags", "dominate"):
+    if patches.enter_context(stand_ins.placeholder("dominate.tags", "dominate")):
         tell("pictures are saved without index.html, which needs `pip install dominate`.")
-        patches.set(import_module("util.html"), "HTML", lambda *_, **__: mock.Mock())
-    patches.set(import_module("models.flownet").FlowNet, "initialize", _initialize_flow)
-    patches.wrap(import_module("models.vid2vid_model_G").Vid2VidModelG, "encode_input", _encode_checked)
-    patches.wrap(import_module("models.base_model").BaseModel, "build_pyr", _pyramid_of_any_batch)
+        patches.enter_context(Patch(import_module("util.html"), "HTML", lambda *_, **__: mock.Mock()))
+    patches.enter_context(Patch(import_module("models.flownet").FlowNet, "initialize", _initialize_flow))
+    patches.enter_context(
+        Patch.around(import_module("models.vid2vid_model_G").Vid2VidModelG, "encode_input", _encode_checked)
+    )
+    patches.enter_context(
+        Patch.around(import_module("models.base_model").BaseModel, "build_pyr", _pyramid_of_any_batch)
+    )
     for name in ("models", "base_model", "networks", "flownet", "vid2vid_model_G", "vid2vid_model_D"):
-        patches.set(import_module(f"models.{name}"), "torch", TorchWithCheckedCat())
+        patches.enter_context(Patch(import_module(f"models.{name}"), "torch", TorchWithCheckedCat()))
 
 
 class TorchWithCheckedCat:

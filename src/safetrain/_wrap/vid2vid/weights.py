@@ -6,6 +6,7 @@ import itertools
 import re
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safetrain._wrap.patches import Patches
+from safetrain._patch import Patch
 from safetrain._wrap.shared.terminal import InputError, tell, warn
 
 Original = Callable[..., Any]
@@ -47,7 +48,7 @@ def recorded_flags(folder: Path) -> dict[str, str]:
 class Weights:
     """Make one when the flags are parsed, which is before the checkout writes them to opt.txt."""
 
-    def __init__(self, patches: Patches, opt: Namespace) -> None:
+    def __init__(self, patches: ExitStack, opt: Namespace) -> None:
         self._opt = opt
         self.folder = Path(opt.checkpoints_dir, opt.name).absolute()
         self._resumes = opt.isTrain and opt.continue_train
@@ -72,8 +73,8 @@ class Weights:
         self._new_record: bytes | None = None
 
         model = import_module("models.base_model").BaseModel
-        patches.wrap(model, "load_network", self._load)
-        patches.wrap(model, "save_network", self._save)
+        patches.enter_context(Patch.around(model, "load_network", self._load))
+        patches.enter_context(Patch.around(model, "save_network", self._save))
 
     def keep_old_record(self) -> None:
         """Call it once the checkout has written opt.txt."""
@@ -181,9 +182,7 @@ def save_last_epoch(
     original: Original, opt: Namespace, epoch: int, *args: Any, end_of_epoch: bool = False
 ) -> None:
     """Stands for `save_models`, which skips the last epoch unless --save_epoch_freq divides its number."""
-    with Patches() as patches:
-        if epoch == opt.niter + opt.niter_decay:
-            patches.set(opt, "save_epoch_freq", 1)
+    with Patch(opt, "save_epoch_freq", 1 if epoch == opt.niter + opt.niter_decay else opt.save_epoch_freq):
         original(opt, epoch, *args, end_of_epoch=end_of_epoch)
 
 
