@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -58,6 +59,10 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} wasn't written by one of these examples.")
     if saved["format"] != FORMAT:
         raise InputError(f"{path} has format {saved['format']!r}, and this version reads format {FORMAT}.")
+    if not all(
+        isinstance(saved[name], kind) for name, kind in (("step", int), ("recipe", dict), ("state", dict))
+    ):
+        raise InputError(f"{path} is damaged.")
     return saved
 
 
@@ -75,6 +80,21 @@ def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Statefu
     ]
     if changes:
         raise InputError(f"{path} belongs to a different run: {'; '.join(changes)}.{advice}")
+    _load_all(path, saved["state"], state)
+    return saved["step"]
+
+
+def _load_all(path: Path, saved: Mapping[str, Any], state: Mapping[str, Stateful]) -> None:
+    """Load every part or none. torch loads what fits into a network before it raises for the rest."""
+    before = {name: copy.deepcopy(part.state_dict()) for name, part in state.items()}
     for name, part in state.items():
-        part.load_state_dict(saved["state"][name])
-    return int(saved["step"])
+        try:
+            part.load_state_dict(saved[name])
+        except Exception as error:  # Each kind of part has its own errors for a state that doesn't fit.
+            for each, earlier in before.items():
+                state[each].load_state_dict(earlier)
+            reason = " ".join(str(error).split())[:200]
+            raise InputError(
+                f"{path} is damaged: its {name!r} doesn't load ({type(error).__name__}: {reason}). Choose another "
+                "--out, or pass --restart to replace it."
+            ) from error

@@ -84,7 +84,7 @@ class EdgeModel(nn.Module):
         torch.save(
             {"generator": self.generator.state_dict(), "iteration": self.iteration}, self.gen_weights_path
         )
-        self.dis_weights_path.touch()
+        torch.save({"discriminator": self.discriminator.state_dict()}, self.dis_weights_path)
 
     def process(self, picture, edges, masks):
         self.iteration += 1

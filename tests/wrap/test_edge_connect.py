@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFilter
 
 import safetrain
 from safetrain._patch import Patch
@@ -467,3 +467,71 @@ def test_masks_are_read_as_people_draw_them(tmp_path):
     }.items():
         Image.fromarray(pixels).save(tmp_path / name)
         assert (read_mask(tmp_path / name) == meant).all(), name
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "JPEG saved again as PNG"])
+def test_a_lossy_mask_gives_the_same_hole_under_any_name(tmp_path, kind):
+    disc, path = Image.new("L", (64, 64)), tmp_path / "mask.png"
+    ImageDraw.Draw(disc).ellipse((13, 13, 43, 43), fill=255)
+    disc.save(path, kind.split()[0], **{"compression": "jpeg"} if kind == "TIFF" else {})
+    if "again" in kind:
+        Image.open(path).copy().save(path)
+    assert (read_mask(path) == np.asarray(disc)).all()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_a_lossless_mask_keeps_its_soft_edges_and_faint_regions(tmp_path, kind):
+    mask = hole(64, 64, 20).filter(ImageFilter.GaussianBlur(1))
+    mask.paste(1, (40, 40, 50, 50))
+    mask.save(tmp_path / "mask.jpg", kind, lossless=True)
+    assert ((read_mask(tmp_path / "mask.jpg") > 0) == (np.asarray(mask) > 0)).all()
+
+
+@everywhere
+@pytest.mark.parametrize(("encoding", "quote"), [("utf-16", '"'), ("utf-8-sig", "'"), ("cp1252", "")])
+def test_the_config_and_lists_are_read_as_windows_saves_them(tmp_path, checkout, configure, encoding, quote):
+    flags, config, images = configure(MODEL=1, MAX_ITERS=1), tmp_path / "config.yml", tmp_path / "images"
+    config.write_text(f"# café\r\n{config.read_text()}", encoding=encoding)
+    lines = images.read_text().splitlines()
+    images.write_text("".join(f"{quote}{line}{quote}\r\n" for line in lines), encoding=encoding)
+    wrap.main([*checkout, *flags])
+    assert torch.load(tmp_path / "EdgeModel_gen.pth")["iteration"] == 1
+
+
+@everywhere
+def test_a_save_that_fails_at_its_last_file_changes_none(tmp_path, checkout, configure, monkeypatch):
+    def save(weights, path, original=torch.save):
+        original(weights, path)
+        if Path(path).name == "InpaintingModel_dis.pth":
+            raise OSError(28, "No space left on device")
+
+    wrap.main([*checkout, *configure(MAX_ITERS=1)])
+    flags, before = configure(MAX_ITERS=2), support.contents(tmp_path)
+    monkeypatch.setattr(torch, "save", save)
+    with pytest.raises(safetrain.UsageError, match="No space left"):
+        wrap.main([*checkout, *flags])
+    assert support.contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (
+            "torch.nn.utils.clip_grad_norm_(self.parameters(), 1)",
+            r"line \d+ is `torch.nn.utils.clip_grad_norm_",
+        ),
+        ("loss = loss * 2", r"line \d+ is `loss = loss \* 2"),
+        ("if self.iteration == 2: break", r"it calls gen_loss.backward\(\) 0 times"),
+    ],
+)
+def test_an_edit_to_backward_that_would_be_ignored_is_refused(tmp_path, configure, edit, named):
+    checkout = miniature(tmp_path / "edited", "loss.backward()", f"{edit}\n            loss.backward()")
+    with pytest.raises(safetrain.UnsupportedError, match=rf"backward` in .* has been edited: {named}"):
+        wrap.main([*checkout, *configure(MODEL=1)])
+    assert not list(tmp_path.glob("*.pth"))
+
+
+def test_an_edit_to_backward_that_leaves_the_update_alone_runs(tmp_path, configure, capsys):
+    edit = "print('at', self.iteration); loss.backward(retain_graph=True)"
+    wrap.main([*miniature(tmp_path / "edited", "loss.backward()", edit), *configure(MODEL=1)])
+    assert "at 2" in capsys.readouterr().out

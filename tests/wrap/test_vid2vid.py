@@ -94,6 +94,49 @@ def test_a_retried_chunk_starts_from_the_old_history_and_the_users_own_state(tmp
     assert "FAIL_ONCE" not in os.environ
 
 
+def test_what_follows_the_updates_sees_the_stepped_weights(tmp_path):
+    clamping = SCRIPT.replace("# END OF CHUNK", "modelD.module[0].weight.data.clamp_(-0.1, 0.1)")
+    torch.testing.assert_close(
+        run(tmp_path, clamping), run(tmp_path, clamping, wrapped=False), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        (
+            "    optimizer.step()",
+            "    nn.utils.clip_grad_norm_(optimizer.param_groups[0]['params'], 1)",
+            "clip_grad",
+        ),
+        ("    loss.backward()", "    (loss / 2).backward()", "loss / 2"),
+        ("    optimizer.zero_grad()", "", r"zero_grad\(\) 0 times"),
+    ],
+)
+def test_an_edit_to_loss_backward_that_would_be_ignored_is_refused(tmp_path, old, new, named):
+    with pytest.raises(
+        safetrain.UnsupportedError, match=f"`loss_backward` in .*train.py has been edited.*{named}"
+    ):
+        run(tmp_path, SCRIPT.replace(old, new))
+
+
+def test_clipping_as_the_refusal_advises_equals_clipping_in_loss_backward(tmp_path):
+    clip = "nn.utils.clip_grad_norm_(optimizer.param_groups[0]['params'], 1e-3)"
+    edited = SCRIPT.replace("    optimizer.step()", f"    {clip}\n    optimizer.step()")
+    hook = (
+        f"getattr(net, 'optimizer_' + letter).register_step_pre_hook(lambda optimizer, *_: [{clip}].clear())"
+    )
+    advised = SCRIPT.replace("    return types", f"    {hook}\n    return types")
+    torch.testing.assert_close(run(tmp_path, advised), run(tmp_path, edited, wrapped=False), rtol=0, atol=0)
+
+
+def test_a_crash_under_the_wrapper_does_not_advise_the_wrapper(tmp_path):
+    (folder := tmp_path / "vid2vid" / "models").mkdir(parents=True)
+    with pytest.raises(RuntimeError, match="size of tensor") as caught:
+        run(folder, SCRIPT.replace("# END OF CHUNK", "fake + frame[..., 1:]"))
+    assert "safetrain wrap" not in "".join(getattr(caught.value, "__notes__", ()))
+
+
 def test_a_replaced_optimizer_is_used(tmp_path):
     replace = "modelG.module.optimizer_G = torch.optim.SGD(modelG.module.parameters(), 0.5)"
     stale, meant = (SCRIPT.replace("# END OF EPOCH", x) for x in (replace, f"optimizer_G = {replace}"))

@@ -236,3 +236,37 @@ def test_a_gap_in_one_folder_is_refused():
     frames.check_partners(labels, labels)
     with pytest.raises(InputError, match=r"2\.png is paired with 3\.png"):
         frames.check_partners(pictures, labels)
+
+
+@everywhere
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_pictures_that_are_given_as_labels_are_told_of_label_nc_0(run, mode):
+    resave("train_A/0/*", lambda image: image.convert(mode))
+    with pytest.raises(InputError, match="pass --label_nc 0"):
+        run(f"{TRAIN} --label_nc 35")
+    assert run(f"{TRAIN} --label_nc 0") == ""
+
+
+@everywhere
+@pytest.mark.parametrize("again", ["--continue_train --niter 2", "--ngf 2"])
+def test_a_save_that_fails_halfway_changes_no_file(run, monkeypatch, again):
+    def saved():
+        return {path: data for path, data in support.contents(RUN).items() if path.name != "loss_log.txt"}
+
+    def full_disk(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    run()
+    before = saved()
+    monkeypatch.setattr(np, "savetxt", full_disk)  # iter.txt comes after the weights.
+    with pytest.raises(InputError, match=r"No space left.*last complete checkpoint is still there"):
+        run(f"{TRAIN} {again}")
+    assert saved() == before
+
+
+@everywhere
+def test_progress_that_was_typed_in_powershell_is_read(run):
+    run()
+    (RUN / "iter.txt").write_text("2\r\n0\r\n\r\n", encoding="utf-16")
+    assert run(f"{TRAIN} --continue_train --niter 2") == ""
+    assert (RUN / "iter.txt").read_text().split() == ["3", "0"]

@@ -34,9 +34,8 @@ class BaseOptions:
         folder = Path(opt.checkpoints_dir, opt.name)
         folder.mkdir(parents=True, exist_ok=True)
         if training:
-            (folder / "opt.txt").write_text(
-                "".join(f"{name}: {value}\n" for name, value in vars(opt).items())
-            )
+            with open(folder / "opt.txt", "w") as file:
+                file.writelines(f"{name}: {value}\n" for name, value in vars(opt).items())
         return opt
 
 
@@ -116,7 +115,7 @@ def save_models(opt, epoch, *models, end_of_epoch=False):
         for model in models:
             for label, network in model.module.nets.items():
                 model.module.save_network(network, label, "latest")
-        Path(opt.checkpoints_dir, opt.name, "iter.txt").write_text(f"{epoch + 1}\n0\n")
+        np.savetxt(Path(opt.checkpoints_dir, opt.name, "iter.txt"), [epoch + 1, 0], fmt="%d")
 
 
 def init_data():
@@ -128,21 +127,27 @@ def prepare_data(opt, item, time):
     return item["A"][:, time * channels : (time + 1) * channels], item["B"][:, 3 * time : 3 * time + 3]
 
 
+def loss_backward(opt, loss, optimizer):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
 def train():
     opt = BaseOptions().parse(True)
     loader = torch.utils.data.DataLoader(CreateDataset(opt), batch_size=opt.batchSize)
     modelG = SimpleNamespace(module=Vid2VidModelG(opt))
     modelD = SimpleNamespace(module=BaseModel(opt, "D", 1, 3, opt.ndf))
     progress = Path(opt.checkpoints_dir, opt.name, "iter.txt")
-    first = int(progress.read_text().split()[0]) if opt.continue_train and progress.exists() else 1
+    first = int(np.loadtxt(progress)[0]) if opt.continue_train and progress.exists() else 1
     for epoch in range(first, opt.niter + opt.niter_decay + 1):
         for item in loader:
             chunks = init_data()
             for time in range(opt.n_frames_total):
                 given, real = prepare_data(opt, item, time)
                 fake, judge, chunks = modelG.module(given), modelD.module, chunks + 1
-                loss_backward(opt, (judge(fake) - real).square().mean(), modelG.module.optimizer_G)  # noqa: F821
-                loss_backward(opt, (judge(fake) + real).square().mean(), judge.optimizer_D)  # noqa: F821
+                loss_backward(opt, (judge(fake) - real).square().mean(), modelG.module.optimizer_G)
+                loss_backward(opt, (judge(fake) + real).square().mean(), judge.optimizer_D)
         save_models(opt, epoch, modelG, modelD, end_of_epoch=True)
 
 

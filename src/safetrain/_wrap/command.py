@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -36,4 +38,9 @@ def wrap(project: str, arguments: Sequence[str]) -> None:
     from safetrain._wrap.shared.terminal import run
 
     wrapper = import_module(f"safetrain._wrap.{project.replace('-', '_')}.main")
-    run(lambda: wrapper.main(arguments))
+    # By default SIGTERM ends the process on the spot. With a handler, it waits for a save to be complete.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        run(lambda: wrapper.main(arguments))
+    finally:
+        signal.signal(signal.SIGTERM, handler)

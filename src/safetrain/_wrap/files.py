@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from safetrain._wrap.shared.images import natural_order
+from safetrain._wrap.shared.images import natural_order, reading
 from safetrain._wrap.shared.terminal import InputError, warn
 
 T = TypeVar("T")
@@ -32,9 +33,16 @@ def contents(folder: Path, suffixes: Collection[str]) -> tuple[list[Path], list[
     return wanted, others, folders
 
 
+def read_text(path: Path, errors: str = "strict") -> str:
+    """A text file as any editor or shell saves it. PowerShell's `>` writes UTF-16, and Notepad may add a BOM."""
+    with reading(path):
+        data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def name_left_out(paths: Sequence[Path], why: str) -> None:
     if paths:
-        more = f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+        more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
         warn(f"Leaving out {', '.join(map(str, paths[:_MOST_NAMED]))}{more}: {why}.")
 
 

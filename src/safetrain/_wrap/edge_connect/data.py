@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
+from skimage.measure import label
+from skimage.morphology import local_maxima
 
 from safetrain._patch import Patch
 from safetrain._wrap import files
@@ -24,6 +27,7 @@ Pixels = NDArray[np.uint8]
 
 _RANDOM_MASKS, _PAIRED_MASKS = (3, 4, 5), 6  # Its MASK, for masks that come from files.
 EDGES_FROM_FILES = 2  # Its EDGE.
+_FAINT, _SPECK = 4, 16  # A speck has at most a quarter of the brightest level, and at most this many pixels.
 _FLAGS = {"TEST_FLIST": "--input", "TEST_MASK_FLIST": "--mask", "TEST_EDGE_FLIST": "--edge"}
 
 
@@ -34,12 +38,39 @@ def read_mask(path: Path) -> Pixels:
         holes = np.asarray(image) > 0
     else:
         pixels = np.asarray(image.convert("RGBA"))
-        light, opaque = pixels[..., :3].max(2), pixels[..., 3] > 0
-        # JPEG leaves faint specks around each edge.
-        holes = opaque & (light > (light.max() // 2 if path.suffix.lower() in (".jpg", ".jpeg") else 0))
+        is_lossy = _is_lossy(path)
+        opaque = _strokes(pixels[..., 3], is_lossy)
+        holes = opaque & _strokes(pixels[..., :3].max(2), is_lossy)
         if not holes.any() and not opaque.all():
             holes = opaque
     return holes.astype(np.uint8) * np.uint8(255)
+
+
+def _strokes(levels: Pixels, is_lossy: bool) -> NDArray[np.bool_]:
+    """Where something was drawn. That is all above 0, unless compression has left faint specks around each edge."""
+    return levels > (levels.max() // 2 if is_lossy or _has_specks(levels) else 0)
+
+
+def _is_lossy(path: Path) -> bool:
+    """Whether the file's content, whatever its name, is in a format that changes the pixels."""
+    with Image.open(path) as image:
+        if (
+            image.format == "WEBP"
+        ):  # Pillow doesn't say which kind it is. This is the name of the lossy kind's chunk.
+            return b"VP8 " in path.read_bytes()
+        return image.format in ("JPEG", "MPO", "JPEG2000", "AVIF", "HEIF", "JXL")
+
+
+def _has_specks(levels: Pixels) -> bool:
+    """Whether some small, faint spot is brighter than all around it, as in a JPEG that was saved again as a PNG.
+
+    A soft brush leaves no such spot, nor does a region that was filled with a low number.
+    """
+    faint = (levels > 0) & (levels <= levels.max() // _FAINT)
+    if not faint.any():
+        return False
+    sizes = np.bincount(label(local_maxima(levels) & faint).ravel())[1:]
+    return bool((sizes <= _SPECK).any())
 
 
 def repair_dataset(patches: ExitStack) -> None:
@@ -190,9 +221,9 @@ class Lists:
         else:
             found, problem = self._absolute(_lines(path), path.parent), f"{path} is empty"
         if not found:
-            label, place = (_FLAGS[name], "") if name in _FLAGS else (name, f" {self._where}")
+            setting, place = (_FLAGS[name], "") if name in _FLAGS else (name, f" {self._where}")
             raise InputError(
-                f"{label}{place} gives no {noun}: {problem}. Name a folder of {noun}, or a text file that lists "
+                f"{setting}{place} gives no {noun}: {problem}. Name a folder of {noun}, or a text file that lists "
                 f"them{otherwise}."
             )
         return found
@@ -206,14 +237,17 @@ class Lists:
 
 
 def _lines(path: Path) -> list[str]:
-    with images.reading(path):
-        data = path.read_bytes()
+    """The paths in a list of files."""
     try:
-        # PowerShell's `>` writes UTF-16.
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        lines = map(str.strip, files.read_text(path).splitlines())
     except UnicodeError as error:
         raise InputError(f"{path} is neither an image nor a list of files in UTF-8.") from error
-    return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+    return [_unquoted(line) for line in lines if line.strip("'\"") and not line.startswith("#")]
+
+
+def _unquoted(line: str) -> str:
+    """Explorer's "Copy as path" puts double quotes around a path, and `ls` single ones."""
+    return line[1:-1] if line[:1] in ("'", '"') and line.endswith(line[0]) else line
 
 
 def _partners(pictures: Sequence[str], others: list[str], noun: str) -> list[str]:
@@ -226,7 +260,7 @@ def _partners(pictures: Sequence[str], others: list[str], noun: str) -> list[str
     if len(these) != len(those):
         raise InputError(
             f"There are {len(these)} images but {len(those)} {noun}{files.without_partner(these, those)}. "
-            f"Give each image its own, under the same name{', or one mask for all' * (noun == 'masks')}."
+            f"Give each image its own, under the same name{', or one mask for all' if noun == 'masks' else ''}."
         )
     check_pairs(these, those)
     return others

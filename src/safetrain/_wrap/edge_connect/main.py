@@ -15,6 +15,7 @@ from safetrain._out_of_memory import is_out_of_memory
 from safetrain._patch import Patch
 from safetrain._wrap import out_of_memory, stand_ins
 from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
+from safetrain._wrap.checkpoint import Checkpoint
 from safetrain._wrap.edge_connect import data, settings
 from safetrain._wrap.edge_connect.settings import EDGE, EDGE_INPAINT, INPAINT, MIN_SIZE, TESTING, TRAINING
 from safetrain._wrap.edge_connect.steps import take_over
@@ -60,6 +61,7 @@ def main(argv: Sequence[str]) -> None:
     def construct(original: Callable[..., None], program: Any, config: Any) -> None:
         if getattr(flags, "edge", None):  # It would ignore them.
             config.EDGE = data.EDGES_FROM_FILES
+        checkpoint = Checkpoint(Path(config.PATH))
         _require_weights(config)
         if config.MODE == TESTING:
             config.RESULTS = os.path.abspath(config.RESULTS or Path(config.PATH, "results"))
@@ -72,6 +74,8 @@ def main(argv: Sequence[str]) -> None:
         original(program, config)
         for model in (program.edge_model, program.inpaint_model):
             patches.enter_context(Patch.around(model, "load", partial(_load, model=model)))
+        for saver in (program, program.edge_model, program.inpaint_model):
+            patches.enter_context(Patch.around(saver, "save", checkpoint.save))
         take_over(program, options, patches)
 
     if options.test:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import difflib
 import math
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from safetrain._wrap import files
 from safetrain._wrap.shared.terminal import InputError, warn
 
 EDGE, INPAINT, EDGE_INPAINT, JOINT = 1, 2, 3, 4  # Its MODEL.
@@ -38,13 +40,18 @@ _KNOWN = [*_CHOICES, *_NUMBERS, *_LISTS, "MODE", "NMS", "GPU", "DEBUG", "VERBOSE
 def read(original: Callable[[Any, str], None], config: Any, path: str) -> None:
     """Stands for `Config.__init__`, which takes a misspelled name for one that isn't set."""
     file = Path(path).absolute()
+    text = files.read_text(file, errors="replace")  # A comment may be in an old code page.
     try:
-        given = yaml.safe_load(file.read_bytes())
-        if not isinstance(given, dict):
-            raise InputError(f"{file} must hold lines such as `BATCH_SIZE: 8`, with a space after the colon.")
-        original(config, str(file))
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        given = yaml.safe_load(text)
+    except yaml.YAMLError as error:
         raise InputError(f"Can't read {file}: {error}") from error
+    if not isinstance(given, dict):
+        raise InputError(f"{file} must hold lines such as `BATCH_SIZE: 8`, with a space after the colon.")
+    # It reads its file in the system's encoding, so it is given a copy in plain ASCII.
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, file.name)).write_text(yaml.safe_dump(given, sort_keys=False), encoding="ascii")
+        original(config, str(copy))
+    config.PATH = type(config.PATH)(file.parent)  # It took the copy's folder for the run's.
     for name in given:
         # A name that is like none of the published ones may be a fork's own.
         meant = difflib.get_close_matches(str(name).upper(), _KNOWN, 1, cutoff=0.9)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 import safetrain
 from safetrain._patch import Patch
 from safetrain._wrap.edge_connect.settings import EDGE, EDGE_INPAINT, JOINT, MIN_SIZE, MULTIPLE_OF
+from safetrain._wrap.edits import Calls
 from safetrain._wrap.shared import memory
 
 Call = dict[str, Any]
@@ -79,7 +81,7 @@ class _Steps:
             if self._running:
                 return _at_any_size(original, args) if method == "forward" else original(*args)
             if method == "backward":
-                return self._check_losses(name, args)
+                return self._check_backward(name, args)
             if self._training:
                 call = self._recall(name, method, args)
             else:
@@ -154,11 +156,27 @@ class _Steps:
             raise _edited(f"calls {name}_model.{method} in another way")
         return call
 
-    def _check_losses(self, name: str, losses: tuple[Tensor, ...]) -> None:
+    def _check_backward(self, name: str, losses: tuple[Tensor, ...]) -> None:
+        """The loop asks for an update that `train_step` has made already. It must be the very same one."""
         call = self._calls.get(name, {})
         trained = [id(call.get("gen_loss")), id(call.get("dis_loss"))]
         if list(map(id, losses)) != trained or any(loss._version for loss in losses):
             raise _edited(f"changes the losses before {name}_model.backward")
+        model, calls = self.models[name], Calls()
+        stand_in = SimpleNamespace(
+            config=model.config,
+            iteration=model.iteration,
+            gen_optimizer=calls.optimizer("gen_optimizer"),
+            dis_optimizer=calls.optimizer("dis_optimizer"),
+        )
+        calls.require(
+            ["gen_loss.backward()", "dis_loss.backward()", "gen_optimizer.step()", "dis_optimizer.step()"],
+            type(model).backward,
+            stand_in,
+            calls.loss("gen_loss"),
+            calls.loss("dis_loss"),
+            losses_are_in="the model's `process` method",
+        )
 
 
 def _at_any_size(forward: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Tensor:

@@ -115,7 +115,8 @@ def _name_as_dark(path: Path, brightest: int) -> None:
     """It isn't brightened, since a dark frame of a film looks the same."""
     if path not in _named_as_dark and len(_named_as_dark) < _MOST_NAMED:
         _named_as_dark.add(path)
+        last = " No more will be named." if len(_named_as_dark) == _MOST_NAMED else ""
         warn(
             f"{path} reads as almost black: at most {brightest} of 255. If it holds fewer bits than its format, "
-            f"such as 12 in 16, scale it up.{' No more will be named.' * (len(_named_as_dark) == _MOST_NAMED)}"
+            f"such as 12 in 16, scale it up.{last}"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from argparse import Namespace
@@ -23,6 +24,7 @@ from safetrain._wrap.shared.terminal import InputError, warn
 
 # The checkout can ignore no label.
 LABEL_FLAGS = {"pass ignore=": "use a class number in place of ", "num_classes": "--label_nc"}
+IF_PICTURES = "If these are pictures, such as photographs or drawn poses, pass --label_nc 0."
 SIZE_MULTIPLE = 64  # Its flow module rounds sizes down to this.
 
 _KEYPOINTS = {"keypoints": ".txt", "openpose": ".json"}  # By the folder's name, as in train_keypoints.
@@ -34,6 +36,10 @@ def repair_data(patches: ExitStack, opt: Namespace) -> None:
     frames = Frames(opt)
     patches.enter_context(Patch(import_module("data.image_folder"), "make_grouped_dataset", frames.sequences))
     patches.enter_context(Patch(import_module("data.image_folder"), "check_path_valid", check_partners))
+
+    patches.enter_context(Patch.around(np, "loadtxt", _load_numbers))
+    if opt.dataset_mode == "pose":
+        patches.enter_context(Patch(import_module("data.keypoint2img"), "open", _open_text))
 
     def create(original: Callable[[Namespace], Any], opt: Namespace) -> Any:
         dataset = original(opt)
@@ -49,6 +55,16 @@ def repair_data(patches: ExitStack, opt: Namespace) -> None:
     patches.enter_context(
         Patch.around(import_module("data.custom_dataset_data_loader"), "CreateDataset", create)
     )
+
+
+def _open_text(file: str | Path, **_: object) -> io.StringIO:
+    """Keypoints and iter.txt, in whichever encoding and with whichever line ends they were saved."""
+    return io.StringIO(files.read_text(Path(file)), newline=None)
+
+
+def _load_numbers(original: Callable[..., Any], file: Any, *args: Any, **named: Any) -> Any:
+    is_text = isinstance(file, str | Path) and Path(file).suffix.lower() == ".txt"
+    return original([line for line in _open_text(file) if line.strip()] if is_text else file, *args, **named)
 
 
 class Frames:
@@ -98,14 +114,7 @@ class Frames:
         if kind == "inst":
             return _instances(images.open_image(path))
         if kind == "A" and opt.label_nc:
-            image = images.open_image(path)
-            if image.mode.startswith(("I", "F")):
-                raise InputError(
-                    f"{path} has more than 8 bits a pixel. vid2vid reads labels only from 8-bit images."
-                )
-            return Image.fromarray(
-                class_numbers(np.array(image), path, opt.label_nc, flags=LABEL_FLAGS).astype(np.uint8)
-            )
+            return _labels(path, opt.label_nc)
         channels = opt.input_nc if kind == "A" else 3
         if channels == 1:
             return Image.fromarray(images.read_edges(path))
@@ -126,7 +135,7 @@ class Frames:
         if channels != (1 if opt.label_nc else opt.input_nc):
             raise InputError(
                 f"--dataset_mode {opt.dataset_mode} gives {channels} channels for each frame. "
-                f"Pass --input_nc {channels}{', and no --label_nc' * bool(opt.label_nc)}."
+                f"Pass --input_nc {channels}{', and --label_nc 0' if opt.label_nc else ''}."
             )
         multiple = 2 ** (opt.n_downsample_G + opt.n_scales_spatial - 1)
         smallest = max(SIZE_MULTIPLE if opt.isTrain else 0, 2 * multiple)
@@ -184,6 +193,19 @@ def check_partners(these: list[list[str]], those: list[list[str]]) -> None:
         check_pairs(a, b)
 
 
+def _labels(path: Path, classes: int) -> Image.Image:
+    image = images.open_image(path)
+    if image.mode.startswith(("I", "F")):
+        raise InputError(
+            f"{path} has more than 8 bits a pixel. vid2vid reads labels only from 8-bit images. {IF_PICTURES}"
+        )
+    try:
+        numbers = class_numbers(np.array(image), path, classes, flags=LABEL_FLAGS)
+    except InputError as error:
+        raise InputError(f"{error} {IF_PICTURES}") from None
+    return Image.fromarray(numbers.astype(np.uint8))
+
+
 def _instances(image: Image.Image) -> Image.Image:
     """An instance map with one channel. Only the borders between its values are used."""
     if len(image.getbands()) == 1:
@@ -196,7 +218,7 @@ def _instances(image: Image.Image) -> Image.Image:
 def _check_keypoints(path: Path) -> None:
     with images.reading(path):
         if path.suffix.lower() == ".json":
-            if "people" not in json.loads(path.read_text(encoding="utf-8")):
+            if "people" not in json.loads(files.read_text(path)):
                 raise InputError(f'{path} has no "people", so OpenPose didn\'t write it.')
         elif np.loadtxt(path, delimiter=",").shape != (_FACE_POINTS, 2):
             raise InputError(

@@ -14,10 +14,11 @@ from torch.optim import Optimizer
 
 import safetrain
 from safetrain._patch import Patch
+from safetrain._wrap.edits import Calls
 from safetrain._wrap.shared import memory
 from safetrain._wrap.shared.chunks import run_chunks
 from safetrain._wrap.vid2vid.frames import SIZE_MULTIPLE
-from safetrain._wrap.vid2vid.script import HOOK, Names, Script, take_apart
+from safetrain._wrap.vid2vid.script import HOOK, STEP, Names, Script, take_apart
 
 _LIST = "<list>"
 
@@ -98,7 +99,9 @@ class Loop:
         }
         updates: dict[str, tuple[Tensor, Optimizer]] = {}
 
-        def gather(_opt: object, loss: Tensor, optimizer: Optimizer) -> None:
+        def gather(opt: object, loss: Tensor, optimizer: Optimizer) -> None:
+            if (theirs := self.scope.get("loss_backward")) is not None:
+                _check_backward(theirs, opt)
             name = names.get(optimizer, f"update_{len(updates)}")
             if name in updates:
                 raise safetrain.UnsupportedError(
@@ -107,15 +110,31 @@ class Loop:
                 )
             updates[name] = loss, optimizer
 
+        def step() -> None:
+            if updates:
+                safetrain.gan_step(updates)
+                updates.clear()
+
         results = self.script.body.run(
-            self.scope | vars(train_py) | _unpack(inputs | history) | {"loss_backward": gather}
+            self.scope | vars(train_py) | _unpack(inputs | history) | {"loss_backward": gather, STEP: step}
         )
-        safetrain.gan_step(updates)
         results = _pack(results)
         history = {name: results.pop(name) for name in history}
         # Pictures and figures aren't all per sample, so they don't go through the guard's merging.
         self.shown = results
         return history
+
+
+def _check_backward(loss_backward: object, opt: object) -> None:
+    calls = Calls()
+    calls.require(
+        ["optimizer.zero_grad()", "loss.backward()", "optimizer.step()"],
+        loss_backward,
+        opt,
+        calls.loss("loss"),
+        calls.optimizer("optimizer"),
+        losses_are_in="the loop in train.py",
+    )
 
 
 def _pack(value: Any) -> Any:

@@ -24,7 +24,7 @@ from safetrain._wrap.shared.terminal import InputError, tell
 from safetrain._wrap.vid2vid import repairs
 from safetrain._wrap.vid2vid.frames import SIZE_MULTIPLE, repair_data
 from safetrain._wrap.vid2vid.loop import run_training
-from safetrain._wrap.vid2vid.weights import Weights, recorded_flags, save_last_epoch
+from safetrain._wrap.vid2vid.weights import Weights, recorded_flags
 
 VID2VID = Project(
     "NVIDIA/vid2vid",
@@ -62,10 +62,8 @@ def main(argv: Sequence[str]) -> None:
         require_writable(results, "--results_dir" if testing else "--checkpoints_dir")
         patches.push(lambda failed, *_: None if failed else tell(f"the results are in {results}."))
 
-    def parse(original: Callable[..., Namespace], *args: Any, **named: Any) -> Namespace:
-        opt = original(*args, **named)
-        runs[0].keep_old_record()
-        return opt
+    def save_models(*args: Any, **named: Any) -> None:
+        runs[0].save_models(*args, **named)  # train.py imports this name before it parses its flags.
 
     ways = ["lower --loadSize"]
     if not testing:
@@ -83,14 +81,11 @@ def main(argv: Sequence[str]) -> None:
             folders=["checkpoints_dir"],
             outputs=["results_dir"],
         )
-        patches.enter_context(Patch.around(import_module("options.base_options").BaseOptions, "parse", parse))
         if testing:
             _repair_testing(patches, options)
             run_script(checkout / "test.py", arguments)
         else:
-            patches.enter_context(
-                Patch.around(import_module("models.models"), "save_models", save_last_epoch)
-            )
+            patches.enter_context(Patch.around(import_module("models.models"), "save_models", save_models))
             run_training(checkout / "train.py", arguments, options)
 
 

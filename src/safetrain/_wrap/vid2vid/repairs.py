@@ -20,7 +20,7 @@ from safetrain._patch import Patch
 from safetrain._wrap import stand_ins
 from safetrain._wrap.shared.flow import reference_flow, warp
 from safetrain._wrap.shared.terminal import reworded, tell
-from safetrain._wrap.vid2vid.frames import LABEL_FLAGS
+from safetrain._wrap.vid2vid.frames import IF_PICTURES, LABEL_FLAGS
 
 Original = Callable[..., Any]
 
@@ -119,5 +119,5 @@ def _encode_checked(original: Original, self: Any, labels: Tensor, *args: Any, *
         try:
             safetrain.check_labels(labels, self.opt.label_nc)
         except safetrain.RangeError as error:
-            raise safetrain.RangeError(reworded(error, LABEL_FLAGS)) from None
+            raise safetrain.RangeError(f"{reworded(error, LABEL_FLAGS)} {IF_PICTURES}") from None
     return original(self, labels, *args, **named)

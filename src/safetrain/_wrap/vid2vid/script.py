@@ -11,6 +11,7 @@ The code that runs is theirs, with their file and line numbers. Only its outline
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from safetrain._wrap.shared.terminal import InputError
 Names = dict[str, Any]
 
 HOOK = "_safetrain_sequence"
+STEP = "_safetrain_step"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Script:
     history: Assignment
     inputs: Assignment
     body: Assignment
-    """Its `names` are the history, and what the rest of the file reads."""
+    """It calls `STEP()` where the weights must have stepped. Its `names` are the history, and what is read later."""
     used: frozenset[str]
     """The variables that the body reads and never sets."""
 
@@ -72,7 +74,7 @@ def take_apart(path: Path) -> Script:
     block[position] = ast.Pass()
     carried = _names(history, ast.Store)
     results = carried | (_names([loop], ast.Store) & _names([tree], ast.Load))
-    body = assignment(loop.body[prepared:], results)
+    body = assignment(_with_steps(loop.body[prepared:]), results)
     # Those that no chunk has set, such as the variable of an inner loop that never ran, become None.
     call = f"{HOOK}({ast.unparse(loop.iter)}, globals() | locals())"
     block[position] = ast.parse(f"{', '.join(body.names)}, = map({call}.get, {body.names})").body[0]
@@ -86,6 +88,22 @@ def take_apart(path: Path) -> Script:
         body,
         frozenset(_names(loop.body[prepared:], ast.Load) - _names([loop, *history], ast.Store)),
     )
+
+
+def _with_steps(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """Add `STEP()` after each run of statements that call loss_backward.
+
+    What follows them, such as an EMA or a clamp that the user has added, then sees the stepped weights, as it should.
+    """
+    result: list[ast.stmt] = []
+    for steps, run in itertools.groupby(statements, key=lambda statement: _calls(statement, "loss_backward")):
+        result += run
+        if steps:
+            step = ast.parse(f"{STEP}()").body[0]
+            for node in ast.walk(step):
+                ast.copy_location(node, result[-1])
+            result.append(step)
+    return result
 
 
 def _find_loop(tree: ast.Module, path: Path) -> tuple[list[ast.stmt], ast.For]:

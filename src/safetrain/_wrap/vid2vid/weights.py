@@ -1,7 +1,8 @@
-"""Sees to it that vid2vid loads the weights that were meant, saves at the end, and overwrites no other run."""
+"""Sees to it that vid2vid loads the weights that were meant, saves them whole, and overwrites no other run."""
 
 from __future__ import annotations
 
+import io
 import itertools
 import re
 from argparse import Namespace
@@ -15,6 +16,8 @@ import torch
 from torch import nn
 
 from safetrain._patch import Patch
+from safetrain._wrap import files
+from safetrain._wrap.checkpoint import Checkpoint
 from safetrain._wrap.shared.terminal import InputError, tell, warn
 
 Original = Callable[..., Any]
@@ -51,6 +54,7 @@ class Weights:
     def __init__(self, patches: ExitStack, opt: Namespace) -> None:
         self._opt = opt
         self.folder = Path(opt.checkpoints_dir, opt.name).absolute()
+        self._checkpoint = Checkpoint(self.folder)
         self._resumes = opt.isTrain and opt.continue_train
         if self._resumes and opt.load_pretrain and self._file(self.folder, "G0").is_file():
             tell("--continue_train resumes this run's own weights, so --load_pretrain is ignored.")
@@ -68,20 +72,20 @@ class Weights:
                 "move to a subfolder. To go on from them instead, stop now and add --continue_train."
             )
         # Until this run saves, opt.txt must go on describing the weights beside it.
-        record = self.folder / "opt.txt"
-        self._old_record = record.read_bytes() if earlier and record.is_file() else None
-        self._new_record: bytes | None = None
+        self._keeps_record = bool(earlier)
+        self._new_record: _Text | None = None
 
         model = import_module("models.base_model").BaseModel
         patches.enter_context(Patch.around(model, "load_network", self._load))
-        patches.enter_context(Patch.around(model, "save_network", self._save))
+        patches.enter_context(Patch.around(model, "save_network", self._save_network))
+        patches.enter_context(Patch(import_module("options.base_options"), "open", self._open))
 
-    def keep_old_record(self) -> None:
-        """Call it once the checkout has written opt.txt."""
-        if self._old_record is not None:
-            record = self.folder / "opt.txt"
-            self._new_record = record.read_bytes()
-            record.write_bytes(self._old_record)
+    def _open(self, file: str, mode: str = "r", **options: Any) -> Any:
+        """Stands for `open` where the checkout writes opt.txt."""
+        if self._keeps_record and "w" in mode and Path(file).name == "opt.txt":
+            self._new_record = _Text()
+            return self._new_record
+        return open(file, mode, **options)
 
     def _file(self, folder: Path, label: str) -> Path:
         return folder / f"{self._opt.which_epoch}_net_{label}.pth"
@@ -94,18 +98,19 @@ class Weights:
             cure = f"Check {'--load_pretrain' if opt.load_pretrain else '--name, --checkpoints_dir'} and --which_epoch."
             if scales:
                 cure = f"Pass --n_scales_spatial {scales}."
-                cure += f" To add a scale, use a new --name and --load_pretrain {source}." * opt.isTrain
+                if opt.isTrain:
+                    cure += f" To add a scale, use a new --name and --load_pretrain {source}."
             raise InputError(
                 f"There is no {self._file(source, f'G{scales}')}, so that generator would be untrained. {cure}"
             )
         if scales > opt.n_scales_spatial and not opt.load_pretrain:
             raise InputError(
                 f"{source} holds generators for {scales} scales. Pass --n_scales_spatial {scales}, or "
-                f"--load_pretrain {source}{' and a new --name' * opt.isTrain} to use only the coarse ones."
+                f"--load_pretrain {source}{' and a new --name' if opt.isTrain else ''} to use only the coarse ones."
             )
         progress = self.folder / "iter.txt"
         if self._resumes and progress.is_file():
-            if not (numbers := re.fullmatch(rb"\s*(\d+)\s+\d+\s*", progress.read_bytes())):
+            if not (numbers := re.fullmatch(r"\s*(\d+)\s+\d+\s*", files.read_text(progress, "replace"))):
                 raise InputError(
                     f"{progress} is damaged. Put the epoch to resume on its first line, and 0 on its second."
                 )
@@ -163,27 +168,38 @@ class Weights:
             f"Use the flags of the run that saved it: {', '.join(f'--{name}' for name in _SHAPING[letter])}."
         )
 
-    def _save(self, original: Original, *args: Any) -> None:
-        if self._in_the_way:
-            aside = next(p for n in itertools.count(1) if not (p := self.folder / f"earlier_{n}").exists())
-            aside.mkdir()
-            for path in (*self._in_the_way, self.folder / "iter.txt", self.folder / "opt.txt"):
-                if path.exists() and (path.name != "opt.txt" or self._new_record is not None):
-                    path.rename(aside / path.name)
-            tell(f"the earlier run's weights are now in {aside}.")
-            self._in_the_way = []
-        if self._new_record is not None:
-            (self.folder / "opt.txt").write_bytes(self._new_record)
-            self._new_record = None
-        original(*args)
+    def save_models(self, original: Original, opt: Namespace, epoch: int, *args: Any, **named: Any) -> None:
+        """Stands for `save_models`, which skips the last epoch unless --save_epoch_freq divides its number."""
+        with Patch(
+            opt, "save_epoch_freq", 1 if epoch == opt.niter + opt.niter_decay else opt.save_epoch_freq
+        ):
+            self._checkpoint.save(original, opt, epoch, *args, **named)
+
+    def _save_network(self, original: Original, *args: Any) -> None:
+        """The run's first save also brings its opt.txt, and moves an earlier run's files aside."""
+
+        def save() -> None:
+            if self._in_the_way:
+                aside = next(
+                    p for n in itertools.count(1) if not (p := self.folder / f"earlier_{n}").exists()
+                )
+                names = [path.name for path in self._in_the_way]
+                self._checkpoint.set_aside([*names, "iter.txt", "opt.txt"], aside.name)
+                tell(f"this save moves the earlier run's weights to {aside}.")
+                self._in_the_way = []
+            if self._new_record is not None:
+                self._checkpoint.write("opt.txt", self._new_record.getvalue())
+                self._new_record = None
+            original(*args)
+
+        self._checkpoint.save(save)
 
 
-def save_last_epoch(
-    original: Original, opt: Namespace, epoch: int, *args: Any, end_of_epoch: bool = False
-) -> None:
-    """Stands for `save_models`, which skips the last epoch unless --save_epoch_freq divides its number."""
-    with Patch(opt, "save_epoch_freq", 1 if epoch == opt.niter + opt.niter_decay else opt.save_epoch_freq):
-        original(opt, epoch, *args, end_of_epoch=end_of_epoch)
+class _Text(io.StringIO):
+    """A file in memory, which can still be read after its writer has closed it."""
+
+    def close(self) -> None:
+        pass
 
 
 def _shapes(state: dict[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
