@@ -95,6 +95,11 @@ def _broadcast(tensors, devices, _buffer_size):
     return [[tensor.to(device).detach() for tensor in tensors] for device in devices]
 
 
+def _legacy_type(dtype):
+    """`torch.cuda.FloatTensor(2, 3)` and its kin, with which vid2vid makes empty tensors on the current device."""
+    return lambda *size: torch.empty(*size, dtype=dtype, device=torch.device("cuda", _current_device()))
+
+
 def install():
     library.standin_install()
     stats.cap = TOTAL
@@ -104,7 +109,12 @@ def install():
     vars(torch._C).update(
         _scatter=_scatter, _gather=_gather, _broadcast_coalesced=_broadcast
     )  # DataParallel's
+    torch.nn.parallel._functions._get_stream = lambda device: (
+        Stream()
+    )  # It scatters a batch on a second stream.
     vars(torch.cuda).update(
+        FloatTensor=_legacy_type(torch.float32),
+        ByteTensor=_legacy_type(torch.uint8),
         # Devices. torch.compile wants a function of its own under each name.
         _lazy_init=lambda: None,
         _initialized=True,
