@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command is None:
         parser.print_help(sys.stderr)
         return COULD_NOT_RUN
+    options.owns_process = argv is None
     try:
         return options.run(options)
     except UsageError as error:
@@ -246,4 +247,5 @@ def _check(options: argparse.Namespace) -> int:
         def publish(report: Report) -> None:
             _show(options, f"\n{report}", dataclasses.asdict(report), out)
 
-        return check(program, publish, steps=options.steps, wait=options.wait, sync=options.sync)
+        settings = {name: getattr(options, name) for name in ("steps", "wait", "sync", "owns_process")}
+        return check(program, publish, **settings)

@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from safetrain._check.files import PythonWrites
 from safetrain._check.report import Ending, Report
 from safetrain._check.run import WAIT, Stop, conclude_after
 from safetrain._errors import UsageError
@@ -56,6 +57,7 @@ class check:
         watch = Watch(self._steps, self._wait, self._stop, caller.f_back)
         with ExitStack() as stack:
             stack.enter_context(watch.installed())
+            self._writes = stack.enter_context(PythonWrites())
             watch.adopt(caller)
             stack.enter_context(watch.on_this_thread())
             self._watch, self._installed = watch, stack.pop_all()
@@ -69,8 +71,9 @@ class check:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         try:
-            self._installed.close()
-            report = self._stopped or conclude_after(self._watch, error)
+            with self._installed:
+                files = self._writes.put_back()
+            report = (self._stopped or conclude_after(self._watch, error)).with_files(files)
         finally:
             del self._watch  # It holds every parameter that it has seen.
         vars(self._report).update(vars(report), ending=report.ending.replace("The script", "The block"))

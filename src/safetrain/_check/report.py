@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -12,13 +12,19 @@ from safetrain._explain.explain import Explanation
 from safetrain._text import count, paragraph, printable
 
 
+_FILES_SHOWN = 10
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)
+
+
 class Line(NamedTuple):
     file: str
     number: int
 
     def __str__(self) -> str:
-        here = os.getcwd() + os.sep
-        return f"{self.file.removeprefix(here)}:{self.number}"
+        return f"{_short(self.file)}:{self.number}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,26 @@ class Crash:
     explanation: Explanation | None
 
 
+@dataclass
+class Files:
+    """What the script did to the disk. `not_restored` gives the reason, and where the original's copy is."""
+
+    restored: list[str] = field(default_factory=list)
+    created: list[str] = field(default_factory=list)
+    not_restored: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Could not put back {_short(path)}: {reason}." for path, reason in self.not_restored.items()
+        ]
+        titles = "Changed or removed by the run, and put back as they were", "New files, left in place"
+        for title, paths in zip(titles, (self.restored, self.created), strict=True):
+            more = f" and {len(paths) - _FILES_SHOWN} more" if len(paths) > _FILES_SHOWN else ""
+            if paths:
+                lines.append(f"{title}: {', '.join(map(_short, paths[:_FILES_SHOWN]))}{more}.")
+        return paragraph("\n".join(lines), indent=0)
+
+
 class Ending(Enum):
     FINISHED = auto()  # The script ran to its end.
     STOPPED = auto()  # By check.
@@ -72,6 +98,11 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     crash: Crash | None = None
+    files: Files = field(default_factory=Files)
+
+    def with_files(self, files: Files) -> Report:
+        """A run that has left a file changed isn't clean."""
+        return replace(self, files=files, status=self.status or (2 if files.not_restored else 0))
 
     @classmethod
     def of(
@@ -117,4 +148,4 @@ class Report:
             )
         steps = ", ".join(f"{number} of {name}" for name, number in self.steps.items())
         summary = f"safetrain check: {verdict}. {self.ending}" + (f" Steps: {steps}." if steps else "")
-        return "\n\n".join([*blocks, paragraph(summary, indent=0)])
+        return "\n\n".join(filter(None, [*blocks, str(self.files), paragraph(summary, indent=0)]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import threading
@@ -13,6 +14,8 @@ from threading import Thread
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from safetrain._check import supervisor
+from safetrain._check.files import PythonWrites
 from safetrain._check.report import Crash, Ending, Finding, Line, Report
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain, headline
@@ -132,17 +135,46 @@ class _Run:
 
 
 def check(
-    program: Program, publish: Callable[[Report], None], *, steps: int, wait: float = WAIT, sync: bool = False
+    program: Program,
+    publish: Callable[[Report], None],
+    *,
+    steps: int,
+    wait: float = WAIT,
+    sync: bool = False,
+    owns_process: bool = False,
 ) -> int:
-    """Run `program` for its first steps, hand the report to `publish`, and return the exit status."""
+    """Run `program` for its first steps, put back the files that it changed, and hand the report to `publish`.
+
+    Returns the exit status. `owns_process` says that the process ends with it, so that it may fork.
+    """
+    notes = []
     if sync:
         os.environ.update(CUDA_LAUNCH_BLOCKING="1", HIP_LAUNCH_BLOCKING="1")
         message = "`--sync` set CUDA_LAUNCH_BLOCKING=1. That makes a GPU slower, and may hide a race between streams."
-        note, plain = Finding.at(Line(program.target, 1), "altered", "", message), publish
+        notes.append(Finding.at(Line(program.target, 1), "altered", "", message))
 
-        def publish(report: Report) -> None:
-            plain(replace(report, notes=[*report.notes, note]))
+    def publish_with_notes(report: Report) -> None:
+        publish(replace(report, notes=[*report.notes, *notes]))
 
+    send = supervisor.fork(publish_with_notes) if owns_process else None
+    if send is not None:
+        return _check(program, send, steps, wait)
+    writes, reports = PythonWrites(), []
+
+    def put_back_and_publish(report: Report) -> None:
+        reports.append(report.with_files(writes.put_back()))
+        publish_with_notes(reports[0])
+
+    with ExitStack() as stack:
+        if owns_process:
+            atexit.register(writes.close)  # It is the last to run, after the script's own handlers.
+        else:
+            stack.enter_context(writes)
+        _check(program, put_back_and_publish, steps, wait)
+    return reports[0].status
+
+
+def _check(program: Program, publish: Callable[[Report], None], steps: int, wait: float) -> int:
     run, threads = _Run(steps, wait, publish, sys._getframe()), set(threading.enumerate())
     with ExitStack() as stack:
         try:
