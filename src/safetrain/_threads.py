@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from safetrain._patch import LOCK, Patch
 
@@ -74,6 +74,32 @@ BEFORE_BACKWARD: Inherited[Callable[[Sequence[Any]], None] | None] = Inherited(N
 """Is told the outputs of each `backward()`."""
 
 
+class EngineCall(NamedTuple):
+    """One call of `backward` (which `accumulates`) or of `autograd.grad`. No `inputs` means every leaf."""
+
+    outputs: Sequence[Any]
+    inputs: Sequence[Any]
+    create_graph: bool
+    accumulates: bool
+    run: Callable[[], Any]
+
+
+_HANDLERS: list[Callable[[EngineCall], Any]] = []
+
+
+@contextmanager
+def intercepting_engine(handler: Callable[[EngineCall], Any]) -> Iterator[None]:
+    """Have `handler` run every thread's differentiations, under whatever name the script imported them."""
+    with LOCK:
+        patch = _engine_patch()
+    _HANDLERS.append(handler)
+    try:
+        with patch:
+            yield
+    finally:
+        _HANDLERS.remove(handler)
+
+
 @functools.cache
 def _engine_patch() -> Patch:
     return Patch(sys.modules["torch.autograd"], "_engine_run_backward", _hand_over)
@@ -94,7 +120,11 @@ def _hand_over(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
             for output in outputs if len(values) > 1 else ():
                 if (node := output.node if hasattr(output, "node") else output.grad_fn) is not None:
                     hooks.enter_context(node.register_prehook(file))
-            return _engine_patch().original(outputs, *args, **kwargs)
+            run = functools.partial(_engine_patch().original, outputs, *args, **kwargs)
+            if not _HANDLERS:
+                return run()
+            _seeds, _retain_graph, create_graph, inputs, *_ = args
+            return _HANDLERS[-1](EngineCall(outputs, inputs, create_graph, kwargs["accumulate_grad"], run))
     finally:
         for number in numbers:
             _PASSES.pop(number, None)

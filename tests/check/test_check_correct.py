@@ -272,7 +272,39 @@ CORRECT = {
         "parts = nn.ModuleList([often := mlp(4, 4), mlp(4, 4)]); opt_g, opt_d = adam(G, parts), adam(D)",
     ),
     "adversarial weight that starts at zero": (
-        "update(0 * d_loss(real, G(z).detach()), opt_d)\nupdate(F.l1_loss(G(z), real) + 0 * bce(D(G(z)), 1), opt_g)",
+        "weight = float(step >= 9)\nupdate(weight * d_loss(real, G(z).detach()), opt_d)\n"
+        "update(F.l1_loss(G(z), real) + weight * bce(D(G(z)), 1), opt_g)",
+    ),
+    "a divergence from the network's own detached output": (
+        D_STEP + "p = G(z).detach().softmax(1)\n"
+        "update((p * p.log()).sum() - (p * G(z + 0.1).log_softmax(1)).sum() + bce(D(G(z)), 1), opt_g)",
+    ),
+    "the same, sample by sample": (
+        D_STEP + "with torch.no_grad(): p = G(z).softmax(1)\n"
+        "update((p * (p.log() - G(z + 0.1).log_softmax(1))).sum() + bce(D(G(z)), 1), opt_g)",
+    ),
+    "a surrogate loss that shows another number": (
+        D_STEP + "loss = bce(D(G(z)), 1)\nupdate(loss + (F.l1_loss(G(z), real) - loss).detach(), opt_g)",
+    ),
+    "a running baseline": (
+        D_STEP + "score = D(G(z)).mean()\nupdate(baseline - score, opt_g)\n"
+        "baseline = 0.9 * baseline + 0.1 * score.detach()",
+        f"baseline = 0; {OPTIMIZERS}",
+    ),
+    "a straight-through estimator, and a weight from detached losses": (
+        D_STEP + "x = G(z)\nloss = bce(D(x + (x.round() - x).detach()), 1)\n"
+        "update(loss / loss.detach() + F.mse_loss(x, x.round().detach()), opt_g)",
+    ),
+    "a backward pass in two stages": (
+        D_STEP + "fake = G(z)\nleaf = fake.detach().requires_grad_()\nopt_g.zero_grad()\n"
+        "F.l1_loss(leaf, real).backward()\nfake.backward(leaf.grad)\nopt_g.step()",
+    ),
+    "a student that borrows its teacher's discriminator": (
+        TUTORIAL + "update(bce(D(S(z)), 1), opt_s)",
+        f"S = mlp(4, 6); opt_s = adam(S); {OPTIMIZERS}",
+    ),
+    "a validation in every step": (
+        "held_out = F.mse_loss(G(-z), real)\n" + TUTORIAL + "print(f'{held_out:.2f}')",
     ),
     "ignore_index, negative indices and 0-dim tensors": (
         TUTORIAL + "F.cross_entropy(real, torch.tensor([0, 255] * 4), ignore_index=255)\n"

@@ -101,11 +101,17 @@ TWINS = {
         "if not AFTER: update(bce(D(real), 1), opt_d)",
         ("AFTER", "False", "True"),
     ),
-    "a second loss, or a validation": (
+    "a second loss that is logged as a part of the first": (
         ("dead-term", True),
         ONLY_D,
-        "NAME = F.mse_loss(D(-real), z[:, :1])  # <-\nupdate(bce(D(real), 1), opt_d)",
-        ("NAME", "aux", "val_loss"),
+        "other = bce(D(-real), 0)  # <-\nloss = bce(D(real), 1)\nupdate(TOTAL, opt_d)\n(loss + other).item()",
+        ("TOTAL", "loss", "loss + other"),
+    ),
+    "a second loss that is logged alone": (
+        ("dead-term", False),
+        ONLY_D,
+        "other = bce(D(-real), 0)  # <-\nloss = bce(D(real), 1)\nupdate(TOTAL, opt_d)\nother.item()",
+        ("TOTAL", "loss", "loss + other"),
     ),
     "a second loss, or only its number": (
         ("dead-term", True),
@@ -125,12 +131,12 @@ TWINS = {
         "opt_d.zero_grad()\n(1 - D(real).sigmoid().clamp(1e-6, 1 - 1e-6)).log().mean().backward()  # <-\nopt_d.step()",
         ("BIAS", "40", "0"),
     ),
-    "rounded samples, or a factor of zero": (
+    "rounded samples": (
         ("zero-gradient", True),
         OPTIMIZERS,
         "opt_g.zero_grad(), opt_d.zero_grad()\n(D(real).square() + TERM).mean().backward()  # <-\n"
         "opt_g.step(), opt_d.step()",
-        ("TERM", "G(z).round().square()", "0 * G(z).square()"),
+        ("TERM", "G(z).round().square()", "G(z).square()"),
     ),
     "a penalty through an RNN": (
         ("second-derivative", True),

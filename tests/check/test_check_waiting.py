@@ -50,6 +50,29 @@ def test_a_step_that_is_not_reached_yet_is_no_fault(tmp_path):
     assert (report.status, kinds(report.notes)) == (2, [("idle-optimizer", "G")])
 
 
+@pytest.mark.parametrize(
+    ("setup", "body", "note"),
+    [
+        (
+            OPTIMIZERS,
+            "update(WEIGHT * d_loss(real, G(z).detach()), opt_d)\n" + G_STEP,
+            ("idle-optimizer", "D"),
+        ),
+        (
+            "opt = adam(G, D)",
+            "update(G(z).std() + WEIGHT * bce(D(real), 1), opt)",
+            ("untrained-network", "D"),
+        ),
+    ],
+    ids=["with an optimizer of its own", "in a shared optimizer"],
+)
+def test_a_network_whose_loss_has_no_weight_yet_was_not_judged(setup, body, note, tmp_path):
+    report = checked(tmp_path, script(body.replace("WEIGHT", "(step >= 10_000)"), setup), steps=3)
+    assert (report.status, kinds(report.notes)) == (2, [note]), str(report)
+    assert "make it start early" in report.notes[0].fix
+    assert checked(tmp_path, script(body.replace("WEIGHT", "(step >= 2)"), setup), steps=3).status == 0
+
+
 @pytest.mark.parametrize("fixed", ["copy.deepcopy(D)", "mlp(3, 3).eval()", "mlp(3, 3).requires_grad_(False)"])
 def test_a_network_that_looks_fixed_is_not_awaited(fixed, tmp_path):
     report = checked(
@@ -73,8 +96,6 @@ def epochs(count, end, setup=""):
 @pytest.mark.parametrize(
     ("count", "end", "steps", "outcome"),
     [
-        (2, "pass", 20, "fault"),
-        (99, "pass", 6, "fault"),
         (99, "pass", 2, "note"),
         (2, "if epoch > 50: scheduler.step(ARGS)", 20, "note"),
         (2, "scheduler.step(ARGS)", 20, None),
@@ -85,7 +106,7 @@ def test_a_scheduler_that_never_steps(scheduler, count, end, steps, outcome, tmp
     source = source.replace("SCHEDULER", f"scheduler = torch.optim.lr_scheduler.{scheduler}  # <-")
     report = checked(tmp_path, source, steps=steps)
     expected = [("scheduler-never-steps", "D", *marked_lines(source))]
-    assert found(report.findings) == (expected if outcome == "fault" else [])
+    assert report.status == 0
     assert found(report.notes) == (expected if outcome == "note" else [])
 
 

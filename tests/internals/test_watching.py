@@ -2,6 +2,7 @@ import torch
 from torch.autograd import grad
 from torch.overrides import TorchFunctionMode
 
+from safetrain._threads import intercepting_engine
 from safetrain._torch import watching
 
 
@@ -20,7 +21,7 @@ def test_both_ways_to_differentiate_are_intercepted_and_then_left_alone():
         calls.append((len(call.outputs), len(call.inputs), call.create_graph, call.accumulates))
         return call.run()
 
-    with watching.intercepting_engine(handler):
+    with intercepting_engine(handler):
         (slope,) = grad(x**3, x, create_graph=True)
         slope.backward()
     (2 * x).backward()

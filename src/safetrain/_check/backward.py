@@ -12,16 +12,26 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from safetrain._check import losses, unused
-from safetrain._check.forward import CONSTANT_TERM, HOOK_REVERSED, MAY_REVERSE, CallWatcher, Cut, Stage
+from safetrain._check import constants, losses
+from safetrain._check.forward import HOOK_REVERSED, MAY_REVERSE, CallWatcher
 from safetrain._check.gradients import GradientSources, is_flipped, is_zero, sample
 from safetrain._check.paths import OUTPUTS, PENALTY, Gradients, LossReader, operands, operation
-from safetrain._check.recording import NetworkOutput, Pass, Recording, StaleUse, Weight, here, line_of, union
+from safetrain._check.recording import (
+    Cut,
+    NetworkOutput,
+    Pass,
+    Recording,
+    StaleUse,
+    Weight,
+    here,
+    line_of,
+    union,
+)
 from safetrain._check.report import Line
 from safetrain._step.graph import Graph
-from safetrain._threads import frames
+from safetrain._threads import EngineCall, frames
 from safetrain._torch.nodes import Node
-from safetrain._torch.watching import EngineCall, unobserved
+from safetrain._torch.watching import unobserved
 from safetrain._warn import is_library
 
 Tags = dict[Node, dict[str, Any]]
@@ -67,8 +77,12 @@ class BackwardWatcher:
             line, found = here(), [gradient for gradient in gradients if isinstance(gradient, Tensor)]
             nodes: list[Node] = [gradient.grad_fn for gradient in found if gradient.grad_fn is not None]
             if not call.create_graph:
+                recording = self._recording
+                sources = recording.mask(
+                    filter(recording.is_parameter, (x.variable for x in graph.leaves.values()))
+                )
                 for gradient in found:
-                    self._calls.mark(gradient, Cut(Stage.GRADIENT, line=line))
+                    self._calls.mark(gradient, Cut(line, recording.pass_count, sources, is_gradient=True))
             elif nodes:
                 self.penalties[line] += 1
                 for node in nodes:
@@ -106,10 +120,10 @@ class BackwardWatcher:
                 receivers = self._receivers(call, graph, record.line)
                 self._sources.drop_cleared(receivers)
                 record.stale = list(self._stale(loss, outputs))
+                record.constants = constants.summands(recording, loss, tags)
+                record.leaves = constants.leaves(loss, self._calls.cut_in)
                 weighted = self._watch_weights(loss, hooks)
                 for node, data in tags.items():
-                    if CONSTANT_TERM in data:
-                        unused.judge_constant_term(recording, loss, node, data[CONSTANT_TERM])
                     self._rules.watch_node(graph, node, data, hooks)
                 # With no `inputs=`, as under FSDP, gan_step drops the rival's gradients afterwards, unseen.
                 if call.inputs or not by_gan_step:
@@ -178,11 +192,13 @@ class BackwardWatcher:
     def _note_zeros(self, call: EngineCall, record: Pass, weighted: int) -> None:
         """A gradient of zero is no surprise if the loss is zero, or if its terms have a factor of zero."""
         for seen in self._recording.holding(record.filled):
+            seen.is_switched_off = False
             if not seen.mask & record.filled & ~record.zero:
                 is_meant = not seen.mask & weighted or all(
                     is_zero(out) for out in call.outputs if isinstance(out, Tensor)
                 )
                 seen.zero_from = None if is_meant else record.line
+                seen.is_switched_off = is_meant
 
     def _watch_reversal(self, loss: LossReader, tags: Tags, hooks: ExitStack) -> None:
         """Look for gradient reversal, with which one loss is meant to train two networks against each other."""

@@ -12,52 +12,48 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from safetrain._check import losses
+from safetrain._check.constants import ADDED_PER_SAMPLE, ADDED_TO_TOTAL, USED
 from safetrain._check.gradients import is_flipped
-from safetrain._check.paths import FROZEN, ORIGINS, OUTPUTS, SCORES, last_layers, scores_in
-from safetrain._check.recording import REAL, NetworkOutput, Recording, SeenModule, here, line_of
-from safetrain._check.report import Finding, Line
+from safetrain._check.paths import (
+    FROZEN,
+    LINEAR,
+    ORIGINS,
+    OUTPUTS,
+    SCORES,
+    descend,
+    last_layers,
+    operation,
+    scores_in,
+    sources_of,
+)
+from safetrain._check.recording import REAL, Cut, NetworkOutput, Recording, SeenModule, here, line_of
+from safetrain._check.report import Finding
 from safetrain._errors import SafeTrainError
 from safetrain._guards.base import Report, call_name
 from safetrain._guards.device import DeviceWatch
 from safetrain._guards.mode import is_held
 from safetrain._guards.mode_rules import DifferentiableRNN, ModeWatch, Place, cudnn_would_refuse, eval_effect
 from safetrain._guards.range import RULES, range_faults
+from safetrain._torch.calls import BACKWARD_PASSES
 from safetrain._torch.guard_hooks import NormBase, backward_id, children, lasting_node
 from safetrain._torch.nodes import Node
 from safetrain._torch.watching import compiler_backend, function_modes, inside_torch_func, unobserved
 from safetrain._trees import tensors
 
-CONSTANT_TERM = "safetrain.constant_term"  # A `Cut`: this node added a term that has no graph.
 MAY_REVERSE = "safetrain.may_reverse"  # As in `2 * x.detach() - x`, which is x with its gradient flipped.
 HOOK_REVERSED = "safetrain.hook_reversed"  # A list that is filled if the script's hook flips the gradient.
 
 _DETACHING = ("detach", "data")
+_READING = frozenset({"item", "tolist", "__float__", "__format__", "__repr__"})
 _JOINING = frozenset({"stack", "cat", "concat"})
 _ADDING = _JOINING | {"add", "add_", "sub", "sub_", "rsub"}
 _ADDING |= {f"__{prefix}{name}__" for prefix in ("", "r", "i") for name in ("add", "sub")}
-
-
-class Stage(IntEnum):
-    """How a tensor came to have no graph."""
-
-    DETACHED = 1  # It was detached, or a network made it under no_grad.
-    SCORED = 2  # It is what a frozen network, or one under no_grad, made of a generated input.
-    GRADIENT = 3  # It comes from autograd.grad without create_graph.
-
-
-class Cut(NamedTuple):
-    stage: Stage
-    origins: int = 0  # Parameters that made the tensor.
-    line: Line | None = None
-    network: nn.Module | None = None
-    is_per_sample: bool = False
 
 
 class CallWatcher(DeviceWatch):
@@ -72,27 +68,25 @@ class CallWatcher(DeviceWatch):
         self._cuts: dict[int, tuple[Cut, weakref.ref[Any]]] = {}
 
     def mark(self, tensor: Tensor, cut: Cut) -> None:
-        if not tensor.requires_grad and (storage := _storage(tensor)) is not None:
+        if tensor.grad_fn is None and (storage := _storage(tensor)) is not None:
             key, cuts = id(storage), self._cuts
             cuts[key] = cut, weakref.ref(storage, lambda _: cuts.pop(key, None))
 
     def cut_in(self, values: Iterable[Any]) -> Cut | None:
-        """The furthest stage among these tensors and lists of tensors, with all their origins."""
+        """The joined cuts of these tensors and lists of tensors."""
         found = None
         for value in values:
             if type(value) in (list, tuple):
                 cut = self.cut_in(value)
             elif isinstance(value, Tensor) and value.grad_fn is None and not isinstance(value, nn.Parameter):
                 entry = self._cuts.get(id(_storage(value)))
-                cut = entry[0] if entry and (not value.requires_grad or entry[0].origins) else None
+                cut = entry[0] if entry else None
             else:
                 continue
             if found is None or cut is None:
                 found = found or cut
             elif cut is not found:
-                found = (cut if cut.stage > found.stage else found)._replace(
-                    origins=cut.origins | found.origins
-                )
+                found = found.joined(cut)
         return found
 
     def __torch_function__(
@@ -109,43 +103,64 @@ class CallWatcher(DeviceWatch):
             for finding in range_faults(func, args, kwargs):
                 self.report(finding)
         elif func is Tensor.register_hook and len(args) == 2:
+            self._note_gradient_read(args[0])
             args = _noting_reversal(*args)
         result = super().__torch_function__(func, types, args, kwargs)
         output = result[0] if type(result) is tuple and result else result
-        if isinstance(output, Tensor):
-            with unobserved():
-                if output.grad_fn is not None:
-                    if torch.is_grad_enabled() and not inside_torch_func():
-                        name = call_name(func)
-                        self._meet_graph(name, args, kwargs, output)
-                        self._rules.called(name, args, kwargs, output)
-                elif args and not output.requires_grad:
-                    self._hand_on(func, args, kwargs, result if type(result) is tuple else (result,))
-        elif func is Tensor.__setitem__:
-            with unobserved():
-                if (cut := self.cut_in(args[2:])) is not None:
-                    self.mark(args[0], cut)
+        with unobserved():
+            # A property arrives as the `__get__` of its descriptor.
+            name = call_name(func)
+            name = call_name(getattr(func, "__self__", func)) if name == "__get__" else name
+            if isinstance(output, Tensor):
+                if name == "grad" and func not in BACKWARD_PASSES:
+                    self._note_gradient_read(args[0])
+                elif output.grad_fn is None:
+                    self._hand_on(name, func, args, kwargs, result if type(result) is tuple else (result,))
+                elif torch.is_grad_enabled() and not inside_torch_func():
+                    self._meet_graph(name, args, kwargs, output)
+                    self._rules.called(name, args, kwargs, output)
+            elif name in _READING and args and isinstance(args[0], Tensor):
+                self._rules.read(args[0])
+            elif func is Tensor.__setitem__ and (cut := self.cut_in(args[2:])) is not None:
+                self.mark(args[0], cut)
         return result
 
+    def _note_gradient_read(self, tensor: Tensor) -> None:
+        with unobserved():
+            if (cut := self.cut_in([tensor])) is not None:
+                self._recording.gradients_read.add(cut.line)
+
     def _hand_on(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: tuple[Any, ...]
+        self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: tuple[Any, ...]
     ) -> None:
-        first, name = args[0], call_name(func)
-        if isinstance(first, Tensor) and first.grad_fn is not None:
-            # A property arrives as the `__get__` of its descriptor.
-            if (call_name(func.__self__) if name == "__get__" else name) in _DETACHING:
-                origins = last_layers(self._recording, first.grad_fn) if first.dim() else 0
-                self.mark(results[0], Cut(Stage.DETACHED, origins))
-        elif not self._cuts or name.endswith("_like") or name.startswith("new") or name == "__get__":
-            return  # These take no values, or share their operand's storage.
-        elif (cut := self.cut_in(_sources(name, args))) is not None:
+        """A call's results have no graph. Either it has cut one, or it hands on the cuts of its operands."""
+        if not args or name.endswith("_like") or name.startswith("new") or func in BACKWARD_PASSES:
+            return  # These take no values. A backward pass marks its own results.
+        sources = _sources(name, args)
+        live = [value for value in sources if isinstance(value, Tensor) and value.grad_fn is not None]
+        if live:
+            if results[0].is_floating_point() and not inside_torch_func():
+                self.mark(results[0], self._cut(live, is_detach=name in _DETACHING))
+        elif not self._cuts or call_name(func) == "__get__":
+            return  # A property shares its operand's storage.
+        elif (cut := self.cut_in(sources)) is not None:
             if self._joins_data(name, args, kwargs):
                 cut = cut._replace(origins=cut.origins | REAL)
             for result in results:
-                if isinstance(result, Tensor):
+                if isinstance(result, Tensor) and not isinstance(result, nn.Parameter):
                     self.mark(result, cut)
         elif name == "copy_":
-            self._cuts.pop(id(_storage(first)), None)
+            self._cuts.pop(id(_storage(args[0])), None)
+
+    def _cut(self, live: list[Tensor], *, is_detach: bool) -> Cut:
+        recording, line, first = self._recording, here(), live[0]
+        if first.dim() == 0:
+            self._rules.read(first)
+            # `loss - loss.detach()` only changes the number that is shown.
+            for node in descend([first.grad_fn], lambda below: operation(below) not in LINEAR)[0]:
+                node.metadata.setdefault(USED, set()).add(line)
+        origins = last_layers(recording, first.grad_fn) if is_detach and first.dim() else 0
+        return Cut(line, recording.pass_count, sources_of(recording, live), origins)
 
     def _joins_data(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether this makes one batch of real and generated samples."""
@@ -159,14 +174,20 @@ class CallWatcher(DeviceWatch):
         if origins:
             below: Node = lasting_node(result)
             below.metadata[ORIGINS] = below.metadata.get(ORIGINS, 0) | origins
-        if cut is None or name not in _ADDING:
+        if cut is None:
             return
-        node: Node = result.grad_fn
-        if cut.stage > Stage.DETACHED:
-            is_per_sample = result.numel() > 1 and name not in _JOINING
-            node.metadata.setdefault(CONSTANT_TERM, cut._replace(is_per_sample=is_per_sample))
-        elif name not in _JOINING and cut.origins and cut.origins == last_layers(self._recording, node):
-            node.metadata[MAY_REVERSE] = True
+        node: Node = lasting_node(result)
+        if name not in _ADDING:
+            node.metadata.setdefault(USED, set()).add(cut.line)
+            return
+        node = result.grad_fn
+        is_per_sample = result.numel() > 1 and name not in _JOINING
+        constants = (self.cut_in([value]) for value in tensors(args) if not value.requires_grad)
+        node.metadata[ADDED_PER_SAMPLE if is_per_sample else ADDED_TO_TOTAL] = list(filter(None, constants))
+        if is_per_sample:
+            node.metadata.setdefault(USED, set()).add(cut.line)
+            if cut.origins and cut.origins == last_layers(self._recording, node):
+                node.metadata[MAY_REVERSE] = True
 
 
 def _sources(name: str, args: Sequence[Any]) -> Sequence[Any]:
@@ -206,7 +227,7 @@ class _Running(NamedTuple):
 
     output: NetworkOutput
     cut: Cut | None
-    has_live_input: bool
+    live_sources: int  # Under no_grad: the parameters that its inputs' graphs reach.
 
 
 @dataclass
@@ -293,9 +314,9 @@ class ForwardWatcher:
         cut = self._calls.cut_in(inputs)
         if mask and not module.training and self.evaluated_at is None and recording.tick:
             self.evaluated_at = recording.tick
-        if mask and cut is None and torch.is_grad_enabled():
+        if mask and not (cut and cut.origins) and torch.is_grad_enabled():
             self._rules.network_input(output, inputs)
-        return _Running(output, cut, any(tensor.grad_fn is not None for tensor in inputs))
+        return _Running(output, cut, 0 if torch.is_grad_enabled() else sources_of(recording, inputs))
 
     def _note_module(self, module: nn.Module) -> None:
         seen = self._recording.modules.get(id(module))
@@ -304,6 +325,7 @@ class ForwardWatcher:
                 return
             seen = self._recording.modules[id(module)] = SeenModule(module, here())
         seen.in_train_mode |= module.training
+        seen.tick = self._recording.tick
 
     def _tag_layer(self, module: nn.Module, output: NetworkOutput, result: Tensor) -> None:
         if [name for name, _ in children(module)] not in ([], ["parametrizations"]):
@@ -324,11 +346,15 @@ class ForwardWatcher:
             if (node := lasting_node(result)) is not None:
                 node.metadata.setdefault(OUTPUTS, {})[output] = token  # type: ignore[attr-defined]
                 continue
-            origins = output.mask | (cut.origins if cut else 0)
-            if cut is not None if torch.is_grad_enabled() else network.has_live_input and output.mask:
-                self._calls.mark(result, Cut(Stage.SCORED, origins, output.line, output.network))
-            elif output.mask:
-                self._calls.mark(result, Cut(Stage.DETACHED, origins))
+            made = Cut(
+                output.line, self._recording.pass_count, output.mask | network.live_sources, output.mask
+            )
+            if network.live_sources or (cut is not None and torch.is_grad_enabled()):
+                made = made._replace(network=output.network)
+            if cut is not None:
+                made = made._replace(sources=made.sources | cut.sources, origins=made.origins | cut.origins)
+            if made.sources and not result.requires_grad:
+                self._calls.mark(result, made)
         self.alive.append(weakref.ref(token))
 
     def _place(self, module: nn.Module, network: _Running | None) -> Place | None:

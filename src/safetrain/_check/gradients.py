@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from safetrain._check.recording import Pass, Recording, SeenOptimizer, Update, here
-from safetrain._check.report import Finding
+from safetrain._check.report import Finding, Line
 from safetrain._guards.placement import placement_faults
 from safetrain._torch.guard_hooks import readable
 from safetrain._torch.shortcuts import version
@@ -89,6 +90,13 @@ def is_flipped(before: Tensor | None, after: Tensor | None) -> bool:
     return bool(one @ two < _MIRRORED * one.norm() * two.norm())
 
 
+class Clip(NamedTuple):
+    """A call of `clip_grad_norm_` or `clip_grad_value_`."""
+
+    line: Line
+    limit: float
+
+
 @dataclass(eq=False)
 class _Entry:
     """What one parameter's `.grad` holds."""
@@ -97,6 +105,7 @@ class _Entry:
     passes: list[Pass] = field(default_factory=list)  # Those since the last step.
     spent_by: SeenOptimizer | None = None  # Who has stepped with what is still in it.
     version_spent: int = -1
+    clips: set[Clip] = field(default_factory=set)  # Those since the last pass.
 
 
 class GradientSources:
@@ -141,6 +150,7 @@ class GradientSources:
             key, gradient, bit = id(parameter), parameter.grad, recording.bit(parameter)
             weight, holders = recording.weights[key], recording.holders.get(key, ())
             record.filled |= bit
+            weight.filled_at = recording.tick
             if gradient is None or is_zero(gradient):
                 record.zero |= bit
                 for earlier in self._entries[key].passes if key in self._entries else ():
@@ -157,8 +167,14 @@ class GradientSources:
             else:
                 entry = self._entries.setdefault(key, _Entry(gradient))
                 entry.gradient, entry.passes = gradient, [*entry.passes[-_MOST_PASSES:], record]
+                entry.clips.clear()
         for seen in recording.holding(record.filled):
             seen.followed, seen.is_unrelated = True, False
+
+    def clips_of(self, parameters: Iterable[Tensor]) -> list[set[Clip]]:
+        """For each gradient that waits for a step, how it has been clipped. The caller may add to these."""
+        entries = (self._entries.get(id(parameter)) for parameter in parameters)
+        return [entry.clips for entry in entries if entry is not None and entry.passes]
 
     def before_update(self, seen: SeenOptimizer) -> None:
         """The gradients are ready, and the optimizer is about to use them."""
@@ -176,7 +192,8 @@ class GradientSources:
             record.updates.append(update)
         gradients = [(p, p.grad) for p in parameters if p.grad is not None]
         has_any = not all(is_zero(gradient) for _, gradient in gradients)
-        seen.had_gradients = seen.had_gradients or has_any
+        seen.steps_with_gradients += has_any
+        seen.was_switched_off |= seen.is_switched_off
         seen.zero_steps = seen.zero_steps + 1 if seen.zero_from is not None and not has_any else 0
         if self._ascends(seen):
             recording.reversed |= seen.mask
@@ -205,11 +222,19 @@ class GradientSources:
     def after_update(self, seen: SeenOptimizer) -> None:
         recording = self._recording
         for parameter in seen.parameters():
-            if parameter.grad is not None and (weight := recording.weights.get(id(parameter))) is not None:
-                weight.stepped_at = recording.tick
+            if (weight := recording.weights.get(id(parameter))) is not None:
+                is_missed = weight.filled_at <= seen.last_tick
+                weight.missed = weight.missed + 1 if is_missed else 0
+                weight.missed_frozen = (
+                    weight.missed_frozen + 1 if is_missed and not parameter.requires_grad else 0
+                )
+                if parameter.grad is not None:
+                    weight.stepped_at = recording.tick
             if (entry := self._entries.get(id(parameter))) is not None:
                 entry.passes, entry.spent_by, entry.version_spent = [], seen, version(entry.gradient)
         self.note_changes()
+        if "non-finite" not in recording.findings:
+            self._judge_half_weights(seen)
 
     def note_changes(self) -> None:
         """Master weights and hand-written updates change parameters without an optimizer."""
@@ -239,6 +264,20 @@ class GradientSources:
         )
         fix = f"Call `{name or 'optimizer'}.zero_grad()` before the backward pass of each of its steps."
         recording.findings["reused", seen] = Finding.at(here(), "reused-gradient", network, message, fix)
+
+    def _judge_half_weights(self, seen: SeenOptimizer) -> None:
+        """The gradients were finite, so it is the optimizer's own arithmetic that has failed."""
+        ruined = [p for p in seen.parameters() if p.dtype == torch.float16 and not is_finite(p)]
+        if not ruined:
+            return
+        recording = self._recording
+        network = recording.describe(ruined)
+        message = (
+            f"Step {seen.steps + 1} of {recording.label(seen)} wrote NaN or infinity into {network}, whose weights "
+            "are float16. In float16, Adam's `eps` and the square of a small gradient both round to zero."
+        )
+        fix = "Remove `.half()`, so that the weights stay float32, and run the forward pass under `torch.autocast`."
+        recording.findings["non-finite"] = Finding.at(here(), "non-finite", network, message, fix)
 
     def _judge_values(self, seen: SeenOptimizer, non_finite: list[Tensor]) -> None:
         if not non_finite:

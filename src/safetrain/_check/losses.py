@@ -6,7 +6,6 @@ through that node, so a number that is computed for a log raises no alarm.
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,8 +17,18 @@ import torch
 from torch import Tensor, nn
 
 from safetrain._check.gradients import sample
-from safetrain._check.paths import LINEAR, OUTPUTS, RESHAPING, behind, descend, operands, operation
-from safetrain._check.recording import NetworkOutput, Recording, Stack, here, listed
+from safetrain._check.names import listed
+from safetrain._check.paths import (
+    LINEAR,
+    OUTPUTS,
+    RESHAPING,
+    behind,
+    descend,
+    operands,
+    operation,
+    sources_of,
+)
+from safetrain._check.recording import NetworkOutput, Recording, Stack, here
 from safetrain._check.report import Finding, Line
 from safetrain._step.graph import Graph
 from safetrain._torch.guard_hooks import backward_id
@@ -42,10 +51,6 @@ _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
 _BOUNDS = {"Tanh": (-1.0, 1.0), "Sigmoid": (0.0, 1.0)}
 _IS_A_LOSS = re.compile(r"_loss$|cross_entropy|kl_div")
-_IS_A_METRIC = re.compile(
-    r"(?i)(?<![a-z])(val|valid|validat\w*|test|eval\w*|metrics?|monitor\w*|psnr|held\w*)(?![a-z])"
-)
-_IS_READ = re.compile(r"\.(item|detach|tolist)\(\)\W*$|= *float\(")  # Only the number is kept.
 _FEWEST = 3  # Steps. Once or twice is a warm-up, or a validation.
 _NEARLY_ALL = 0.9  # Of an optimizer's steps.
 _PIXELS = 20  # No normalised image has a value this large, and nearly every 8-bit one does.
@@ -69,8 +74,11 @@ class _Scalar:
     is_loss_function: bool
     differentiated: bool = False
     is_mean_score: bool = False
+    read_with: set[_Scalar] = field(default_factory=set)  # All that are in a number for the log with it.
+    is_read_at_once: bool = False  # Only its value is kept, by the very statement that computes it.
     ticks: set[int] = field(default_factory=set)
-    outputs: list[NetworkOutput] = field(default_factory=list)
+    outputs: list[NetworkOutput] = field(default_factory=list)  # Those that it is computed from directly.
+    earlier: set[NetworkOutput] = field(default_factory=set)  # All that went into it, in its first iteration.
 
 
 @dataclass(eq=False)
@@ -92,8 +100,6 @@ class LossRules:
         self._inputs: dict[
             int, tuple[nn.Module, dict[bool, _Inputs]]
         ] = {}  # By network, and whether generated.
-
-    # What the forward pass shows.
 
     def called(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         """A torch call has made `result`, which has a graph."""
@@ -122,15 +128,28 @@ class LossRules:
         recording, stack = self._recording, self._recording.stack()
         node: Node = result.grad_fn
         if (scalar := self._scalars.get(stack)) is None:
-            leaves = (leaf.variable for leaf in Graph([result]).leaves.values())
-            reach = recording.mask(filter(recording.is_parameter, leaves))
+            reach = sources_of(recording, [result])
             scalar = self._scalars[stack] = _Scalar(stack, recording.tick, reach, is_loss_function)
+            scalar.earlier = {
+                out for below in Graph([result]).operations for out in below.metadata.get(OUTPUTS, ())
+            }
+        node.metadata[_SCALAR] = scalar
         if not scalar.differentiated:
-            node.metadata[_SCALAR] = scalar
             tagged, formula = descend([node], lambda below: OUTPUTS in below.metadata)
             scalar.outputs += [next(iter(below.metadata[OUTPUTS])) for below in tagged]
             scalar.is_mean_score = set(map(operation, formula)) <= LINEAR | {"Sigmoid"}
             scalar.ticks.add(recording.tick)
+
+    def read(self, number: Tensor) -> None:
+        """The script takes this tensor's value, with `item()`, `detach()` or the like."""
+        if number.grad_fn is None:
+            return
+        stack = self._recording.stack()
+        stops, formula = descend([number.grad_fn], lambda below: OUTPUTS in below.metadata)
+        scalars = {node.metadata[_SCALAR] for node in (*stops, *formula) if _SCALAR in node.metadata}
+        for scalar in scalars:
+            scalar.read_with |= scalars
+            scalar.is_read_at_once |= scalar.stack[-len(stack) :] == stack
 
     def rnn_in_eval_mode(self, module: nn.Module, line: Line, results: Iterable[Tensor]) -> None:
         for result in results:
@@ -166,9 +185,8 @@ class LossRules:
         known.low, known.high = min(known.low, low), max(known.high, high)
         known.activation = activation if activation == known.activation else None
 
-    # What the backward pass shows.
-
     def differentiated(self, tags: dict[str, Any]) -> None:
+        """A backward pass or `autograd.grad` goes through a node with these tags."""
         if _SCALAR in tags:
             tags[_SCALAR].differentiated = True
 
@@ -196,8 +214,6 @@ class LossRules:
                 report = partial(table.setdefault, (finding.kind, finding.file, finding.line), finding)
                 hooks.enter_context(node.register_prehook(partial(_call, report)))
 
-    # What the whole run shows.
-
     def judge(self, penalties_used: set[Line], *, complete: bool) -> Iterator[tuple[Finding, bool]]:
         """Each finding, and whether it is sure."""
         recording = self._recording
@@ -220,6 +236,7 @@ class LossRules:
         """A loss that is never differentiated looks much like a number for the log. These tell them apart.
 
         A forgotten loss is computed before the step and in every iteration, and is the only use of a forward pass.
+        A validation may be all that too, but it is logged, and has nothing in common with the real loss.
         """
         recording = self._recording
         waiting = [
@@ -232,15 +249,15 @@ class LossRules:
             return
         unused = [output for output in scalar.outputs if not output.differentiated]
         is_only_use = len(unused) >= len(scalar.ticks) and any(output.mask for output in unused)
-        if not is_only_use and not scalar.is_loss_function:
+        if scalar.is_read_at_once or not (is_only_use or scalar.is_loss_function):
             return
+        is_related = any(other.differentiated for other in scalar.read_with)
+        is_related |= any(output.differentiated for output in scalar.earlier)
+        is_sure = is_only_use and not scalar.is_mean_score and (is_related or not scalar.read_with)
         # The statement itself may be in a helper. The line to show is in the function that calls the network.
         caller = scalar.outputs[0].stack[:1] if scalar.outputs else ()
         code, number = next((at for at in scalar.stack if caller and at[0] is caller[0][0]), scalar.stack[0])
         line = Line(code.co_filename, number)
-        source = linecache.getline(*line).partition("#")[0]
-        if _IS_A_METRIC.search(f"{code.co_name} {source.partition('=')[0]}") or _IS_READ.search(source):
-            return
         networks = listed(map(recording.trained_by, waiting))
         message = (
             f"This is computed before each step of {networks}, but no `backward()` ever goes through it."
@@ -249,7 +266,7 @@ class LossRules:
             "Add it to the loss, or call `backward()` on it. If it is only there to be logged, compute it under "
             "`torch.no_grad()`."
         )
-        yield Finding.at(line, "dead-term", networks, message, fix), is_only_use and not scalar.is_mean_score
+        yield Finding.at(line, "dead-term", networks, message, fix), is_sure
 
 
 def _call(action: Callable[[], object], _: object) -> None:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import ast
-import linecache
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from safetrain._check.recording import Recording, SeenOptimizer, Stack, listed
+from safetrain._check.names import listed
+from safetrain._check.recording import Recording, SeenOptimizer, union
 from safetrain._check.report import Finding, Line
 from safetrain._text import count
 
 _ZERO_STEPS = 10  # Running. Fewer may be a hinge that is flat for a while.
 _FEWEST = 3  # Steps, if the whole run has fewer than that.
-LONGER = "If it starts later on purpose, make it start early for the check, or raise `--wait`."
 
 
 @dataclass
@@ -36,31 +34,8 @@ class SeenScheduler(NamedTuple):
     first_epoch: int | None  # Its `last_epoch` then, which each step raises.
 
 
-class StepCalls:
-    """Tells a `step()` that hasn't been reached yet from one that was never written, by reading the script."""
-
-    def __init__(self) -> None:
-        self._files: set[str] = set()
-        self._reached: set[Line] = set()
-
-    def saw(self, stack: Stack, *, stepping: bool) -> None:
-        self._files.update(code.co_filename for code, _ in stack)
-        if stepping:
-            self._reached.update(Line(code.co_filename, number) for code, number in stack)
-
-    def were_all_reached(self) -> bool:
-        """False also if there is none to be read, as when Lightning does the stepping."""
-        reached = []
-        for file in self._files:
-            try:
-                tree = ast.parse("".join(linecache.getlines(file)))
-            except (SyntaxError, ValueError):
-                return False
-            for node in ast.walk(tree):
-                if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "step":
-                    lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-                    reached.append(any(Line(file, number) in self._reached for number in lines))
-        return bool(reached) and all(reached)
+def _start_earlier(option: str) -> str:
+    return f"If it starts later on purpose, make it start early for the check, or raise {option}."
 
 
 def _running(recording: Recording) -> set[int]:
@@ -78,13 +53,28 @@ def _stuck(recording: Recording) -> dict[int, Tensor]:
     }
 
 
-def judge(recording: Recording, *, has_waited_enough: bool) -> Verdict:
-    """`has_waited_enough` says that an optimizer which hasn't stepped by now isn't going to."""
+def wastes_a_loss(recording: Recording, seen: SeenOptimizer) -> bool:
+    """Whether some backward pass fills this optimizer's gradients time after time, and no step ever uses it."""
+    return any(
+        not union(record.applied for record in passes)
+        and sum(record.cleared & seen.mask != 0 for record in passes) >= _FEWEST
+        for passes in recording.by_kind()
+    )
+
+
+def judge(recording: Recording, *, is_over: bool, is_long: bool) -> Verdict:
+    """Find parameters that get gradients and don't learn.
+
+    An optimizer that hasn't stepped may only be waiting for its turn. It is at fault if no step is to come
+    (`is_over`), or if the others have stepped for a long time (`is_long`) while its own loss was thrown away.
+    """
     result, stuck = Verdict(), _stuck(recording)
     # With no step at all, the script may not be one that trains.
     unowned = {key: value for key, value in stuck.items() if key not in recording.holders and recording.tick}
     # FSDP computes with gathered copies of the parameters that the optimizer holds.
-    indirect = [seen for seen in recording.optimizers.values() if seen.had_gradients and not seen.followed]
+    indirect = [
+        seen for seen in recording.optimizers.values() if seen.steps_with_gradients and not seen.followed
+    ]
     shapes = {parameter.shape for seen in indirect for parameter in seen.parameters()}
     unowned = {key: value for key, value in unowned.items() if value.shape not in shapes}
     waiting: dict[SeenOptimizer, list[Tensor]] = {}
@@ -93,7 +83,7 @@ def judge(recording: Recording, *, has_waited_enough: bool) -> Verdict:
         if holders and not any(seen.steps or seen.is_wrapped for seen in holders):
             waiting.setdefault(holders[-1], []).append(parameter)
     for seen in recording.optimizers.values():
-        if seen in waiting and has_waited_enough:
+        if seen in waiting and (is_over or (is_long and wastes_a_loss(recording, seen))):
             result.findings.append(_never_steps(recording, seen, waiting[seen]))
         elif seen.steps and (successors := _successors(recording, seen, unowned)):
             result.findings.append(_replaced(recording, seen, successors))
@@ -115,7 +105,7 @@ def _never_steps(recording: Recording, seen: SeenOptimizer, parameters: list[Ten
         f"Gradients reach {network} (at {weights[0].line}), but {label} didn't step once in {span}. Those "
         "parameters never learn."
     )
-    fix = f"Call `step()` on {label} after its backward pass. {LONGER}"
+    fix = f"Call `step()` on {label} after its backward pass. {_start_earlier(recording.words.wait)}"
     if any(weight.non_finite for weight in weights):
         fix = (
             "Its gradients are NaN or infinite, which makes a GradScaler skip the step. "
@@ -218,7 +208,7 @@ def judge_idle(recording: Recording, result: Verdict, *, fewest_steps: int) -> N
         keys = set(map(id, seen.parameters()))
         weights = [recording.weights[key] for key in keys & recording.weights.keys()]
         label, network = recording.label(seen), recording.trained_by(seen)
-        if seen.had_gradients and (not seen.followed or seen.mask & recording.overwritten):
+        if seen.steps_with_gradients and (not seen.followed or seen.mask & recording.overwritten):
             message = (
                 f"The gradients of {label} don't come straight from `backward()` (as with FSDP, master weights "
                 "or a `.grad` that is assigned), so which losses they hold wasn't judged."
@@ -229,18 +219,18 @@ def judge_idle(recording: Recording, result: Verdict, *, fewest_steps: int) -> N
         if seen.steps < fewest_steps:
             what = "stepped only once" if seen.steps else "didn't step"
             message = f"{label} {what}, so the training of {network} wasn't judged."
-            fix = f"{LONGER} If it isn't needed, don't build it."
+            fix = f"{_start_earlier(recording.words.wait)} If it isn't needed, don't build it."
             result.unseen.append(Finding.at(seen.built, "idle-optimizer", network, message, fix))
-        if seen.had_gradients or seen.stepped is None:
+        if seen.steps_with_gradients or seen.stepped is None:
             continue
-        had_gradient = any(weight.had_gradient for weight in weights)
+        had_gradient = not seen.was_switched_off and any(weight.had_gradient for weight in weights)
         is_cut_off = not weights and not keys.isdisjoint(running)
         if network in dead or (is_cut_off and dead):
             continue  # That finding shows where the cut is.
         if not (had_gradient or is_cut_off):  # A loss whose factor starts at 0, or a network that hasn't run.
-            message = f"{label} had no gradient in any step, so its updates weren't judged."
-            fix = "If its loss starts later, make it start early for the check, or raise `--steps`."
-            result.notes.append(Finding.at(seen.built, "idle-optimizer", network, message, fix))
+            message = f"{label} had no gradient in any step, so the training of {network} wasn't judged."
+            fix = f"Its loss may have a factor of zero. {_start_earlier(recording.words.steps)}"
+            result.unseen.append(Finding.at(seen.built, "idle-optimizer", network, message, fix))
             continue
         reason = (
             "they are cleared between `backward()` and `step()`" if had_gradient else "no loss reaches it"
@@ -254,8 +244,40 @@ def judge_idle(recording: Recording, result: Verdict, *, fewest_steps: int) -> N
         result.findings.append(Finding.at(seen.stepped, "idle-optimizer", network, message, fix))
 
 
+def judge_stopped_weights(recording: Recording, result: Verdict) -> None:
+    """Weights that learned in the first steps, and haven't since, although their layers still run.
+
+    If they are frozen, that is a fault. If not, their loss may be one that only every so many steps use.
+    """
+    for seen in recording.optimizers.values():
+        if seen.stepped is None or seen.is_discarded or seen.mask & result.explained:
+            continue
+        most = max(_FEWEST, seen.steps / 2)
+        layers = (ran.module for ran in recording.modules.values() if ran.tick > seen.last_tick - _FEWEST)
+        running = {id(p) for layer in layers for p in layer.parameters(recurse=False)}
+        weights = [recording.weights[key] for key in map(id, seen.parameters()) if key in recording.weights]
+        stopped = [w for w in weights if w.had_gradient and w.missed >= most and id(w.parameter) in running]
+        frozen = [weight for weight in stopped if weight.missed_frozen >= most]
+        if not stopped:
+            continue
+        network = recording.describe(weight.parameter for weight in frozen or stopped)
+        message = (
+            f"{network} got gradients at first, but none in the last {count((frozen or stopped)[0].missed, 'step')} "
+            f"of {recording.label(seen)}. Those weights have stopped learning."
+        )
+        if frozen:
+            fix = (
+                "They are still frozen. Call `requires_grad_(True)` on all that you froze, before the forward pass "
+                "of its own loss. If they are meant to stay fixed, freeze them before the loop."
+            )
+            result.findings.append(Finding.at(seen.stepped, "stopped-learning", network, message, fix))
+        else:
+            fix = "Unless their loss is used only now and then, look for a `detach()` after those layers."
+            result.notes.append(Finding.at(seen.stepped, "stopped-learning", network, message, fix))
+
+
 def untrained_networks(recording: Recording) -> Iterator[tuple[str, nn.Module]]:
-    """The script's trainable networks that no loss has reached so far, by name.
+    """The script's trainable networks that have had no gradient so far, by name.
 
     One that is in no optimizer may get one later. It doesn't count if it looks fixed on purpose: frozen, in eval
     mode, loaded, or a copy of a trained network, as an EMA or a target network is.
@@ -273,7 +295,14 @@ def untrained_networks(recording: Recording) -> Iterator[tuple[str, nn.Module]]:
             continue
         if not keys.isdisjoint(recording.holders) or not keys.isdisjoint(recording.weights):
             holders = {seen for key in keys for seen in recording.holders.get(key, ())}
-            if not has_run and keys.isdisjoint(recording.weights) and any(seen.steps for seen in holders):
+            reached = [recording.weights[key] for key in keys & recording.weights.keys()]
+            if reached:  # A loss with a factor of zero reaches it, while the rest of its optimizer trains.
+                is_waiting = not any(weight.had_gradient for weight in reached)
+                others = ~recording.mask(module.parameters())
+                is_waiting &= any(seen.steps_with_gradients and seen.mask & others for seen in holders)
+            else:
+                is_waiting = not has_run and any(seen.steps for seen in holders)
+            if is_waiting:
                 yield name, module
             elif id(module) not in recording.called:  # It may only hold networks, as a LightningModule does.
                 todo += [
@@ -295,33 +324,29 @@ def judge_untrained(recording: Recording, result: Verdict, last_line: Line, *, h
         holders = [seen for p in module.parameters() for seen in recording.holders.get(id(p), ())]
         if holders and holders[0].mask & result.explained:
             continue
+        fix = _start_earlier(recording.words.wait)
         if holders:
-            message = f"{name} is in {recording.label(holders[0])}, but it never ran, so its training wasn't judged."
-            fix = f"{LONGER} If it isn't used, leave it out of the optimizer."
+            label = recording.label(holders[0])
+            message = f"{name} is in {label}, but it got no gradient, so its training wasn't judged."
+            fix += " If it isn't used, leave it out of the optimizer."
         else:
             message = f"{name} is trainable, but no optimizer holds it and no loss has reached it."
-            fix = f"{LONGER} If it is meant to stay fixed, call `requires_grad_(False)` on it."
+            fix += " If it is meant to stay fixed, call `requires_grad_(False)` on it."
         note = Finding.at(holders[0].built if holders else last_line, "untrained-network", name, message, fix)
         # Once the script has ended, no optimizer is still to come.
         (result.notes if has_ended and not holders else result.unseen).append(note)
 
 
 def judge_schedulers(
-    recording: Recording,
-    result: Verdict,
-    schedulers: list[SeenScheduler],
-    *,
-    epochs: int,
-    is_sure: bool,
+    recording: Recording, result: Verdict, schedulers: list[SeenScheduler], *, epochs: int
 ) -> None:
-    """`is_sure` says that a scheduler which hasn't stepped by now isn't going to."""
+    """Note the schedulers that haven't stepped. It is never surely a fault, since many start after some epochs."""
     # A SequentialLR steps its parts when their turn comes, so one of each optimizer's schedulers will do.
     moving = {
         id(s.scheduler.optimizer)
         for s in schedulers
         if getattr(s.scheduler, "last_epoch", None) != s.first_epoch
     }
-    notes = []
     for scheduler, built, _ in {id(s.scheduler.optimizer): s for s in schedulers}.values():
         seen = recording.optimizers.get(id(scheduler.optimizer))
         if seen is None or not seen.steps or id(seen.optimizer) in moving:
@@ -329,14 +354,9 @@ def judge_schedulers(
         span = count(seen.steps, "step") + (f" and {count(epochs, 'epoch')}" if epochs else "")
         message = f"The {type(scheduler).__name__} of {recording.label(seen)} didn't step in {span}."
         fix = (
-            "Call the scheduler's `step()` after each epoch or each step. Under manual optimization, Lightning leaves "
-            "that to you: use `self.lr_schedulers()`, or `safetrain.lightning.GANStep`."
+            "Unless it steps later, call the scheduler's `step()` after each epoch or each step. Under manual "
+            "optimization, Lightning leaves that to you: use `self.lr_schedulers()`."
         )
-        finding = Finding.at(built, "scheduler-never-steps", recording.trained_by(seen), message, fix)
-        if is_sure:
-            result.findings.append(replace(finding, message=f"{message} So the learning rate never changes."))
-        else:
-            notes.append(finding)
-    if notes:
-        fix = "That is right only for a scheduler that steps later, as at the end of an epoch."
-        result.notes.append(replace(notes[0], message=" ".join(note.message for note in notes), fix=fix))
+        result.notes.append(
+            Finding.at(built, "scheduler-never-steps", recording.trained_by(seen), message, fix)
+        )

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from safetrain._check.gradients import sample
-from safetrain._check.recording import NetworkOutput, OutputGradient, Path, Recording, Term, TermGradient
+from safetrain._check.recording import (
+    NetworkOutput,
+    OutputGradient,
+    Path,
+    Recording,
+    Term,
+    TermGradient,
+    union,
+)
 from safetrain._step.graph import Graph, terms_of
 from safetrain._torch.nodes import Leaf, Node
 from safetrain._torch.watching import unobserved
@@ -27,6 +35,7 @@ FROZEN = "safetrain.frozen"  # The mask of this layer's frozen parameters, which
 ORIGINS = "safetrain.origins"  # See `Path.origins`.
 SCORES = "safetrain.scores"  # Some values of this layer's output.
 PENALTY = "safetrain.penalty"  # The line of the `autograd.grad(create_graph=True)` that returned this.
+_SOURCES = "safetrain.sources"
 
 RESHAPING = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "T", "Transpose", "Permute", "Expand"}
@@ -124,6 +133,20 @@ def last_layers(recording: Recording, node: Node) -> int:
         return weights != 0
 
     descend([node], is_layer)
+    return found
+
+
+def sources_of(recording: Recording, tensors: Iterable[Tensor]) -> int:
+    """All the parameters that these tensors' graphs reach. Each answer is kept, so that no part is walked twice."""
+    found = 0
+    for tensor in tensors:
+        start: Node = tensor.grad_fn
+        if start is not None:
+            known, passed = descend([start], lambda node: _SOURCES in node.metadata)
+            leaves = (node.variable for node in passed if type(node) is Leaf)
+            mask = recording.mask(filter(recording.is_parameter, leaves))
+            start.metadata[_SOURCES] = mask = mask | union(node.metadata[_SOURCES] for node in known)
+            found |= mask
     return found
 
 

@@ -1,4 +1,4 @@
-"""What has been seen of a run, and what the script calls each thing. None of it holds a graph.
+"""What has been seen of a run. None of it holds a graph.
 
 The watchers (`forward`, `backward`, `gradients`) write this record, and the rules read it when the run has ended.
 
@@ -8,20 +8,20 @@ and `a & b` is much faster than the same on sets.
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from safetrain._check.report import Finding, Line
+from safetrain._check.names import Names, listed
+from safetrain._check.report import Finding, Line, Words
 from safetrain._threads import frames
 from safetrain._warn import is_library, user_line
 
@@ -54,11 +54,14 @@ class SeenOptimizer:
     mask: int = 0
     stepped: Line | None = None
     first_tick: int = -1  # Of its first step.
+    last_tick: int = -1
     steps: int = 0
-    had_gradients: bool = False
+    steps_with_gradients: int = 0
     followed: bool = False  # Its gradients came from passes that were seen, or from gan_step.
     reuses: bool = False  # It has applied a gradient twice.
     zero_from: Line | None = None  # A pass since its last step that gave it nothing but zeros.
+    is_switched_off: bool = False  # The last pass that reached it had a loss, or a factor, of zero.
+    was_switched_off: bool = False  # It was so at one of its steps.
     zero_steps: int = 0  # How many of its last steps were like that.
     is_wrapped: bool = False  # It steps inside another optimizer's step.
     is_discarded: bool = False  # The script has let go of it.
@@ -81,6 +84,9 @@ class Weight:
     had_gradient: bool = False  # One that isn't zero.
     non_finite: bool = False  # While it waits for its first step: its last gradient wasn't finite.
     stepped_at: int = -1  # The tick of the last step that moved it.
+    filled_at: int = -1  # The tick of the last backward pass that reached it.
+    missed: int = 0  # Its optimizer's last steps for which no pass reached it.
+    missed_frozen: int = 0  # Likewise, with `requires_grad` off.
     changes: int = 0  # How often it changed with no optimizer's help.
     sample: Tensor | None = None
 
@@ -92,6 +98,7 @@ class SeenModule:
     module: nn.Module
     line: Line
     in_train_mode: bool = False
+    tick: int = 0  # Of its last run.
 
 
 @dataclass(eq=False)
@@ -105,6 +112,25 @@ class NetworkOutput:
     tick: int
     in_train_mode: bool
     differentiated: bool = False
+
+
+class Cut(NamedTuple):
+    """Says of a tensor without a graph where it lost it, and which networks it came from."""
+
+    line: Line
+    after: int  # The number of the last backward pass before it.
+    sources: int  # All the parameters that it was computed from.
+    origins: int = 0  # Those of the last layers among them. See `Path.origins`.
+    network: nn.Module | None = None  # One that ran on it afterwards, or under no_grad, and made no graph.
+    is_gradient: bool = False  # It comes from `autograd.grad` without `create_graph`.
+
+    def joined(self, other: Cut) -> Cut:
+        """The cut of what is computed from both. It points to the one that has come further."""
+        further = max(
+            self, other, key=lambda cut: (cut.is_gradient, cut.network is not None, cut.sources.bit_count())
+        )
+        sources, origins = self.sources | other.sources, self.origins | other.origins
+        return further._replace(after=min(self.after, other.after), sources=sources, origins=origins)
 
 
 class OutputGradient(NamedTuple):
@@ -177,6 +203,10 @@ class Pass:
     stale: list[StaleUse] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
+    constants: list[Cut] = field(default_factory=list)  # Summands of the loss that have no graph.
+    leaves: list[Cut] = field(
+        default_factory=list
+    )  # Those whose graph was started anew, and has no parameter.
 
 
 class Update(NamedTuple):
@@ -189,9 +219,9 @@ class Update(NamedTuple):
 
 
 class Recording:
-    def __init__(self, outside: FrameType | None) -> None:
+    def __init__(self, outside: FrameType | None, words: Words) -> None:
         """`outside` is the innermost frame that isn't the script's."""
-        self._outside = outside
+        self._outside, self.words = outside, words
         self.names = Names()
         self.tick = 0  # Counts the steps of all optimizers.
         self.pass_count = 0
@@ -205,6 +235,9 @@ class Recording:
         self.unrelated: set[int] = set()  # A notebook's modules that the checked cell doesn't name.
         self.overwritten = 0  # Those whose gradients the script has replaced with other values.
         self.reversed = 0  # Those whose gradient has its sign flipped on the way, as by gradient reversal.
+        self.gradients_read: set[Line] = (
+            set()
+        )  # Cuts that were made into leaves, whose gradient the script takes.
         self.passes: deque[Pass] = deque(maxlen=_REMEMBERED)
         self.findings: dict[Hashable, Finding] = {}  # Those that are certain at once, by cause.
         self.notes: dict[Hashable, Finding] = {}
@@ -316,99 +349,3 @@ class Recording:
     def label(self, seen: SeenOptimizer) -> str:
         kind = type(seen.optimizer).__name__
         return self.names.get(seen.optimizer) or f"the {kind} of {self.trained_by(seen)}"
-
-
-# The search for names is bounded, since a variable may hold a whole data set.
-_MOST_OBJECTS = 50_000
-_MOST_ITEMS = 64
-_DEEPEST = 4  # Not counting steps from a module to its children.
-_OPAQUE = (str, bytes, int, float, type, ModuleType, FunctionType, MethodType, Tensor, Optimizer)
-_FRAMEWORKS = ("torch.", "lightning.", "pytorch_lightning.", "accelerate.")
-
-
-def variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, object]]:
-    """Whatever these frames reach, by path: frame by frame, and in each the shortest path first."""
-    seen: dict[int, object] = {}
-    frames = list(frames)
-    # On another thread than the main one, no frame has the script's globals as its own.
-    script = [frame.f_globals for frame in frames if frame.f_globals.get("__name__") == "__main__"]
-    for scope in (
-        *(script or [frame.f_globals for frame in frames])[:1],
-        *(frame.f_locals for frame in frames),
-    ):
-        queue = deque((name, value, 0) for name, value in list(scope.items()) if name[:2] != "__")
-        while queue and len(seen) < _MOST_OBJECTS:
-            path, value, depth = queue.popleft()
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
-            yield path, value
-            if issubclass(type(value), nn.Module):
-                queue.extend((path + step, part, depth) for step, part in _parts(value))
-            if depth < _DEEPEST:
-                queue.extend((path + step, part, depth + 1) for step, part in _contents(value))
-
-
-def _parts(module: nn.Module) -> Iterator[tuple[str, object]]:
-    for name, part in (*module.named_children(), *module.named_parameters(recurse=False)):
-        yield (f"[{name}]" if name.isdigit() else f".{name}"), part
-
-
-def _contents(value: Any) -> list[tuple[str, object]]:
-    # Only types are asked, and only plain containers read: a proxy or a lazy mapping would run the user's code.
-    kind = type(value)
-    if issubclass(kind, _OPAQUE):
-        return []
-    if issubclass(kind, list | tuple):
-        items = (list if issubclass(kind, list) else tuple).__iter__(value)
-        return [(f"[{place}]", item) for place, item in zip(range(_MOST_ITEMS), items, strict=False)]
-    if issubclass(kind, dict):
-        pairs = itertools.islice(dict.items(value), _MOST_ITEMS)
-        return [(f"[{key!r}]", item) for key, item in pairs if type(key) in (str, int)]
-    if str(kind.__module__).startswith(_FRAMEWORKS) and not issubclass(kind, nn.Module):
-        return []
-    try:
-        attributes: Mapping[str, object] = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return []
-    return [(f".{name}", item) for name, item in list(attributes.items()) if not str(name).startswith("_")]
-
-
-class Names:
-    """The first name found for a thing stays. Outer frames come first: inner ones say `self` and `model`."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[object], str]] = {}
-
-    def learn(self, outermost_first: Iterable[FrameType]) -> None:
-        for path, value in variables(outermost_first):
-            if issubclass(type(value), Optimizer):  # Lightning and Accelerate hand out wrappers.
-                value = vars(value).get("_optimizer") or vars(value).get("optimizer") or value
-            if issubclass(type(value), nn.Module | nn.Parameter | Optimizer) and self.get(value) is None:
-                self._known[id(value)] = weakref.ref(value), path.replace("._orig_mod", "")
-
-    def get(self, thing: object) -> str | None:
-        reference, name = self._known.get(id(thing), (None, None))
-        return name if reference is not None and reference() is thing else None
-
-    def things(self) -> list[tuple[str, Any]]:
-        """The networks, parameters and optimizers that have a name and still exist."""
-        known = ((name, reference()) for reference, name in self._known.values())
-        return [(name, thing) for name, thing in known if thing is not None]
-
-    def of(self, thing: object) -> str:
-        """Its name, or else its class's."""
-        return self.get(thing) or type(thing).__name__
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    """'a', 'a and b', 'a, b, c and 4 more'. Many parts of one network are 'net.{a, b, c and 4 more}'."""
-    shown = list(dict.fromkeys(names))
-    alike = itertools.takewhile(
-        lambda parts: len(set(parts)) == 1, zip(*(n.split(".")[:-1] for n in shown), strict=False)
-    )
-    if len(shown) > 2 and (home := "".join(f"{parts[0]}." for parts in alike)):
-        return f"{home}{{{listed((name.removeprefix(home) for name in shown), most)}}}"
-    if len(shown) > most + 1:
-        shown[most:] = [f"{len(shown) - most} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

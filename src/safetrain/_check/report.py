@@ -11,12 +11,19 @@ from typing import Any, NamedTuple
 from safetrain._explain.explain import Explanation
 from safetrain._text import count, paragraph, printable
 
-
 _FILES_SHOWN = 10
 
 
 def _short(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
+
+
+class Words(NamedTuple):
+    """What a report calls the checked code and the options. The command's words are the defaults."""
+
+    subject: str = "The script"
+    steps: str = "`--steps`"
+    wait: str = "`--wait`"
 
 
 class Line(NamedTuple):

@@ -216,14 +216,39 @@ def _leaks(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
             yield finding
 
 
-def _whole(recording: Recording, mask: int, rival: int) -> str:
-    """Names the whole networks that these parameters are part of. Feature matching reaches only a part of D."""
+def _widened(recording: Recording, mask: int, rival: int) -> int:
+    """The whole networks that these parameters are part of. Feature matching reaches only a part of D."""
     for _, network in recording.names.things():
         if isinstance(network, nn.Module):
             own = recording.mask(p for p in network.parameters() if id(p) in recording.holders)
             if own & mask and not own & rival and recording.holding(own) == recording.holding(own & mask):
                 mask |= own
-    return recording.describe(recording.parameters(mask))
+    return mask
+
+
+def _whole(recording: Recording, mask: int, rival: int) -> str:
+    return recording.describe(recording.parameters(_widened(recording, mask, rival)))
+
+
+def _inputs(recording: Recording, applied: int, victim: int, rival: str) -> str:
+    """The `inputs=` that keeps a pass from its victim, and still trains every other network that it trained."""
+    left = applied & ~victim
+    masks = [
+        (
+            name,
+            recording.mask(p for p in network.parameters() if p.requires_grad or id(p) in recording.holders),
+        )
+        for name, network in recording.names.things()
+        if isinstance(network, nn.Module)
+    ]
+    calls = []
+    for name, mask in sorted(masks, key=lambda pair: -pair[1].bit_count()):
+        if mask & left and not mask & victim:
+            calls.append(f"{name}.parameters()")
+            left &= ~mask
+    if left or not calls:
+        return f"the parameters of {recording.describe(recording.parameters(applied & ~victim)) or rival} as `inputs=`"
+    return f"`inputs=list({calls[0]})`" if len(calls) == 1 else f"`inputs=[*{', *'.join(calls)}]`"
 
 
 def _lines(shared: Pass, own: Pass) -> tuple[Line, Line]:
@@ -248,12 +273,9 @@ def _worded(recording: Recording, leaks: list[_Leak]) -> Finding | None:
         return None
     victim, rival = _whole(recording, harmed, other), _whole(recording, other, harmed)
     line, own_line = _lines(shared.passes[0], own.passes[0])
-    label, optimizer = recording.label(update.optimizer), recording.names.get(update.optimizer.optimizer)
-    is_module = any(
-        name == rival and isinstance(thing, nn.Module) for name, thing in recording.names.things()
-    )
-    inputs = (
-        f"`inputs=list({rival}.parameters())`" if is_module else f"the parameters of {rival} as `inputs=`"
+    label, inputs = (
+        recording.label(update.optimizer),
+        _inputs(recording, shared.applied, _widened(recording, harmed, other), rival),
     )
     what = f"is for {rival}, but it also fills the gradients of its rival {victim}"
     if own.kind == shared.kind:
@@ -268,11 +290,8 @@ def _worded(recording: Recording, leaks: list[_Leak]) -> Finding | None:
         fix = f"{label} holds both networks. Give each its own optimizer, or pass {inputs} to this `backward()`."
     elif own.kind not in update.kinds:
         fix = f"Remove that step of {label}, or pass {inputs} to this `backward()`."
-    else:
-        fix = (
-            f"Pass {inputs} to this `backward()`, or order the calls so: this pass, "
-            f"`{optimizer or 'optimizer'}.zero_grad()`, the pass at {own_line}, `{optimizer or 'optimizer'}.step()`."
-        )
+    else:  # Another order of the calls cures only some loops. In others it moves the leak to the rival.
+        fix = f"Pass {inputs} to this `backward()`."
     message = f"This backward pass {what}, and {label} applies them at {update.line}."
     message += f" That partly trains {victim} to lose."
     fix += " `safetrain.gan_step` sends each loss to its own optimizer."
@@ -311,33 +330,39 @@ def _same_aims(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
 
 
 def _crossed(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
-    """A judge that has only ever seen one generator's samples scores another's, whose own judge goes unasked."""
+    """A judge scores a generator's samples, although it only ever learns from those of another generator.
+
+    A student that borrows its teacher's judge does so on purpose. It has no judge of its own, and the teacher asks too.
+    """
     asked = [route for route in routes if not route.trains_judge and route.trains]
+    learning = [route for route in routes if route.trains_judge]
+    generators = union(route.trains for route in asked)
     for route in asked:
-        own = [r for r in routes if r.trains_judge and r.reach & route.head]
-        seen = union(r.cut_from for r in own) & recording.held
-        if not seen or (seen | union(r.trains for r in own)) & route.trains:
+        own = [r for r in learning if r.reach & route.head]
+        judge = union(r.trains for r in own)
+        known = union(r.cut_from for r in own) & recording.held & ~judge
+        if not known or judge & route.trains or known & (route.reach | route.origins):
             continue
-        for other in routes:
-            generator = other.cut_from & route.trains
-            if not other.trains_judge or not generator or not other.trains & ~generator:
-                continue
-            if any(r.head & other.reach and r.trains & generator for r in asked):
-                continue
-            judge, right = route.reach & ~route.trains, other.trains
-            name, wrong = (
-                _whole(recording, generator, seen | judge),
-                _whole(recording, judge, right | generator),
-            )
-            proper = _whole(recording, right, judge | generator)
-            message = (
-                f"{wrong} scores the output of {name} here, but it has never been trained on that: it learns from "
-                f"the output of {_whole(recording, seen, generator | judge)}. The one that learns from {name} is "
-                f"{proper}, at {other.line}."
-            )
-            fix = f"In this loss, give the output of {name} to {proper}."
-            yield Finding.at(route.line, "wrong-discriminator", name, message, fix)
-            break
+        proper = [r for r in learning if r.cut_from & route.trains and r.trains & ~route.trains]
+        serves_its_own = any(r.head & judge and r.trains & known for r in asked)
+        if not proper and (serves_its_own or not known & generators):
+            continue
+        # Of several judges, the one that isn't asked is the one that was meant.
+        proper.sort(key=lambda other: any(r.head & other.reach and r.trains & route.trains for r in asked))
+        generator = proper[0].cut_from & route.trains if proper else route.trains
+        name, wrong = _whole(recording, generator, known | judge), _whole(recording, judge, known | generator)
+        message = (
+            f"{wrong} scores the output of {name} here, but it has never been trained on that: it learns from "
+            f"the output of {_whole(recording, known, generator | judge)}."
+        )
+        if proper:
+            right = _whole(recording, proper[0].trains, judge | generator)
+            message += f" The one that learns from {name} is {right}, at {proper[0].line}."
+            fix = f"In this loss, give the output of {name} to {right}."
+        else:
+            line = next(r.line for r in own if r.cut_from & known)
+            fix = f"At {line}, train {wrong} on the output of {name}."
+        yield Finding.at(route.line, "wrong-discriminator", name, message, fix)
 
 
 def findings(recording: Recording) -> Iterator[Finding]:

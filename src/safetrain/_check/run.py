@@ -6,26 +6,24 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
-from threading import Thread
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from safetrain._check import supervisor
 from safetrain._check.files import PythonWrites
-from safetrain._check.report import Crash, Ending, Finding, Line, Report
+from safetrain._check.report import Crash, Ending, Finding, Line, Report, Words
+from safetrain._check.threads import Stop, Threads
 from safetrain._errors import SafeTrainError
 from safetrain._explain.explain import explain, headline
 from safetrain._explain.notes import is_annotated
 from safetrain._program import Program, after_import, print_traceback
 from safetrain._threads import calling_thread
-from safetrain._warn import is_library
 
 if TYPE_CHECKING:
-    from safetrain._check.watch import Watch
+    from safetrain._check.watch import TrainingObserver
 
 T = TypeVar("T")
 
@@ -40,27 +38,32 @@ def _is_crash(error: BaseException) -> bool:
 
 
 def conclude(
-    watch: Watch | None, text: str, ending: Ending, crash: Crash | None = None, *, is_known: bool = False
+    watch: TrainingObserver | None,
+    text: str,
+    ending: Ending,
+    crash: Crash | None = None,
+    *,
+    is_known: bool = False,
 ) -> Report:
     if watch is None:  # The script never imported torch.
         return Report.of(text, ending, {}, [], [], crash, is_known=is_known, saw_all=True)
     return watch.report(text, ending, crash, is_known=is_known)
 
 
-def conclude_after(watch: Watch | None, error: BaseException | None) -> Report:
+def conclude_after(watch: TrainingObserver | None, error: BaseException | None, words: Words) -> Report:
     """The report for a script that has ended by itself, with this error or with none."""
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-        return conclude(watch, "The script ran to its end.", Ending.FINISHED)
+        return conclude(watch, f"{words.subject} ran to its end.", Ending.FINISHED)
     if not _is_crash(error):
         what = f"exited with {error.code!r}" if isinstance(error, SystemExit) else "was interrupted"
-        return conclude(watch, f"The script {what}.", Ending.BROKEN)
+        return conclude(watch, f"{words.subject} {what}.", Ending.BROKEN)
     if watch is not None:
         watch.crashed(error)
     explanation = explain(error)
     crash = Crash(headline(error), None if is_annotated(error) else explanation)
     is_known = explanation is not None or isinstance(error, SafeTrainError)
     return conclude(
-        watch, f"The script raised {type(error).__name__}.", Ending.BROKEN, crash, is_known=is_known
+        watch, f"{words.subject} raised {type(error).__name__}.", Ending.BROKEN, crash, is_known=is_known
     )
 
 
@@ -69,7 +72,7 @@ class _Run:
         self, steps: int, wait: float, publish: Callable[[Report], None], outside: FrameType
     ) -> None:
         self._steps, self._wait, self._publish, self._outside = steps, wait, publish, outside
-        self._watch: Watch | None = None
+        self._watch: TrainingObserver | None = None
         self._stopped: Report | None = None
         self._stops = 0
         self._process = os.getpid()
@@ -79,9 +82,9 @@ class _Run:
         self.threads = Threads(self._watch_thread)
 
     def start_watching(self, stack: ExitStack) -> None:
-        from safetrain._check.watch import Watch
+        from safetrain._check.watch import TrainingObserver
 
-        self._watch = Watch(self._steps, self._wait, self._stop, self._outside)
+        self._watch = TrainingObserver(self._steps, self._wait, self._stop, self._outside, Words())
         stack.enter_context(self._watch.installed())
         self._watch_thread()
 
@@ -123,7 +126,7 @@ class _Run:
         # Python has printed a thread's error already.
         if error is not None and _is_crash(error) and error is not self.threads.error:
             print_traceback(error)
-        return conclude_after(self._watch, error)
+        return conclude_after(self._watch, error, Words())
 
     def publish(self, report: Report) -> None:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
@@ -195,72 +198,3 @@ def _later(action: Callable[[T], object], argument: T) -> None:
     timer = threading.Timer(_GRACE_SECONDS, action, [argument])
     timer.daemon = True
     timer.start()
-
-
-_POLL_SECONDS = 0.05
-
-
-class Stop(BaseException):
-    """Ends the script. Like KeyboardInterrupt, it passes `except Exception`, and `finally` blocks run."""
-
-
-class Threads:
-    """`begin` is called on each new thread. What it puts on `stack()` ends with that thread."""
-
-    def __init__(self, begin: Callable[[], None]) -> None:
-        self._begin = begin
-        self._process = os.getpid()
-        self._stacks: dict[Thread, ExitStack] = {}
-        self._awaited: list[Thread] = []
-        self._stopped: set[Thread] = set()
-        self.error: Exception | None = None
-        """The first that ended a thread."""
-
-    def stack(self) -> ExitStack | None:
-        return self._stacks.get(threading.current_thread())
-
-    @contextmanager
-    def followed(self) -> Iterator[None]:
-        home: Any = Thread
-        start, join = home.start, home.join
-
-        def starting(thread: Thread) -> None:
-            caller = sys._getframe(1)
-            if os.getpid() == self._process and not is_library(caller):
-                vars(thread)["run"] = partial(self._run, thread, thread.run)
-                # A pool's workers wait for more work until Python exits.
-                if not thread.daemon and not str(caller.f_globals.get("__name__")).startswith("concurrent."):
-                    self._awaited.append(thread)
-            start(thread)
-
-        def joining(thread: Thread, timeout: float | None = None) -> None:
-            join(thread, timeout)
-            if thread in self._stopped:
-                raise Stop
-
-        home.start, home.join = starting, joining
-        try:
-            with ExitStack() as self._stacks[threading.current_thread()]:
-                yield
-        finally:
-            home.start, home.join = start, join
-
-    def _run(self, thread: Thread, run: Callable[[], None]) -> None:
-        del vars(thread)["run"]
-        try:
-            with ExitStack() as self._stacks[thread]:
-                self._begin()
-                run()
-        except Stop:
-            self._stopped.add(thread)
-        except Exception as error:
-            self.error = self.error or error
-            raise
-        finally:
-            del self._stacks[thread]
-
-    def wait(self) -> None:
-        """Until the threads have ended, as Python would after the script's last line, or one is stopped."""
-        for thread in self._awaited:
-            while thread.is_alive() and not self._stopped:
-                thread.join(_POLL_SECONDS)

@@ -8,52 +8,18 @@ from collections.abc import Iterator, Mapping, Set
 
 from torch import Tensor
 
-from safetrain._check.forward import Cut, GraphToken, Stage
-from safetrain._check.paths import LINEAR, OUTPUTS, LossReader, operation
-from safetrain._check.recording import REAL, NetworkOutput, Pass, Recording, Term, listed, union, variables
+from safetrain._check.constants import KIND, REATTACH
+from safetrain._check.forward import GraphToken
+from safetrain._check.names import listed, variables
+from safetrain._check.paths import OUTPUTS
+from safetrain._check.recording import REAL, NetworkOutput, Pass, Recording, Term, union
 from safetrain._check.report import Finding, Line
 from safetrain._step.graph import Graph
 from safetrain._text import count
-from safetrain._torch.nodes import Node
 
-KIND = "dead-term"
-_REATTACH = (
-    "Remove the `detach()`, `.data` or `no_grad` on the way to this term. If it is only there to be logged, "
-    "leave it out of the loss."
-)
 _FEWEST = 3  # A pass that trains nothing once or twice is a warm-up, or a skipped step.
 _FEWEST_KEPT = 5  # Steps whose graphs are alive at once. A loop's own variables hold one or two.
 _NEARLY_ALL = 0.9  # Of the steps so far. A window of the last few losses doesn't grow.
-
-
-def judge_constant_term(recording: Recording, loss: LossReader, node: Node, cut: Cut) -> None:
-    """`node` added something without a graph. That is a term, and not a target, if the loss is linear in it."""
-    graph, reach = loss.graph, union(loss.reach[root] for root in loss.graph.roots)
-    if cut.line is None or (KIND, cut.line) in recording.findings:
-        return
-    if graph.above([node], lambda user: operation(user) in LINEAR).isdisjoint(graph.roots):
-        return
-    if cut.network is not None:
-        own = recording.mask(p for p in cut.network.parameters() if id(p) in recording.holders)
-        # A baseline: the same network also has a term with a graph, or its input has nothing to do with this loss.
-        if own & reach or (cut.is_per_sample and not (own and cut.origins & reach)):
-            return
-    trained = recording.describe(
-        leaf.variable for key, leaf in graph.leaves.items() if key in recording.holders
-    )
-    if cut.stage is Stage.GRADIENT:
-        message = (
-            f"A penalty made from this gradient is added to the loss of {trained}, but it has no graph, so "
-            "it trains nothing."
-        )
-        fix = "Pass `create_graph=True` to `autograd.grad`."
-    else:
-        message = (
-            f"This call of {recording.names.of(cut.network)} makes no graph: it is under `no_grad`, or the network is "
-            f"frozen and its input is detached. So its term is a constant, and {trained} learns nothing from it."
-        )
-        fix = _REATTACH
-    recording.findings[KIND, cut.line] = Finding.at(cut.line, KIND, trained, message, fix)
 
 
 def unused_penalties(made: Mapping[Line, int], used: Set[Line]) -> Iterator[Finding]:
@@ -108,7 +74,7 @@ def _dead_term(recording: Recording, record: Pass, term: Term, applied: int) -> 
         f"at {record.line} is for. It reaches only {reached}, whose gradients are cleared unused, so it "
         "trains nothing."
     )
-    fix = f"{_REATTACH} If it is meant for {reached}, step that optimizer before its gradients are cleared."
+    fix = f"{REATTACH} If it is meant for {reached}, step that optimizer before its gradients are cleared."
     return Finding.at(output.line if output else record.line, KIND, trained, message, fix)
 
 
@@ -118,9 +84,9 @@ def _dead_pass(recording: Recording, record: Pass) -> Finding:
         f"The input of {name} here is cut from its graph, so the backward pass at {record.line} reaches "
         f"only {name}, whose gradients are cleared before it steps. That loss trains nothing."
     )
-    starved = [seen for seen in recording.optimizers.values() if seen.steps and not seen.had_gradients]
+    starved = [seen for seen in recording.optimizers.values() if seen.steps and not seen.steps_with_gradients]
     network = listed(map(recording.trained_by, starved)) or name
-    return Finding.at(output.line if output else record.line, KIND, network, message, _REATTACH)
+    return Finding.at(output.line if output else record.line, KIND, network, message, REATTACH)
 
 
 def stale_graphs(recording: Recording) -> Iterator[Finding]:
@@ -137,7 +103,7 @@ def stale_graphs(recording: Recording) -> Iterator[Finding]:
                     f"{recording.label(stepper)} has changed {name}'s weights since, at {stepped}.{outcome}"
                 )
                 fix = (
-                    f"Run {name} again after its step, or detach its output if this loss isn't meant to "
+                    f"Move that forward pass to after the step of {name}, or detach its output if this loss isn't meant to "
                     "train it. Merely moving both steps to the end lets one loss leak into the other "
                     "network. Given both losses, `safetrain.gan_step` differentiates them before it steps."
                 )

@@ -2,7 +2,7 @@
 
 While the script runs, `forward` tags each graph, `backward` reads the tags and notes whose gradients a pass fills, and
 `gradients` notes which passes each step applies. All of that goes into one `Recording`. When the run has ended, the
-rules in `rivals`, `losses`, `unused` and `optimizers` read it.
+rules in `rivals`, `losses`, `constants`, `unused`, `clipping` and `optimizers` read it.
 """
 
 from __future__ import annotations
@@ -30,79 +30,67 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from safetrain._check import optimizers, rivals, unused
+from safetrain._check import constants, optimizers, rivals, unused
 from safetrain._check.backward import BackwardWatcher
+from safetrain._check.clipping import Clipping
 from safetrain._check.forward import CallWatcher, ForwardWatcher
 from safetrain._check.gradients import GradientSources
 from safetrain._check.losses import LossRules
+from safetrain._check.names import variables
 from safetrain._check.ranks import RankComparison
-from safetrain._check.recording import Recording, SeenOptimizer, here, union, variables
-from safetrain._check.report import Crash, Ending, Finding, Report
+from safetrain._check.recording import Recording, SeenOptimizer, here, union
+from safetrain._check.report import Crash, Ending, Finding, Report, Words
 from safetrain._errors import (
-    ChainedGeneratorWarning,
-    DeadTermWarning,
     DeviceError,
-    GradientSpikeWarning,
-    LearningRateWarning,
-    LeftoverGradientWarning,
-    NonFiniteWarning,
+    RecoveryWarning,
     SafeTrainError,
     SafeTrainWarning,
-    SharedParameterWarning,
+    SplitWarning,
     UsageError,
-    ZeroGradientWarning,
 )
 from safetrain._guards import mode_rules
 from safetrain._guards.base import watching
 from safetrain._patch import Patch
 from safetrain._text import count
-from safetrain._threads import calling_thread, frames
-from safetrain._torch.watching import (
-    EngineCall,
-    compiling_off,
-    intercepting_engine,
-    unobserved,
-    warnings_at_their_lines,
-)
+from safetrain._threads import EngineCall, calling_thread, frames, intercepting_engine
+from safetrain._torch.watching import compiling_off, unobserved, warnings_at_their_lines
 from safetrain._warn import is_library, overhearing
 
 _FEWEST_STEPS = 3  # Of every optimizer. The second shows a gradient that is reused, and the third a habit.
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
 _MOST_PASSES = 1000  # With no step between them.
-_ACTIVE: list[Watch] = []
-# safetrain's other warnings announce what oom_guard does.
-_FAULTS = (
-    ChainedGeneratorWarning,
-    DeadTermWarning,
-    GradientSpikeWarning,
-    LearningRateWarning,
-    LeftoverGradientWarning,
-    NonFiniteWarning,
-    SharedParameterWarning,
-    ZeroGradientWarning,
-)
+_ACTIVE: list[TrainingObserver] = []
+_ANNOUNCEMENTS = (
+    SplitWarning,
+    RecoveryWarning,
+)  # They say what oom_guard does. Our other warnings are faults.
 _OTHER_PROCESSES = (
-    "The script trains in other processes, which check can't see, so it was stopped. Run it on one device, "
+    "{} trains in other processes, which check can't see, so it was stopped. Run it on one device, "
     "or start each rank under check: `torchrun --nproc-per-node 2 -m safetrain check train.py`."
 )
 
 
-class Watch:
+class TrainingObserver:
     """`stop` ends the script, by raising. `outside` is the innermost frame that isn't the script's."""
 
     def __init__(
-        self, steps: int, wait: float, stop: Callable[[str, Ending], None], outside: FrameType | None
+        self,
+        steps: int,
+        wait: float,
+        stop: Callable[[str, Ending], None],
+        outside: FrameType | None,
+        words: Words,
     ) -> None:
         self._steps, self._wait, self._stop = steps, wait, stop
-        self._recording = recording = Recording(outside)
+        self._recording = recording = Recording(outside, words)
         self._sources = GradientSources(recording)
         self._losses = LossRules(recording)
         self._calls = CallWatcher(recording, self._losses, self._guard_finding)
         self._forward = ForwardWatcher(recording, self._calls, self._losses)
         self._backward = BackwardWatcher(recording, self._sources, self._calls, self._losses)
         self._kept = unused.KeptGraphs(recording, self._forward.alive)
+        self._clipping = Clipping(recording, self._sources)
         self._ranks = RankComparison(recording, min(steps, _FEWEST_STEPS))
-        self._step_calls = optimizers.StepCalls()
         self._schedulers: list[optimizers.SeenScheduler] = []
         self._epochs: dict[int, set[int]] = {}  # For each DataLoader, the ticks at which it was started.
         self._previous: SeenOptimizer | None = None
@@ -137,6 +125,7 @@ class Watch:
             stack.enter_context(_followed_by(ReduceLROnPlateau, "__init__", self._scheduled))
             stack.enter_context(_followed_by(DataLoader, "__iter__", self._epoch_began))
             stack.enter_context(_followed_by(nn.Module, "load_state_dict", self._loaded))
+            stack.enter_context(self._clipping.installed())
             stack.enter_context(overhearing(self._warned))
             homes: list[Any] = [torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]]
             for home in homes:
@@ -162,13 +151,11 @@ class Watch:
 
     def _built(self, optimizer: Optimizer, *_: Any, **__: Any) -> None:
         self._recording.seen(optimizer)
-        self._step_calls.saw(self._recording.stack(), stepping=False)
 
     def _scheduled(self, scheduler: Any, *_: Any, **__: Any) -> None:
         self._schedulers.append(
             optimizers.SeenScheduler(scheduler, here(), getattr(scheduler, "last_epoch", None))
         )
-        self._step_calls.saw(self._recording.stack(), stepping=False)
 
     def _epoch_began(self, loader: object) -> None:
         self._epochs.setdefault(id(loader), set()).add(self._recording.tick)
@@ -184,12 +171,12 @@ class Watch:
 
     def _warned(self, category: type[SafeTrainWarning], message: str) -> None:
         """The script's own `gan_step` has found something, so the run isn't clean."""
-        is_fault = issubclass(category, _FAULTS) and not _is_silenced_by_name(category, message)
+        is_fault = not (issubclass(category, _ANNOUNCEMENTS) or _is_silenced_by_name(category, message))
         table = self._recording.findings if is_fault else self._recording.notes
         table.setdefault(message, Finding.at(here(), category.__name__, "", message))
 
     def _spawning(self, *_: Any, **__: Any) -> None:
-        self._stop(_OTHER_PROCESSES, Ending.BROKEN)
+        self._stop(_OTHER_PROCESSES.format(self._recording.words.subject), Ending.BROKEN)
 
     def _guard_finding(self, error: SafeTrainError) -> None:
         kind = "device" if isinstance(error, DeviceError) else "range"
@@ -216,13 +203,13 @@ class Watch:
             self._finish()
         seen.stepped, seen.is_wrapped, seen.is_unrelated = here(), False, False
         self.stepping.add(calling_thread())
-        self._step_calls.saw(recording.stack(), stepping=True)
 
         def judge() -> None:
             with unobserved():
                 recording.read_optimizers()
                 recording.learn_names(again=seen.steps == 0)
                 self._sources.before_update(seen)
+                self._clipping.before_update(seen)
                 if seen.steps <= self._steps:
                     self._ranks.before_update(seen)
             self._calls.stepping_thread = threading.get_ident()
@@ -252,6 +239,7 @@ class Watch:
             self._kept.after_step()
         if not seen.steps:
             seen.first_tick = recording.tick
+        seen.last_tick = recording.tick
         recording.tick += 1
         seen.steps += 1
         self._backward.passes_since_step = 0
@@ -276,16 +264,23 @@ class Watch:
         if self._deadline is not None and time.monotonic() >= self._deadline:
             return True
         fewest = min(self._steps, _FEWEST_STEPS)
-        if any(
-            seen.steps < fewest and not seen.is_discarded and seen.is_expected()
-            for seen in recording.optimizers.values()
-        ):
-            return False
+        is_long = recording.most_steps() >= self._steps * _PATIENCE
+        for seen in recording.optimizers.values():
+            is_awaited = seen.steps < fewest and not seen.is_discarded and seen.is_expected()
+            if is_awaited and not (is_long and optimizers.wastes_a_loss(recording, seen)):
+                return False
         with unobserved():
             if next(optimizers.untrained_networks(recording), None) is not None:
                 return False
-        if recording.most_steps() >= self._steps * _PATIENCE:
+        if is_long:
             return True
+        # A discriminator's loss may have a factor of zero for the first steps.
+        if any(
+            seen.steps and seen.followed and seen.zero_from is None and seen.steps_with_gradients < fewest
+            for seen in recording.optimizers.values()
+            if not seen.is_discarded
+        ):
+            return False
         # After 20 steps of D and then 20 of G, only D's next step shows what becomes of G's gradient in D.
         stepping = union(
             seen.mask for seen in recording.optimizers.values() if seen.steps and not seen.is_discarded
@@ -302,7 +297,7 @@ class Watch:
         self._is_done = True
         is_late = self._deadline is not None and time.monotonic() >= self._deadline and self._wait > 0
         when = f"a wait of {self._wait:g} s for the rest of its training" if is_late else "its first steps"
-        self._stop(f"The script was stopped after {when}.", Ending.STOPPED)
+        self._stop(f"{self._recording.words.subject} was stopped after {when}.", Ending.STOPPED)
 
     def crashed(self, error: BaseException) -> None:
         walked = traceback.walk_tb(error.__traceback__)
@@ -332,15 +327,21 @@ class Watch:
         is_complete, has_ended = ending is not Ending.BROKEN, ending is Ending.FINISHED
         verdict = optimizers.Verdict()
         if is_complete:
-            is_long = (
-                recording.most_steps() >= self._steps * _PATIENCE and self._step_calls.were_all_reached()
-            )
-            is_stalled = backward.passes_since_step >= _MOST_PASSES
-            verdict = optimizers.judge(recording, has_waited_enough=has_ended or is_long or is_stalled)
+            is_over = has_ended or backward.passes_since_step >= _MOST_PASSES
+            is_long = recording.most_steps() >= self._steps * _PATIENCE
+            verdict = optimizers.judge(recording, is_over=is_over, is_long=is_long)
         verdict.findings[:0] = [*recording.findings.values(), *unused.stale_graphs(recording)]
-        verdict.findings += [*rivals.findings(recording), *self._kept.findings()]
+        verdict.findings += [
+            *rivals.findings(recording),
+            *self._kept.findings(),
+            *constants.dead_terms(recording),
+        ]
         verdict.notes[:0] = recording.notes.values()
-        judged = [*self._losses.judge(backward.penalties_used, complete=is_complete), *self._ranks.judge()]
+        judged = [
+            *self._losses.judge(backward.penalties_used, complete=is_complete),
+            *self._ranks.judge(),
+            *self._clipping.judge(),
+        ]
         for finding, is_sure in judged:
             (verdict.findings if is_sure else verdict.notes).append(finding)
         if not is_complete or self._previous is None:
@@ -356,15 +357,15 @@ class Watch:
         verdict.findings += unused.unused_penalties(backward.penalties, backward.penalties_used)
         fewest_steps = 1 if has_ended else min(self._steps, _FEWEST_STEPS - 1)
         optimizers.judge_idle(recording, verdict, fewest_steps=fewest_steps)
+        optimizers.judge_stopped_weights(recording, verdict)
         last_line = last.stepped or last.built
         optimizers.judge_untrained(recording, verdict, last_line, has_ended=has_ended)
         epochs = max(map(len, self._epochs.values()), default=1) - (not has_ended or not self._epochs)
-        is_sure = (has_ended or epochs >= 2) and self._step_calls.were_all_reached()
-        optimizers.judge_schedulers(recording, verdict, self._schedulers, epochs=epochs, is_sure=is_sure)
+        optimizers.judge_schedulers(recording, verdict, self._schedulers, epochs=epochs)
         if not has_ended and self._missed_validation():
             span = f"in {count(epochs, 'epoch')}" if epochs else "and no end of an epoch"
             message = f"check saw no validation {span}. One may leave a network in eval mode."
-            fix = "To see one, use a few samples, or raise `--steps`."
+            fix = f"To see one, use a few samples, or raise {recording.words.steps}."
             verdict.notes.append(Finding.at(last_line, "no-validation", "", message, fix))
         return verdict
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -21,41 +20,6 @@ from safetrain._patch import Patch
 unobserved: Callable[[], Any] = torch._C.DisableTorchFunction
 inside_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
-
-
-@dataclass(frozen=True)
-class EngineCall:
-    """One call of `backward` (which `accumulates`) or of `autograd.grad`. No `inputs` means every leaf."""
-
-    outputs: Sequence[Any]
-    inputs: Sequence[Any]
-    create_graph: bool
-    accumulates: bool
-    run: Callable[[], Any]
-
-
-@contextmanager
-def intercepting_engine(handler: Callable[[EngineCall], Any]) -> Iterator[None]:
-    """Hand every differentiation to `handler`, under whatever name the script imported it."""
-    autograd: Any = torch.autograd
-    original, handlers = autograd._engine_run_backward, [handler]
-
-    def intercepted(
-        outputs: Any, seeds: Any, retain: Any, create_graph: Any, inputs: Any, *more: Any, **named: Any
-    ) -> Any:
-        def run() -> Any:
-            return original(outputs, seeds, retain, create_graph, inputs, *more, **named)
-
-        return handlers[0](EngineCall(outputs, inputs, create_graph, named["accumulate_grad"], run))
-
-    autograd._engine_run_backward = intercepted
-    try:
-        yield
-    finally:
-        autograd._engine_run_backward = original
-        handlers[0] = lambda call: (
-            call.run()
-        )  # A later patch remembers ours, and would keep all that was watched.
 
 
 @contextmanager
