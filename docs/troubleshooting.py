@@ -21,7 +21,7 @@ safetrain explain train.log
 
 ## No error, but it doesn't learn
 
-Most faults in a GAN's loop raise nothing. [`safetrain check train.py`](cli.md#check) looks for all of these.
+Most faults in a GAN's loop raise nothing. [`safetrain check train.py`](check.md) looks for all of these.
 
 | Symptom | Likely cause |
 | --- | --- |
@@ -29,6 +29,7 @@ Most faults in a GAN's loop raise nothing. [`safetrain check train.py`](cli.md#c
 | Outputs are blurry, as if there were no adversarial loss | The fake is detached in the generator's loss. |
 | The losses swing ever wider | Gradients are never cleared, or a gradient penalty has no graph. |
 | One loss stays flat | Its network is in no optimizer, or its optimizer never steps or holds replaced parameters. |
+| It learns very slowly under mixed precision | Gradients are clipped before `scaler.unscale_`. |
 | Training changes after the first validation | The model stayed in eval mode. |
 | Memory creeps up | Stored losses keep their graphs. |"""
 

@@ -41,6 +41,16 @@ class _Parser(argparse.ArgumentParser):
         raise error
 
 
+class _Version(argparse.Action):
+    """Reads the package's metadata only when asked, since that would slow every command's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:  # type: ignore[override]
+        from importlib.metadata import version
+
+        print(f"safetrain {version('safetrain')}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     parser = _parser()
@@ -69,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="safetrain", description="Find what is wrong with a training run.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the installed version, and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str, status: str) -> argparse.ArgumentParser:

@@ -1,5 +1,6 @@
 """`with safetrain.check():` around a loop whose networks and optimizers were built before it."""
 
+import doctest
 import gc
 import weakref
 
@@ -93,6 +94,13 @@ def test_the_report_keeps_no_network_alive():
 def test_bad_arguments(options):
     with pytest.raises(safetrain.UsageError, match=f"{next(iter(options))}="):
         safetrain.check(**options)
+
+
+def test_the_docstring_s_example():
+    (example,) = doctest.DocTestFinder(recurse=False).find(
+        safetrain.check, globs={"safetrain": safetrain, "torch": torch}
+    )
+    assert doctest.DocTestRunner().run(example) == (0, 4)
 
 
 def test_two_at_once_are_refused():

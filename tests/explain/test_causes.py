@@ -165,7 +165,7 @@ def test_a_weight_that_stepped_and_labels_that_were_refilled():
         loss.backward()
 
     conv, linear = explained(lambda: stepped(nn.Conv2d(3, 1, 2))), explained(lambda: stepped(nn.Linear(2, 1)))
-    assert conv.certain and "on the fake again" in conv.fix and "inplace" not in conv.advice()
+    assert not conv.certain and "on the fake again" in conv.fix and "inplace" not in conv.advice()
     assert not linear.certain and "on the fake again" in linear.fix
     assert "ones_like" in explained(refilled).fix
 

@@ -1,5 +1,6 @@
 import doctest
 import gzip
+import importlib.metadata
 import io
 import json
 import os
@@ -204,6 +205,68 @@ def test_it_says_when_it_cannot_know_and_what_else_it_saw():
     found = safetrain.explain(SCATTER * 2 + CUDNN)
     assert (found.certain, found.line, [line for _, line in found.also]) == (True, 1, [3])
     assert safetrain.explain(OOM).also == ()
+
+
+def test_other_errors_are_quoted_from_the_log():
+    found = safetrain.explain(OOM + "RuntimeError: CUDA error: invalid device pointer\n")
+    assert found.also == (("RuntimeError: CUDA error: invalid device pointer", 2),)
+    assert "CUDNN" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("no kernel image is available for execution\n" + SCATTER, "Line 2 needs a fix too. A label"),
+        (traceback(ASSERTED) + traceback(FREED), "Line 4 needs a fix too. A kernel met a value"),
+        (SCATTER + ASSERTED, None),
+    ],
+)
+def test_a_failed_assertion_beside_another_error_gets_its_own_fix(text, words):
+    found = safetrain.explain(text)
+    assert (words in found.fix and not found.certain) if words else "needs a fix too" not in found.fix
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " | "])
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (["1,0.6,1.5,train", "2,nan,1.5,train", "3,nan,1.4,val"], "nan-loss"),
+        (["1,0.6,1.5,train", "2,nan,1.5,train", "3,0.5,1.4,val"], None),
+        (["1,0.6,nan,train", "2,0.5,nan,train"], None),
+    ],
+    ids=["it lasts", "it recovers", "it is no loss"],
+)
+def test_nan_in_a_table_is_read_by_its_column(separator, rows, expected):
+    text = "\n".join(["step,loss_d,fid,phase", *rows]).replace(",", separator)
+    assert getattr(safetrain.explain(text), "id", None) == expected
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda: torch.nn.Conv1d(1, 8, 3)(torch.ones(5, 3, 99)),
+        lambda: torch.nn.Conv1d(1, 8, 7)(torch.ones(5, 1, 4)),
+        lambda: torch.stack([torch.ones(1, 8192), torch.ones(1, 8000)]),
+        lambda: torch.ones(4, 1, 8192) - torch.ones(4, 1, 8000),
+        lambda: torch.cat([torch.ones(4, 1, 8192), torch.ones(4, 1, 8000)], 1),
+    ],
+)
+def test_advice_on_shapes_suits_audio(fail):
+    with pytest.raises(RuntimeError) as caught:
+        fail()
+    assert any(word in safetrain.explain(caught.value).fix for word in ("audio", "clips", "mono"))
+
+
+@pytest.mark.parametrize("error", [SCATTER + CUDNN, ASSERTED, CUDNN, "KeyError: 35"])
+def test_photographs_given_to_vid2vid_as_labels(error):
+    frames = 'Traceback (most recent call last):\n  File "models/vid2vid_model_G.py", line 9, in forward\n'
+    assert safetrain.explain(frames + error).fix.count("`--label_nc 0`") == 1
+
+
+def test_the_version_is_the_package_s(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"safetrain {importlib.metadata.version('safetrain')}\n"
 
 
 TITLED = ("no-gradient", "library-version")  # Their symptoms describe the message, and don't quote it.

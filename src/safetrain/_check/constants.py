@@ -59,8 +59,8 @@ def dead_terms(recording: Recording) -> Iterator[Finding]:
     for passes in recording.by_kind():
         applied = union(seen.mask for seen in recording.holding(union(record.applied for record in passes)))
         # Only a third iteration shows that a constant is a running mean of earlier scores, which is a baseline.
-        for before, record in list(pairwise(passes[1:])) or [(None, passes[0])]:
-            fresh = [cut for cut in record.constants if before is None or cut.after >= before.number]
+        for start, record in [(a.number, b) for a, b in pairwise(passes[1:])] or [(0, passes[0])]:
+            fresh = [cut for cut in record.constants if cut.after >= start]
             # A script may take a leaf's gradient, and carry it on by hand.
             unread = [cut for cut in record.leaves if cut.line not in recording.gradients_read]
             for cut in fresh + unread:

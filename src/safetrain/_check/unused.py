@@ -103,7 +103,8 @@ def stale_graphs(recording: Recording) -> Iterator[Finding]:
                     f"{recording.label(stepper)} has changed {name}'s weights since, at {stepped}.{outcome}"
                 )
                 fix = (
-                    f"Move that forward pass to after the step of {name}, or detach its output if this loss isn't meant to "
+                    f"Move that forward pass to after the step of {name}, "
+                    "or detach its output if this loss isn't meant to "
                     "train it. Merely moving both steps to the end lets one loss leak into the other "
                     "network. Given both losses, `safetrain.gan_step` differentiates them before it steps."
                 )

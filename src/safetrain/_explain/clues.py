@@ -183,15 +183,46 @@ _LOSS = re.compile(
 _NO_LOSS = re.compile(r"(?i)best|min|max|clip|limit|thresh|norm|scale|lambda|weight")
 
 
+def _is_loss(name: str) -> bool:
+    return _LOSS.search(name) is not None and _NO_LOSS.search(name) is None
+
+
+def _column(context: Context) -> tuple[str, list[str]] | None:
+    """If the words are a cell of a table with a header, as in a CSV file: the column's name, and its later cells."""
+    for separator in ",;\t|":
+        width, place = context.line.count(separator), context.lead.count(separator)
+        if not width or context.line.split(separator)[place].strip(' "-') != context.words:
+            continue
+        above, below = (
+            [
+                row.split(separator)[place].strip(' "')
+                for row in text.splitlines()
+                if row.count(separator) == width
+            ]
+            for text in (
+                context.before().removesuffix(context.lead),
+                context.after().removeprefix(context.rest),
+            )
+        )
+        if name := next(
+            (cell for cell in reversed(above) if re.match(r"(?i)(?!nan$|inf$)[a-z]", cell)), None
+        ):
+            return name, below
+    return None
+
+
 def is_lasting_nan(context: Context) -> bool:
     """The words are a loss's value, and the lines that follow don't show that loss as a number again."""
+    if (column := _column(context)) is not None:
+        name, later = column
+        return _is_loss(name) and not any(re.match(r"[-+]?\.?\d", value) for value in later)
     if not re.search(r"(?i)[a-z]", re.sub(r"(?i)nan|(?<=\d)e|^.*\b(?:INFO|DEBUG)\b", "", context.line)):
         # A row of bare numbers, in a table or a list. The lines above must say that these are losses.
         return bool(
             re.search(r"\d", context.line) and re.search(r"(?i)loss|train epoch", context.before(AFTER))
         )
     label = _LABEL.search(context.lead[-80:])
-    if label is None or not _LOSS.search(label["name"]) or _NO_LOSS.search(label["name"]):
+    if label is None or not _is_loss(label["name"]):
         return False
     return not re.search(rf"(?<![\w/]){re.escape(label[0].rstrip())}\s*[-+]?\d", context.after())
 

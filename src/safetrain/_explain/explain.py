@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BytesIO
 
 from safetrain._errors import UsageError
-from safetrain._explain import logs
+from safetrain._explain import logs, wrappers
 from safetrain._explain.known import Depth
 from safetrain._explain.logs import Log, Sighting
-from safetrain._explain.wrappers import pointing_to_wrappers
 from safetrain._text import paragraph
 
 
@@ -21,7 +20,7 @@ class Explanation:
 
     `id` names the error, and the texts are for the cause that the frames, shapes and sizes around it point to.
     `certain` is false where the log allows several causes. `line` and `quote` show where it stands, and `also`
-    lists the symptoms of the other known errors in the log, with their lines.
+    quotes the other known errors in the log, with their lines.
     """
 
     id: str
@@ -44,8 +43,8 @@ class Explanation:
         if not self.certain:
             lines.append("The log alone doesn't prove this cause.")
         if self.also:
-            lines.append("Also in the log, and perhaps survived or only a consequence:")
-            lines += [paragraph(symptom, f"line {line}: ") for symptom, line in self.also]
+            lines.append("Also in the log:")
+            lines += [paragraph(quote, f"line {line}: ") for quote, line in self.also]
         return "\n".join(lines)
 
 
@@ -82,10 +81,24 @@ def explain(error_or_text: BaseException | str | bytes) -> Explanation | None:
     return explain_log(logs.read(BytesIO(error_or_text)))
 
 
-@pointing_to_wrappers(Explanation)
 def explain_log(chunks: Iterable[bytes]) -> Explanation | None:
-    """The first cause in a log that comes in chunks of UTF-8. An error that the run survived is no cause."""
-    log = logs.scan(chunks)
+    """The first cause in a log that comes in chunks of UTF-8, with a word on the project that it comes from."""
+    frames = wrappers.ProjectFrames()
+    found = _first_cause(logs.scan(frames.noting(chunks)))
+    if (frame := frames.first()) is None:
+        return found
+    advice = wrappers.advice(frame.project, found.id if found else None)
+    if found is not None:
+        return replace(found, fix=f"{found.fix}\n{advice}")
+    symptom, cause = (
+        f"An error in {frame.project}",
+        f"{frame.project} fails in several ways with today's libraries.",
+    )
+    return Explanation("old-project", symptom, cause, advice, "", False, frame.line, frame.quote, ())
+
+
+def _first_cause(log: Log) -> Explanation | None:
+    """An error that the run survived is no cause."""
     fatal = [sighting for sighting in log.sightings if not _was_survived(sighting, log)]
     if not fatal:
         return None
@@ -95,15 +108,27 @@ def explain_log(chunks: Iterable[bytes]) -> Explanation | None:
         own = (s for s in fatal if s.known.own and (s.known.depth is Depth.CAUSE or s.line == first.line))
         first = next(own, first)
     row = first.known
-    others: dict[str, tuple[str, int]] = {}
+    others: dict[str, Sighting] = {}
     for other in log.sightings:
         if other.known.id != row.id and other.line != first.line:
-            others.setdefault(other.known.id, (other.known.symptom, other.line))
-    certain = row.certain and not _may_have_been_caught(first, log)
-    also = tuple(others.values())
-    return Explanation(
-        row.id, row.symptom, row.cause, row.fix, row.prevent, certain, first.line, first.quote, also
+            others.setdefault(other.known.id, other)
+    faults = [other for other in others.values() if _is_another_fault(other, log)]
+    fix = "\n".join(
+        [row.fix, *(f"Line {f.line} needs a fix too. {f.known.cause} {f.known.fix}" for f in faults)]
     )
+    follows_a_fault = not first.lasting and any(fault.offset < first.offset for fault in faults)
+    certain = row.certain and not follows_a_fault and not _may_have_been_caught(first, log)
+    also = tuple((other.quote, other.line) for other in others.values())
+    return Explanation(
+        row.id, row.symptom, row.cause, fix, row.prevent, certain, first.line, first.quote, also
+    )
+
+
+def _is_another_fault(sighting: Sighting, log: Log) -> bool:
+    """A failed GPU assertion, or a build that doesn't suit the GPU, is never harmless."""
+    if sighting.known.id == "device-assert":  # It says no more than the assertion's own line does.
+        return not any(other.is_assertion for other in log.sightings if other.known.depth is Depth.CAUSE)
+    return sighting.lasting and sighting.known.depth is Depth.CAUSE
 
 
 def _was_survived(sighting: Sighting, log: Log) -> bool:

@@ -29,7 +29,7 @@ class Case:
     cause: str
     fix: str
     prevent: str = ""
-    certain: bool = True
+    certain: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Known:
     In a phrase, "..." stands for any few words. `patterns` are regular expressions, for messages too short to be
     known by their letters; each starts with a literal, which keeps the search fast. If there is a `when`, the words
     count only where it holds. The first of `cases` that holds replaces the advice.
+
+    A row is `certain` only if its words prove the cause, so that the fix can't be the wrong one. Any other row lists
+    the causes that it knows.
 
     A `lasting` error leaves the process broken, so it explains what follows even if it was caught.
     The texts must not quote any row's phrases: they end up in logs, as notes on exceptions.
@@ -52,7 +55,7 @@ class Known:
     fix: str
     prevent: str = ""
     depth: Depth = Depth.CAUSE
-    certain: bool = True
+    certain: bool = False
     patterns: tuple[str, ...] = ()
     when: Clue | None = None
     cases: tuple[Case, ...] = ()
@@ -97,8 +100,9 @@ def _own(name: str, meaning: str) -> Known:
     if name == "RankError":
         fix = "Read the log of the rank that the message names, or compare the ranks' logs."
     depth = Depth.SYMPTOM if name == "RankError" or name.endswith("Warning") else Depth.CAUSE
+    when = partial(_is_ours, name)
     return Known(
-        f"safetrain.{name}", name, (name,), meaning, fix, depth=depth, when=partial(_is_ours, name), own=True
+        f"safetrain.{name}", name, (name,), meaning, fix, depth=depth, certain=True, when=when, own=True
     )
 
 

@@ -85,7 +85,7 @@ class Context:
         lines = list(takewhile(lambda line: not _EXCEPTION.search(line), reversed(lines)))[::-1]
         ran = [line for line in lines if not (numbered := _NUMBERED.match(line)) or numbered[1]]
         # In a log that was joined into one line, the frames are on the error's own line.
-        return "\n".join([*ran, *[lead] * bool(_FRAME.search(lead))])
+        return "\n".join([*ran, lead] if _FRAME.search(lead) else ran)
 
     @property
     def last_call(self) -> str:

@@ -67,9 +67,13 @@ class Sighting:
     progress: int  # The offset of the last sign of training before it, or -1.
 
     @property
+    def is_assertion(self) -> bool:
+        return re.search(r"(?i)\bassertion\b", self.quote) is not None
+
+    @property
     def lasting(self) -> bool:
         """Whether it leaves the process broken. A bad label does so only on a GPU, where it fails an assertion."""
-        return self.known.lasting or re.search(r"(?i)\bassertion\b", self.quote) is not None
+        return self.known.lasting or self.is_assertion
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,9 @@ def _windows(chunks: Iterable[bytes]) -> Iterator[_Window]:
     for chunk in chunks:
         # Whole lines are cleaned, so that no escape is cut in two. A line longer than a chunk can't wait.
         unfinished += chunk
-        cut = unfinished.rfind(b"\n") + 1 or len(unfinished) * (len(unfinished) >= CHUNK)
+        cut = unfinished.rfind(b"\n") + 1
+        if not cut and len(unfinished) >= CHUNK:
+            cut = len(unfinished)
         text, unfinished = text + _cleaned(unfinished[:cut]), unfinished[cut:]
         if len(text) > BEFORE + 2 * AFTER:
             stop = len(text) - AFTER
@@ -243,4 +249,5 @@ def _quote(known: Known, context: Context) -> str:
         return " ".join(context.line.split()) if known.id.endswith("Warning") else context.message
     lead, rest = context.lead[-_QUOTE:], context.rest[:_QUOTE]
     words = " ".join((lead + context.words[: 4 * _QUOTE] + rest).lstrip("\ufeff").split())
-    return "..." * (lead != context.lead) + words + "..." * (rest != context.rest)
+    start, end = "" if lead == context.lead else "...", "" if rest == context.rest else "..."
+    return start + words + end

@@ -44,6 +44,7 @@ _GRAPHS = (
         "other's network.",
         prevent="`safetrain.gan_step(D=(loss_d, opt_d), G=(loss_g, opt_g))` keeps a graph just as long as "
         "it is needed.",
+        certain=True,
     ),
     Known(
         "freed-index-graph",
@@ -55,7 +56,6 @@ _GRAPHS = (
         fix="Detach the tensor that both losses share, or that is carried between iterations. A current "
         "torch names the fault properly.",
         prevent="`safetrain.gan_step` needs no `detach`.",
-        certain=False,
     ),
     Known(
         "stale-graph",
@@ -67,7 +67,6 @@ _GRAPHS = (
         "layer's is shown transposed.",
         fix=f"For an activation: {_OUT_OF_PLACE} For a weight: {_FORWARD_AGAIN}",
         prevent="`safetrain check train.py` names the step that came between, if one did.",
-        certain=False,
         cases=(
             Case(
                 'The tensor is "output 0 of" an operation such as ReLU or add',
@@ -77,6 +76,7 @@ _GRAPHS = (
                 "a residual block starts with an in-place ReLU, while its skip connection reads the same "
                 "input.",
                 fix=_OUT_OF_PLACE,
+                certain=True,
             ),
             Case(
                 "Version 0 was expected",
@@ -86,7 +86,6 @@ _GRAPHS = (
                 "written to it before.",
                 fix=f"{_OUT_OF_PLACE} If the shape is a weight's after all, `safetrain check train.py` names "
                 "what changed it.",
-                certain=False,
             ),
             Case(
                 "The tensor is a vector, and the run uses DDP",
@@ -95,7 +94,6 @@ _GRAPHS = (
                 "discriminator runs twice before `backward()`, on real and fake, so the second call changes "
                 "what the first one saved.",
                 fix=f"{_OWN_BUFFERS}.",
-                certain=False,
             ),
             Case(
                 "The tensor is a vector",
@@ -106,14 +104,13 @@ _GRAPHS = (
                 "an optimizer stepped.",
                 fix="For labels, make a new tensor for each loss: `torch.ones_like(score)`. For statistics: "
                 f"{_OWN_BUFFERS}. For a weight, run that network again after its `step()`.",
-                certain=False,
             ),
             Case(
                 "The tensor has a weight's shape, and is no operation's output",
                 clues.changed_is("weight"),
                 cause="An optimizer stepped between the forward pass and its backward pass: typically the "
                 "discriminator's, before the generator's `backward()`. Before torch 1.5 such a loop ran, "
-                "with wrong gradients.",
+                "with wrong gradients. If the shape is a batch's, an input was refilled in place instead.",
                 fix=_FORWARD_AGAIN,
                 prevent=_STEP_ORDER,
             ),
@@ -130,6 +127,7 @@ _GRAPHS = (
         cause="An in-place operation wrote to a view that autograd can't follow, such as a result of "
         "`chunk`, of a custom function, or of a module with a backward hook.",
         fix="Use `inplace=False` and `x = x + y`, or call `.clone()` on the view first.",
+        certain=True,
     ),
     Known(
         "write-to-leaf",
@@ -138,6 +136,7 @@ _GRAPHS = (
         cause="Code writes in place to a parameter, or to an input that requires grad. Typical places are "
         "weight clipping, an EMA, and a first layer with `inplace=True` under a gradient penalty.",
         fix="Change parameters inside `with torch.no_grad():`. For an input, write the operation out of place.",
+        certain=True,
     ),
     Known(
         "not-leaf",
@@ -152,7 +151,6 @@ _GRAPHS = (
         "tensor in their layer.",
         fix="Make a fresh tensor: `x.detach().requires_grad_()`. To copy a network, build a second one and "
         "call `load_state_dict`, or use `torch.nn.utils.parametrizations`.",
-        certain=False,
     ),
     Known(
         "no-graph",
@@ -170,6 +168,7 @@ _GRAPHS = (
         "penalty needs `requires_grad_()` on its input and `create_graph=True`. Don't call "
         "`requires_grad_()` on the loss: that runs, and trains nothing.",
         prevent="`safetrain.gan_step` needs no freezing, and names the loss that has no graph.",
+        certain=True,
         cases=(
             Case(
                 'The message speaks of "differentiated Tensors"',
@@ -178,6 +177,7 @@ _GRAPHS = (
                 "one: a penalty's input, or a frozen parameter.",
                 fix="Call `x = x.detach().requires_grad_()` before `D(x)`, and outside `torch.no_grad()`. "
                 "Leave frozen parameters out of `inputs`.",
+                certain=True,
             ),
         ),
     ),
@@ -215,6 +215,7 @@ _GRAPHS = (
                 "`nn.MultiheadAttention` and the Transformer layers use them.",
                 fix="Run the penalty's forward pass inside `with sdpa_kernel(SDPBackend.MATH):`, both from "
                 "`torch.nn.attention`.",
+                certain=True,
             ),
             Case(
                 "It names `grid_sampler`",
@@ -225,12 +226,14 @@ _GRAPHS = (
                 "augment(real).detach().requires_grad_()`, which penalises the slope at the augmented "
                 "image. In StyleGAN2-ADA, `grid_sample_gradfix.py` supplies the derivative, but its check "
                 "of the version turns it off after torch 1.9; StyleGAN3's copy has no such check.",
+                certain=True,
             ),
             Case(
                 "It names `_cudnn_rnn_backward`",
                 says(r"rnn_backward|CuDNN RNNs"),
                 cause=f"{_PENALTY} cuDNN's LSTM, GRU and RNN have no second derivative. On a CPU the same code runs.",
                 fix="Run the penalty's forward pass inside `with torch.backends.cudnn.flags(enabled=False):`.",
+                certain=True,
             ),
             Case(
                 "It names `torch.compile` or `aot_autograd`",
@@ -238,6 +241,7 @@ _GRAPHS = (
                 cause=f"{_PENALTY} compiled code has no second derivative.",
                 fix="Run the penalty's forward pass inside `with "
                 'torch.compiler.set_stance("force_eager"):`. The other passes stay compiled.',
+                certain=True,
             ),
             Case(
                 "It names `target` or `weight`",
@@ -246,9 +250,9 @@ _GRAPHS = (
                 "can't send a gradient there.",
                 fix="Pass `target.detach()`, and check that the prediction comes first: "
                 "`criterion(prediction, target)`.",
+                certain=True,
             ),
         ),
-        certain=False,
     ),
     Known(
         "not-scalar",
@@ -258,6 +262,7 @@ _GRAPHS = (
         "`DataParallel`.",
         fix="Call `loss.mean().backward()`.",
         prevent="`safetrain.gan_step` names the loss and its shape.",
+        certain=True,
     ),
     Known(
         "not-one-number",
@@ -269,7 +274,6 @@ _GRAPHS = (
         ),
         cause="A tensor with several elements is used as one number. `DataParallel` returns one loss for each GPU.",
         fix="Take `.mean()` before `.item()`. To join a list of tensors, use `torch.stack`.",
-        certain=False,
     ),
     Known(
         "gradient-shape",
@@ -288,6 +292,7 @@ _GRAPHS = (
         cause="The old, reentrant form of activation checkpointing works only with a plain `backward()`, so "
         "a gradient penalty can't pass through it.",
         fix="Call `checkpoint(..., use_reentrant=False)`.",
+        certain=True,
     ),
     Known(
         "no-parameters",
@@ -305,7 +310,6 @@ _GRAPHS = (
         cause="A tensor's `.grad` is `None`. It got no gradient, or it isn't a leaf, or `zero_grad()` has "
         "run: since torch 2.0 that sets gradients to `None`.",
         fix="Skip parameters whose `grad is None`. If this one should be trained, check that the loss depends on it.",
-        certain=False,
     ),
     Known(
         "inference-tensor",
@@ -318,6 +322,7 @@ _GRAPHS = (
         "in training.",
         fix="Make it under `torch.no_grad()` instead, or `.clone()` it. In Lightning, pass "
         "`Trainer(inference_mode=False)`.",
+        certain=True,
     ),
     Known(
         "to-numpy",
@@ -329,6 +334,7 @@ _GRAPHS = (
         ),
         cause="NumPy, or a plot, got a tensor that has a graph, is on a GPU, or is bfloat16.",
         fix="Pass `x.detach().float().cpu().numpy()`. Don't do that inside a loss: no gradient passes through NumPy.",
+        certain=True,
     ),
     Known(
         "rnn-eval",
@@ -345,6 +351,7 @@ _GRAPHS = (
         "eval mode.",
         prevent="`with safetrain.mode_guard(model):` makes an RNN in eval mode differentiable, and "
         "`safetrain.evaluating(model)` restores the mode after sampling.",
+        certain=True,
     ),
     Known(
         "lightning-optimizers",
@@ -357,10 +364,12 @@ _GRAPHS = (
         ),
         cause="Lightning steps only one optimizer by itself. With two, the loop is manual, and the Trainer's "
         "`gradient_clip_val` and `accumulate_grad_batches` no longer apply.",
-        fix="Set `self.automatic_optimization = False`, remove those Trainer arguments, and clip and "
+        fix="Set `self.automatic_optimization = False`, take `optimizer_idx` out of `training_step`'s parameters, "
+        "and get the optimizers from `self.optimizers()`. Remove those Trainer arguments, and clip and "
         "accumulate in `training_step`.",
         prevent="The callback `safetrain.lightning.GANStep(G=0, D=1, clip_norm=1.0, accumulate=4)` does all "
         "of it.",
+        certain=True,
     ),
 )
 
@@ -396,6 +405,7 @@ _PRECISION_AND_COMPILE = (
         cause="The `GradScaler` is asked to step or update, and has scaled no loss.",
         fix="Call `scaler.scale(loss).backward()` in place of `loss.backward()`, with the scaler that steps.",
         prevent="`safetrain.gan_step(..., scaler=scaler)` does both.",
+        certain=True,
     ),
     Known(
         "scale-collapsed",
@@ -406,7 +416,6 @@ _PRECISION_AND_COMPILE = (
         "overflows float16, or the weights are NaN already.",
         fix="Resume from an earlier checkpoint, in bfloat16 or float32, and compute penalties and "
         "normalisations in float32.",
-        certain=False,
         lasting=True,
     ),
     Known(
@@ -420,6 +429,7 @@ _PRECISION_AND_COMPILE = (
         "leaves the casting to autocast.",
         fix="Remove `.half()`, or call `model.float()` before building the optimizer, and run the forward "
         "pass under `torch.autocast`. bfloat16 needs no scaler.",
+        certain=True,
     ),
     Known(
         "bce-autocast",
@@ -427,6 +437,7 @@ _PRECISION_AND_COMPILE = (
         ("are unsafe to autocast",),
         cause="`BCELoss` takes probabilities, and their gradients overflow float16, so autocast refuses it.",
         fix="Remove the discriminator's last sigmoid, and give its logits to `BCEWithLogitsLoss`.",
+        certain=True,
     ),
     Known(
         "dtype-mismatch",
@@ -467,7 +478,6 @@ _PRECISION_AND_COMPILE = (
                 "enabled=False):`. For a model that is meant to be half, convert its input with `x.half()`.",
             ),
         ),
-        certain=False,
     ),
     Known(
         "half-unsupported",
@@ -487,7 +497,6 @@ _PRECISION_AND_COMPILE = (
         "fewer such kernels than a GPU, and float16 ends at 65,504.",
         fix='Give that operation `x.float()`, inside `with torch.autocast("cuda", enabled=False):`. On a '
         "CPU, leave out `.half()`. For a mask, use `torch.finfo(x.dtype).min`.",
-        certain=False,
     ),
     Known(
         "donated-buffer",
@@ -497,6 +506,7 @@ _PRECISION_AND_COMPILE = (
         fix="Set `torch._functorch.config.donated_buffer = False` before the first forward pass. That isn't "
         "enough for a gradient penalty, since compiled code has no second derivative: run its forward pass "
         'inside `with torch.compiler.set_stance("force_eager"):`.',
+        certain=True,
     ),
     Known(
         "cudagraphs-output",
@@ -507,6 +517,7 @@ _PRECISION_AND_COMPILE = (
         fix="Clone each output outside the compiled code, as in `fake = G(z).clone()`, and call "
         "`torch.compiler.cudagraph_mark_step_begin()` at the start of each iteration. Or compile in the "
         "default mode.",
+        certain=True,
     ),
     Known(
         "compile-setup",
@@ -542,7 +553,6 @@ _PRECISION_AND_COMPILE = (
         "remove `fullgraph=True`, put `@torch.compiler.disable` on the function in the traceback, or try a "
         "newer torch.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
 )
 
@@ -550,7 +560,10 @@ _RGB = (
     "Load every image with `Image.open(path).convert('RGB')`. For grey data, use `'L'`, build the networks for "
     "1 channel, and use `Normalize((0.5,), (0.5,))`."
 )
-_MULTIPLE = "Crop or pad images to a multiple of the network's total stride, such as 256 for pix2pix's U-Net."
+_MULTIPLE = (
+    "Crop or pad each image or audio clip to a multiple of the network's total stride: 256 for pix2pix's U-Net, and "
+    "the hop length for a vocoder."
+)
 
 _SHAPES = (
     Known(
@@ -558,9 +571,8 @@ _SHAPES = (
         "Sizes of tensors must match except in dimension 1",
         ("Sizes of tensors must match except in dimension", "Tensors must have same number of dimensions"),
         cause="The operands of a concat differ in shape. The usual causes are a short last batch beside "
-        "noise or labels of a fixed size, and a skip connection on a side that doesn't halve evenly.",
-        fix="Size noise and labels by `len(real)`, and crop or pad pictures to a multiple of the network's "
-        "total stride.",
+        "noise or labels of a fixed size, and a skip connection on a length that doesn't halve evenly.",
+        fix=f"Size noise and labels by `len(real)`. {_MULTIPLE}",
         prevent="`safetrain.cat` lists every operand's shape and marks the odd one.",
     ),
     Known(
@@ -572,12 +584,12 @@ _SHAPES = (
             "doesn't match the broadcast shape",
         ),
         cause="Two operands differ in shape. In dimension 0 it is usually a short last batch beside noise "
-        "or labels of a fixed size. In dimension 1 it is the channels. In a later one it is an image's "
-        "side, which didn't come back to its size after halving and doubling, or a wrong scale factor.",
+        "or labels of a fixed size. In dimension 1 it is the channels. In a later one it is an image's side "
+        "or a clip's length, which didn't come back to its size after halving and doubling, or a wrong "
+        "scale factor.",
         fix=f"Size noise and labels by `len(real)`, or pass `drop_last=True`. {_MULTIPLE} Check that inputs "
         "and targets have the channels and the scale that the network was built for. If it fails while "
         "resuming, build the model with the checkpoint's options.",
-        certain=False,
         cases=(
             Case(
                 "It came from `optimizer.step()`",
@@ -603,7 +615,6 @@ _SHAPES = (
                 cause="An image is grey, or has an alpha channel, where RGB is expected. One such file in "
                 "the dataset is enough. If these numbers are batch sizes, it is a short last batch.",
                 fix=f"{_RGB} For a short batch, pass `drop_last=True`.",
-                certain=False,
             ),
         ),
     ),
@@ -612,11 +623,20 @@ _SHAPES = (
         "Expected input to have 3 channels, but got 1 channels instead",
         ("channels, but got 1 channels instead", "running_mean should contain 1 elements not"),
         cause="A layer got another number of channels than it was built for. The layer before it has "
-        "another width, labels or a mask were concatenated to the input, or the image has its channels "
+        "another width, labels or a mask were concatenated to the input, or the input has its channels "
         "last.",
         fix="Make the layer's `in_channels` or `num_features` match what it gets, in the options too "
-        "(`input_nc`, `label_nc`). Images must be (batch, channels, height, width).",
+        "(`input_nc`, `label_nc`). Images must be (batch, channels, height, width), and audio (batch, channels, "
+        "time). If vid2vid's or pix2pixHD's inputs are pictures, pass `--label_nc 0`.",
         cases=(
+            Case(
+                "The weight has three dimensions, as for audio",
+                says(r"weight of size \[?\d+,? \d+,? \d+\]?, expected"),
+                cause="A 1-D convolution takes (batch, channels, time). The channels are missing or come last, "
+                "a stereo file was read where mono is expected, or the features have another number of mel bands.",
+                fix="Use `x.unsqueeze(1)` for (batch, time), and `x.transpose(1, 2)` for (batch, time, channels). "
+                "Mix stereo down to mono, and extract features with the settings that the network was built for.",
+            ),
             Case(
                 "The convolution has groups, and a batch of 1",
                 says(r"groups=(?!1,).*expected input\[1,"),
@@ -625,7 +645,6 @@ _SHAPES = (
                 "size under DataParallel.",
                 fix="Take the batch size from the input, pass `drop_last=True`, and make the batch a "
                 "multiple of the number of GPUs.",
-                certain=False,
             ),
             Case(
                 "It has 1, 3 or 4 channels, and wants another of these",
@@ -635,7 +654,6 @@ _SHAPES = (
                 fix=f"{_RGB} If a mask or a label is concatenated, count it in `in_channels`.",
             ),
         ),
-        certain=False,
     ),
     Known(
         "linear-shapes",
@@ -646,20 +664,19 @@ _SHAPES = (
             "mat1 dim 1 must match mat2 dim 0",
         ),
         cause="A Linear layer got another number of features than it was built for. After a flatten, that "
-        "number depends on the images' size and channels.",
-        fix="Resize the images to the size that the network was written for, or set `in_features` to the "
-        "first shape's second number.",
+        "number depends on the input's size and channels. A label that is concatenated adds to it.",
+        fix="Give the network images or clips of the size that it was written for, or set `in_features` to the "
+        "first shape's second number. If the features aren't the last dimension, transpose them.",
     ),
     Known(
         "reshape",
         "Shape '[-1, 512]' is invalid for input of size 1000",
         ("is invalid for input of size", "is invalid for input with"),
-        cause="A `view` or `reshape` has a fixed size that doesn't fit. The images' size or channels aren't "
+        cause="A `view` or `reshape` has a fixed size that doesn't fit. The input's size or channels aren't "
         "what the network was written for, or the batch is short, or doesn't divide into the groups of a "
         "minibatch standard deviation.",
-        fix="Use the image size that the network expects, write `x.view(len(x), -1)`, and pass "
+        fix="Use the input size that the network expects, write `x.view(len(x), -1)`, and pass "
         "`drop_last=True`. For StyleGAN, make each GPU's batch a multiple of the group size, usually 4.",
-        certain=False,
     ),
     Known(
         "view-strides",
@@ -667,6 +684,7 @@ _SHAPES = (
         ("view size is not compatible with input tensor's size and stride",),
         cause="`view` needs contiguous memory, and this tensor, often a penalty's gradient, is laid out otherwise.",
         fix="Use `.reshape(...)` in place of `.view(...)`.",
+        certain=True,
     ),
     Known(
         "dimensions",
@@ -681,8 +699,8 @@ _SHAPES = (
         ),
         cause="An operation got a tensor with too few or too many dimensions.",
         fix="A convolutional generator takes noise of shape `(batch, nz, 1, 1)`, and one image needs "
-        "`x.unsqueeze(0)`. A bare `.squeeze()` also removes a batch of 1, so name the dimension.",
-        certain=False,
+        "`x.unsqueeze(0)`. A 1-D convolution takes (batch, channels, time). A bare `.squeeze()` also "
+        "removes a batch of 1, so name the dimension.",
     ),
     Known(
         "target-shape",
@@ -695,10 +713,10 @@ _SHAPES = (
             "multi-target not supported",
         ),
         cause="A loss's prediction and target differ in shape: (N, 1) against (N,), a short last batch, or "
-        "a discriminator that gives a grid of scores because the images are larger than it was built for. "
+        "a discriminator that gives a grid of scores because its input is larger than it was built for. "
         "Where this is only a warning, the loss broadcasts, and is wrong.",
         fix="Make real and fake labels with `torch.ones_like(score)` and `torch.zeros_like(score)`. If one "
-        "score for each image is meant, use the image size that the discriminator was built for.",
+        "score for each sample is meant, use the input size that the discriminator was built for.",
     ),
     Known(
         "image-too-small",
@@ -709,18 +727,21 @@ _SHAPES = (
             "Padding size should be less than the corresponding input dimension",
             "Expected more than 1 spatial element when training",
         ),
-        cause="The input is too small for the network: after its strides, too few pixels are left for a layer.",
-        fix="Use larger images or crops, or a network with fewer downsampling layers.",
+        cause="The input is too small for the network: after its strides, too little is left for a layer.",
+        fix="Use larger images or longer clips, and drop or pad those that are too short. Or use a network with "
+        "fewer downsampling layers.",
+        certain=True,
     ),
     Known(
         "batchnorm-one-value",
         "Expected more than 1 value per channel when training",
         ("Expected more than 1 value per channel when training",),
-        cause="BatchNorm in train mode got one sample of one pixel, which has no variance. Usually the last "
+        cause="BatchNorm in train mode got one value for each channel, which has no variance. Usually the last "
         "batch, or one GPU's share of it, has a single sample.",
         fix="Pass `drop_last=True` to the DataLoader, with at least 2 samples for each GPU. To generate one "
-        "sample, call `model.eval()` first. To train on single samples, use larger images, or no norm in "
+        "sample, call `model.eval()` first. To train on single samples, use larger inputs, or no norm in "
         "that layer.",
+        certain=True,
     ),
     Known(
         "sample-shapes",
@@ -732,14 +753,16 @@ _SHAPES = (
         ),
         cause="Tensors that are stacked, usually the samples of a batch, differ in size or in channels.",
         fix="Give every image one size, with `Resize((h, w))` or a crop; `Resize(n)` sets only the shorter "
-        "side. Load each with `.convert('RGB')`.",
+        "side. Load each with `.convert('RGB')`. Crop or pad audio and other sequences to one length, in "
+        "`__getitem__` or a `collate_fn`, and mix stereo down to mono.",
     ),
     Known(
         "too-many-elements",
         "Input tensor must fit into 32-bit index math",
         ("must fit into 32-bit index math", "with less than INT_MAX elements", "canUse32BitIndexMath"),
         cause="This kernel can't handle a tensor of more than 2**31 elements.",
-        fix="Use a smaller batch, or process the image in tiles.",
+        fix="Use a smaller batch, or process the input in tiles or chunks.",
+        certain=True,
     ),
 )
 
@@ -788,6 +811,7 @@ _FILES = (
                 cause="The checkpoint is a dictionary that holds the weights under one of its keys.",
                 fix="Print `checkpoint.keys()`, and load that entry, as in "
                 "`model.load_state_dict(checkpoint['state_dict'])`.",
+                certain=True,
             ),
             Case(
                 "The shapes differ",
@@ -796,6 +820,7 @@ _FILES = (
                 "the run that saved it: the width, the image size, the channels or the number of classes.",
                 fix="Build the model with that run's options. To fine-tune with new sizes, delete those "
                 "keys from the checkpoint, and pass `strict=False`.",
+                certain=True,
             ),
         ),
     ),
@@ -809,7 +834,6 @@ _FILES = (
         "weights, without the discriminator or the optimizers.",
         fix="Print `torch.load(path, map_location='cpu').keys()`. Resume from a file that the training "
         "script saved, or load the entries that are there and start the others anew.",
-        certain=False,
     ),
     Known(
         "checkpoint-kind",
@@ -848,6 +872,7 @@ _FILES = (
         cause="Resuming put something on the GPU that must stay on the CPU: Adam's count of steps, or a "
         "random generator's state.",
         fix=f"{_LOAD_ON_CPU} torch 1.12.0 moves Adam's count by itself; 1.12.1 doesn't.",
+        certain=True,
     ),
     Known(
         "scheduler-resume",
@@ -855,6 +880,7 @@ _FILES = (
         ("param 'initial_lr' is not specified",),
         cause="A scheduler was built with `last_epoch`, for an optimizer whose state wasn't loaded.",
         fix="Build the scheduler without `last_epoch`, and then load the optimizer's and the scheduler's `state_dict`.",
+        certain=True,
     ),
     Known(
         "weights-only",
@@ -865,6 +891,7 @@ _FILES = (
         "holds other objects, such as its options or a whole model.",
         fix="Allow the class that the message names, with `torch.serialization.add_safe_globals([...])`. "
         "Pass `weights_only=False` only for a file that you trust, since it can then run any code.",
+        certain=True,
     ),
     Known(
         "damaged-checkpoint",
@@ -907,10 +934,8 @@ _FILES = (
                 says("UnicodeDecodeError"),
                 cause="The checkpoint was saved by Python 2.",
                 fix="Load it with `torch.load(path, encoding='latin1')`.",
-                certain=False,
             ),
         ),
-        certain=False,
     ),
     Known(
         "newer-checkpoint",
@@ -921,6 +946,7 @@ _FILES = (
         ),
         cause="The checkpoint was saved by a newer torch than the one that reads it.",
         fix="Upgrade torch, or save the file again from the newer one, with `_use_new_zipfile_serialization=False`.",
+        certain=True,
     ),
     Known(
         "disk-full",
@@ -970,16 +996,14 @@ _FILES = (
         cause="OpenCV got an empty image. `cv2.imread` returns `None`, with no error, for a wrong path or a "
         "damaged file.",
         fix="Print the path where `cv2.imread(path) is None`.",
-        certain=False,
     ),
     Known(
         "crop-too-large",
         "Required crop size is larger than input image size",
         ("Required crop size ... larger th", "empty range for randrange", "empty range in randrange"),
-        cause="A random choice had nothing to choose from. Usually an image is smaller than the crop; an "
+        cause="A random choice had nothing to choose from. Usually an image or a clip is smaller than the crop; an "
         "empty dataset does it too.",
-        fix="Resize or remove the images that are smaller than the crop, and print `len(dataset)`.",
-        certain=False,
+        fix="Resize, pad or remove the samples that are smaller than the crop, and print `len(dataset)`.",
     ),
     Known(
         "transform-order",
@@ -994,7 +1018,6 @@ _FILES = (
         cause="A transform got the wrong kind of image.",
         fix="Order the transforms so: resize and crop the PIL image, then `ToTensor()`, then `Normalize`. "
         "Turn an array into a PIL image with `Image.fromarray`.",
-        certain=False,
     ),
     Known(
         "fid-root",
@@ -1003,7 +1026,6 @@ _FILES = (
         cause="FID's matrix square root failed. The features' covariance is singular when there are fewer "
         "images than its 2,048 dimensions, or when they are all alike.",
         fix="Compute FID on at least 2,048 different images on each side. If you do, try another version of SciPy.",
-        certain=False,
     ),
 )
 
@@ -1019,6 +1041,14 @@ _FIND_NAN = (
     "check the data with `x.isfinite().all()`. `torch.autograd.set_detect_anomaly(True)` shows the operation."
 )
 _SKIP_NAN = "`safetrain.gan_step` skips such a step, so the weights survive it, and names the loss."
+_AFTER_NAN = Case(
+    "The losses were NaN before it",
+    clues.after_nan,
+    cause="Training had already diverged: the losses before this error are NaN, and a NaN is no "
+    "probability or index.",
+    fix=_FIND_NAN,
+    prevent=_SKIP_NAN,
+)
 
 _VALUES = (
     Known(
@@ -1047,6 +1077,7 @@ _VALUES = (
         "Store one class number a pixel, and resize by nearest neighbour. If vid2vid's or pix2pixHD's inputs "
         "are pictures, pass `--label_nc 0`.",
         prevent=f"{_RANGE_GUARD} `safetrain.check_labels(labels, num_classes)` checks one tensor.",
+        certain=True,
     ),
     Known(
         "class-range",
@@ -1057,6 +1088,7 @@ _VALUES = (
         fix="Number the classes from 0, give the last layer one output for each, and pass "
         "`ignore_index=255` for unlabelled pixels.",
         prevent=_RANGE_GUARD,
+        certain=True,
     ),
     Known(
         "probability-range",
@@ -1073,17 +1105,7 @@ _VALUES = (
         "outside 0 to 1, or NaN from a network that has diverged.",
         fix="Use `BCEWithLogitsLoss` on raw scores. If it fails only after many steps, look for NaN.",
         prevent=_RANGE_GUARD,
-        cases=(
-            Case(
-                "The losses were NaN before it",
-                clues.after_nan,
-                cause="Training had already diverged: the losses before this error are NaN, and a NaN is no "
-                "probability or index.",
-                fix=_FIND_NAN,
-                prevent=_SKIP_NAN,
-                certain=False,
-            ),
-        ),
+        cases=(_AFTER_NAN,),
     ),
     Known(
         "non-finite",
@@ -1105,7 +1127,6 @@ _VALUES = (
         cause=f"A value or gradient became NaN or infinite. The log doesn't say why. {_NAN_SOURCES}",
         fix=_FIND_NAN,
         prevent=_SKIP_NAN,
-        certain=False,
     ),
     Known(
         "nan-loss",
@@ -1121,7 +1142,6 @@ _VALUES = (
         fix=_FIND_NAN,
         prevent=_SKIP_NAN,
         depth=Depth.AFTERMATH,
-        certain=False,
     ),
     Known(
         "nan-image",
@@ -1131,32 +1151,20 @@ _VALUES = (
         "infinity. The weights have diverged, or the forward pass overflows float16.",
         fix="Run the network in float32. If the output is still NaN, use an earlier checkpoint.",
         depth=Depth.AFTERMATH,
-        certain=False,
     ),
     Known(
         "device-assert",
         "CUDA error: device-side assert triggered",
         (DEVICE_ASSERT,),
-        cause="A kernel met a value out of range: a label, an index, or a probability for BCE. The line "
-        "that says which is printed separately, and isn't in this text. CUDA reports errors late, so the "
+        cause="A kernel met a value out of range: a label, an index, or a probability for BCE. A line "
+        "with `Assertion`, which is printed separately, says which. CUDA reports errors late, so the "
         "traceback may point at an innocent line.",
         fix="Look further up for a line with `Assertion`, or run `safetrain check --sync train.py`. Restart "
-        "the process: the context is dead.",
+        "the process: the context is dead. If vid2vid's or pix2pixHD's inputs are pictures, pass `--label_nc 0`.",
         prevent=_RANGE_GUARD,
         depth=Depth.SYMPTOM,
-        certain=False,
         lasting=True,
-        cases=(
-            Case(
-                "The losses were NaN before it",
-                clues.after_nan,
-                cause="Training had already diverged: the losses before this error are NaN, and a NaN is no "
-                "probability or index.",
-                fix=_FIND_NAN,
-                prevent=_SKIP_NAN,
-                certain=False,
-            ),
-        ),
+        cases=(_AFTER_NAN,),
     ),
 )
 
@@ -1214,7 +1222,6 @@ _DEVICES = (
         "is dead.",
         prevent="`safetrain.cat`, `safetrain.device_guard()` and `safetrain.range_guard()` each rule out "
         "one cause, and no more.",
-        certain=False,
         lasting=True,
     ),
     Known(
@@ -1241,6 +1248,7 @@ _DEVICES = (
         cause="This build of torch has no code for this GPU.",
         fix="Install a build of torch whose `torch.cuda.get_arch_list()` covers the GPU.",
         prevent="`safetrain doctor` compares the two.",
+        certain=True,
         lasting=True,
     ),
     Known(
@@ -1253,6 +1261,7 @@ _DEVICES = (
         ),
         cause="The driver is older than the CUDA toolkit that torch, Triton or an extension uses.",
         fix="Update the driver, or use builds for a CUDA version no newer than `nvidia-smi` shows.",
+        certain=True,
         lasting=True,
     ),
     Known(
@@ -1263,7 +1272,6 @@ _DEVICES = (
         "Triton or an extension compiled it with.",
         fix="Update the driver, or install a torch for a CUDA version no newer than `nvidia-smi` shows. "
         "Then delete `~/.triton` and rebuild extensions.",
-        certain=False,
     ),
     Known(
         "no-cuda",
@@ -1301,7 +1309,6 @@ _DEVICES = (
         fix="Reboot. If `nvidia-smi` still fails, install the driver again. Set `CUDA_VISIBLE_DEVICES` "
         "before torch is imported.",
         prevent="`safetrain doctor` tests the driver.",
-        certain=False,
     ),
     Known(
         "gpu-busy",
@@ -1311,7 +1318,6 @@ _DEVICES = (
         fix="Look for the other job with `nvidia-smi`, and choose a free GPU with `CUDA_VISIBLE_DEVICES`. "
         "If there is none, reboot.",
         prevent="`safetrain doctor` runs a kernel on each GPU.",
-        certain=False,
     ),
     Known(
         "kernel-timeout",
@@ -1336,7 +1342,6 @@ _DEVICES = (
         fix="Install a toolkit and a torch for the same CUDA version, new enough for the GPU; `nvcc "
         "--version` and `torch.version.cuda` show them. Remove fixed `-gencode` flags from `setup.py`.",
         prevent="`safetrain doctor --json` gives the `TORCH_CUDA_ARCH_LIST` to build with.",
-        certain=False,
     ),
     Known(
         "no-compiler",
@@ -1358,7 +1363,6 @@ _DEVICES = (
         fix="Install `ninja`, the CUDA toolkit of `torch.version.cuda` with `CUDA_HOME` pointing to it, and "
         "a C++ compiler that this toolkit supports. On Windows that is Visual Studio's C++ tools; start "
         "from their x64 Native Tools prompt.",
-        certain=False,
     ),
     Known(
         "extension-build",
@@ -1381,7 +1385,6 @@ _DEVICES = (
         "`torch.version.cuda`, and that `g++` (on Windows, `cl`) and `ninja` run. Then delete the "
         "`torch_extensions` folder, in `~/.cache` or `AppData`.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "basicsr-extension",
@@ -1393,6 +1396,7 @@ _DEVICES = (
         ),
         cause="BasicSR was installed without its CUDA extensions.",
         fix="Set `BASICSR_JIT=True`, which compiles them at first use. That needs `nvcc` and a C++ compiler.",
+        certain=True,
     ),
     Known(
         "library-mismatch",
@@ -1419,7 +1423,6 @@ _DEVICES = (
         "after deleting its `build` folder and `torch_extensions`. On Windows, install the Visual C++ "
         "Redistributable.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "two-openmp",
@@ -1427,6 +1430,7 @@ _DEVICES = (
         ("OMP: Error #15: Initializing",),
         cause="Two packages each bring their own OpenMP, usually conda's NumPy and pip's torch.",
         fix="Install NumPy and torch with the same tool, in a fresh environment.",
+        certain=True,
     ),
     Known(
         "numpy-version",
@@ -1453,7 +1457,6 @@ _DEVICES = (
         "built with another compiler or torch.",
         fix="Run `python -X faulthandler train.py`, which prints the Python line. Rebuild the extension that it shows.",
         depth=Depth.SYMPTOM,
-        certain=False,
         lasting=True,
     ),
     Known(
@@ -1485,7 +1488,6 @@ _DEVICES = (
         "nearly full GPU, and a build that doesn't suit the GPU or the driver.",
         fix="Run `safetrain check --sync train.py`, then `safetrain doctor`, then try half the batch.",
         depth=Depth.AFTERMATH,
-        certain=False,
     ),
 )
 
@@ -1495,25 +1497,28 @@ _LESS_MEMORY = (
     "`retain_graph=True`, and validate under `torch.no_grad()`."
 )
 _MOVE_ACTIVATIONS = (
-    "Start the script as `safetrain run train.py`, or put `with safetrain.oom_guard():` around the loop. Both move "
-    "saved activations out of the way, and retry the operation that failed. If that isn't enough, "
-    "`@safetrain.oom_guard(G, D)` on the training step can also split the batch."
+    "Start the script as `safetrain run train.py`, or put `with safetrain.oom_guard():` around the loop. Both make "
+    "room and retry the operation that failed, with the same result. If that isn't enough, put "
+    "`@safetrain.oom_guard(G, D, min_batch=1)` on the training step, which may also split the batch, or pass "
+    "`min_resolution=256`, which may also shrink images."
 )
 _KEPT_GRAPHS = "`safetrain check train.py` finds graphs that are kept from step to step."
 _HUGE = Case(
     "One tensor is larger than the whole memory",
     clues.exceeds_capacity,
     cause="One tensor is larger than the whole memory, so no freeing or moving can make room for it. Often "
-    "a shape is wrong: (N, 1) was broadcast against (N,), or attention or a Linear layer got a full-size "
-    "image.",
+    "a shape is wrong: (N, 1) was broadcast against (N,), or attention or a Linear layer got a whole image "
+    "or recording.",
     fix="Print the shapes at the last line of your code in the traceback. If they are as meant, lower the "
-    "resolution or the batch, or process the image in tiles.",
+    "resolution or the batch, or process the input in tiles or chunks.",
+    certain=True,
 )
 _RECOVERED = Case(
     "It is a line from oom_guard that says how it goes on",
     says(r"ran out of memory.*\); (?:trying once more|now )"),
     cause="A step ran out of memory, and `oom_guard` went on. This didn't end the run.",
     fix="Nothing is needed. A batch that fits as it is may be faster.",
+    certain=True,
 )
 
 _PROCESSES = (
@@ -1531,6 +1536,7 @@ _PROCESSES = (
         fix=f"{_MOVE_ACTIVATIONS} By hand, lower the batch or the resolution. {_LESS_MEMORY} `nvidia-smi` "
         "shows whether another process holds the memory.",
         prevent=_KEPT_GRAPHS,
+        certain=True,
         cases=(
             _RECOVERED,
             Case(
@@ -1539,6 +1545,7 @@ _PROCESSES = (
                 cause="`torch.load` puts each tensor on the GPU that it was saved from. That GPU may be "
                 "busy, every rank may be loading onto it, and the copy comes on top of the model.",
                 fix=f"{_LOAD_ON_CPU} Then `del` the checkpoint.",
+                certain=True,
             ),
             _HUGE,
             Case(
@@ -1549,7 +1556,6 @@ _PROCESSES = (
                 "this process.",
                 fix="Find it with `nvidia-smi` and end it, or choose a free GPU with "
                 "`CUDA_VISIBLE_DEVICES`. If it stays, lower the batch.",
-                certain=False,
             ),
             Case(
                 "It came from `model.to(device)`",
@@ -1573,10 +1579,10 @@ _PROCESSES = (
                 inside(
                     r"\bin (?:\w*_)?(?:test|validate|validation|validation_step|evaluate|inference|enhance)\b"
                 ),
-                cause="Validation or inference ran out of memory. It often uses whole images where training "
-                "uses crops, or builds a graph that it doesn't need.",
-                fix="Run it under `torch.no_grad()`, with a smaller batch, and process large images in tiles.",
-                certain=False,
+                cause="Validation or inference ran out of memory. It often uses whole images or recordings "
+                "where training uses crops, or builds a graph that it doesn't need.",
+                fix="Run it under `torch.no_grad()`, with a smaller batch, and process large inputs in "
+                "tiles or chunks.",
             ),
             Case(
                 "Much more is reserved than allocated",
@@ -1585,7 +1591,6 @@ _PROCESSES = (
                 "Batches of changing size cause that.",
                 fix="Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before starting. If it still "
                 "fails, lower the batch, or start the script as `safetrain run train.py`.",
-                certain=False,
             ),
         ),
     ),
@@ -1598,6 +1603,7 @@ _PROCESSES = (
         fix="Lower `num_workers`, and read samples from disk in `__getitem__` rather than all at once. If "
         f"the size asked for is absurd, check the shapes. {_LESS_MEMORY}",
         prevent="`safetrain doctor` shows the memory that the process may use.",
+        certain=True,
         cases=(
             _RECOVERED,
             Case(
@@ -1607,6 +1613,7 @@ _PROCESSES = (
                 "libraries again, and reserves gigabytes for them.",
                 fix="Lower `num_workers`, to 0 if need be, or enlarge the paging file in Windows' advanced "
                 "system settings.",
+                certain=True,
             ),
             _HUGE,
             Case(
@@ -1616,7 +1623,6 @@ _PROCESSES = (
                 "gives a wrong size.",
                 fix="Load it with `torch.load(path, map_location='cpu', mmap=True)`, and compare the file's "
                 "size with the original's.",
-                certain=False,
             ),
             Case(
                 "It came from torch, outside the DataLoader",
@@ -1625,6 +1631,7 @@ _PROCESSES = (
                 fix=f"If the model trains on the CPU: {_MOVE_ACTIVATIONS} By hand, lower the batch or the "
                 f"resolution. {_LESS_MEMORY}",
                 prevent=_KEPT_GRAPHS,
+                certain=True,
             ),
         ),
     ),
@@ -1637,7 +1644,6 @@ _PROCESSES = (
         fix="Lower `num_workers` and `prefetch_factor`. Keep a dataset's index in NumPy arrays: each worker "
         "slowly copies Python lists and dicts. `dmesg` confirms the cause.",
         prevent="`safetrain doctor` shows the memory that the process may use.",
-        certain=False,
         lasting=True,
     ),
     Known(
@@ -1669,6 +1675,7 @@ _PROCESSES = (
         ("start a new process before the current process has finished",),
         cause="Each worker imports the script again, and the script starts training when it is imported.",
         fix='Put the training under `if __name__ == "__main__":`.',
+        certain=True,
     ),
     Known(
         "worker-pickle",
@@ -1685,7 +1692,6 @@ _PROCESSES = (
         "way.",
         fix="Define transforms and the dataset at the top level of a `.py` file, and open files or LMDB in "
         "`__getitem__`. `num_workers=0` avoids the copy.",
-        certain=False,
     ),
     Known(
         "worker-pipe",
@@ -1698,7 +1704,6 @@ _PROCESSES = (
         fix='Put the training under `if __name__ == "__main__":`. In a notebook, or to see the real error, '
         "set `num_workers=0`.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "worker-cuda",
@@ -1706,6 +1711,7 @@ _PROCESSES = (
         ("Cannot re-initialize CUDA in forked subprocess",),
         cause="A forked worker used the GPU, usually in the dataset's `__getitem__`.",
         fix="Return CPU tensors from the dataset, and move them in the training loop.",
+        certain=True,
     ),
     Known(
         "worker-exit",
@@ -1722,7 +1728,6 @@ _PROCESSES = (
         "full `/dev/shm`, and a crash in an image or video decoder.",
         fix="Run once with `num_workers=0`, which shows the real error.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "process-killed",
@@ -1739,7 +1744,6 @@ _PROCESSES = (
         fix=f"`dmesg` or the scheduler's log confirms the cause. Lower `num_workers` and the batch. {_LESS_MEMORY}",
         prevent="If the model trains on the CPU, `safetrain run train.py` makes room before the kernel acts.",
         depth=Depth.SYMPTOM,
-        certain=False,
         patterns=(r"Killed(?<![A-Za-z]Killed)(?<![A-Za-z:] Killed)(?=\s*$|\s+(?:python|torchrun))",),
         lasting=True,
     ),
@@ -1762,8 +1766,10 @@ _PROCESSES = (
         "Expected to mark a variable ready only once",
         ("Expected to mark a variable ready only once", "has been marked as ready twice"),
         cause="A parameter got two gradients in one of DDP's iterations: from two `backward()` calls for one "
-        "forward pass, from reentrant checkpointing, or from a use outside the wrapper's `forward`.",
-        fix="Add the losses and call `backward()` once, and checkpoint with `use_reentrant=False`.",
+        "forward pass, from reentrant checkpointing, or from a use outside the wrapper's `forward`. Under "
+        "`find_unused_parameters=True`, two forward passes that use different layers do it too.",
+        fix="Add the losses and call `backward()` once, and checkpoint with `use_reentrant=False`. Under "
+        "`find_unused_parameters=True`, call `backward()` after each forward pass, or join the inputs into one batch.",
         prevent="`safetrain.gan_step` averages the gradients once a phase.",
     ),
     Known(
@@ -1773,7 +1779,6 @@ _PROCESSES = (
         cause="The ranks built different models, or one rank died before it had built its own.",
         fix="Build the model from the same settings on every rank, and read each rank's log.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "ddp-port",
@@ -1781,6 +1786,7 @@ _PROCESSES = (
         ("server socket has failed to listen", "RuntimeError: Address already in use", "EADDRINUSE"),
         cause="Another job, or what is left of the last one, holds the port where the ranks meet.",
         fix="End that job, or choose another port: `torchrun --master-port 29501`.",
+        certain=True,
     ),
     Known(
         "ddp-no-group",
@@ -1793,6 +1799,7 @@ _PROCESSES = (
         cause="Distributed code, such as DDP or `SyncBatchNorm`, ran in a process that belongs to no group.",
         fix="Start the script with `torchrun`, and call `torch.distributed.init_process_group()` first. On "
         "one GPU, use `BatchNorm2d` in place of `SyncBatchNorm`.",
+        certain=True,
     ),
     Known(
         "ddp-same-gpu",
@@ -1801,6 +1808,7 @@ _PROCESSES = (
         cause="Two ranks use one GPU.",
         fix="Call `torch.cuda.set_device(int(os.environ['LOCAL_RANK']))` first, and start no more ranks "
         "than there are GPUs.",
+        certain=True,
     ),
     Known(
         "nccl-usage",
@@ -1810,7 +1818,6 @@ _PROCESSES = (
         fix="Set `--nproc-per-node` to the number of GPUs, and call `torch.cuda.set_device(local_rank)` "
         "first. `NCCL_DEBUG=INFO` gives the reason.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "no-nccl",
@@ -1819,6 +1826,7 @@ _PROCESSES = (
         cause="NCCL exists only in torch's CUDA builds for Linux.",
         fix="On Windows or macOS, call `init_process_group('gloo')`. With one GPU, run the script without a "
         "distributed launcher.",
+        certain=True,
     ),
     Known(
         "ddp-windows",
@@ -1832,7 +1840,6 @@ _PROCESSES = (
         cause="This build of torch, usually one for Windows, lacks a part of `torch.distributed`.",
         fix="With one GPU, run without a process group. Otherwise set `USE_LIBUV=0` and use the `gloo` "
         "backend, with a recent torch, or train under WSL.",
-        certain=False,
     ),
     Known(
         "ddp-wrapper",
@@ -1849,6 +1856,7 @@ _PROCESSES = (
         ("Caught StopIteration in replica",),
         cause="Inside `DataParallel`, a module's `parameters()` is empty, so `next(self.parameters())` fails.",
         fix="Take the device and dtype from the input, or use `DistributedDataParallel`.",
+        certain=True,
     ),
     Known(
         "local-rank",
@@ -1857,6 +1865,7 @@ _PROCESSES = (
         cause="The launcher passes an argument that the script doesn't accept. Since torch 2.0 it is "
         "spelled with a hyphen.",
         fix="Start with `torchrun`, and read `int(os.environ['LOCAL_RANK'])`.",
+        certain=True,
     ),
     Known(
         "ddp-timeout",
@@ -1874,7 +1883,6 @@ _PROCESSES = (
         "`TORCH_DISTRIBUTED_DEBUG=DETAIL` shows where they part.",
         prevent="With `safetrain.gan_step` and `safetrain.oom_guard`, ranks skip and give up together.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     Known(
         "ddp-other-rank",
@@ -1898,7 +1906,6 @@ _PROCESSES = (
         fix="Find the first traceback, in the log of the rank that failed first; `torchrun --tee 3` labels "
         "each rank's lines. If there is none, run again with `NCCL_DEBUG=INFO`.",
         depth=Depth.AFTERMATH,
-        certain=False,
     ),
 )
 
@@ -1916,6 +1923,7 @@ _OLD_CODE = (
         ("invalid index of a 0-dim tensor",),
         cause="Code for torch 0.3 reads a loss as `loss.data[0]`. A loss is now a scalar.",
         fix="Write `loss.item()`.",
+        certain=True,
     ),
     Known(
         "old-async",
@@ -1925,6 +1933,7 @@ _OLD_CODE = (
         when=inside(r"\basync\s*="),
         cause="`async` has been a keyword since Python 3.7.",
         fix="Write `non_blocking=True`.",
+        certain=True,
     ),
     Known(
         "old-generator",
@@ -1940,6 +1949,7 @@ _OLD_CODE = (
         ("Legacy autograd function with non-static forward",),
         cause="A custom `torch.autograd.Function` is written in a style that torch has removed.",
         fix="Make `forward` and `backward` static methods that take `ctx`, and call `MyFunction.apply(x)`.",
+        certain=True,
     ),
     Known(
         "library-version",
@@ -1951,7 +1961,6 @@ _OLD_CODE = (
         fix="Compare `pip list` with the project's requirements, and install those versions in a fresh "
         "environment. torch, torchvision and Lightning must suit each other.",
         depth=Depth.SYMPTOM,
-        certain=False,
     ),
     *(
         Known(
@@ -1960,6 +1969,7 @@ _OLD_CODE = (
             (symptom, *phrases),
             cause="The code was written for another version of this library.",
             fix=fix,
+            certain=name not in ("scipy-misc", "sampler-source"),  # Other code fails in their words too.
         )
         for name, fix, symptom, *phrases in (
             (
