@@ -246,3 +246,11 @@ def test_one_command_trains_and_another_tests_and_the_checkout_is_untouched(root
 def test_it_trains_on_a_gpu(root):
     result = wrapped(root, f"{LABELS} --gpu_ids 0 --use_instance")
     assert all(tensor.isfinite().all() for state in result.values() for tensor in state.values())
+
+
+@pytest.mark.gpu(standin="repeat a run bit for bit")
+@pytest.mark.parametrize("flags", ["", "--batchSize 2", "--n_gpus_gen 1", "--n_gpus_gen 1 --batchSize 2"])
+def test_on_two_gpus_the_updates_equal_upstreams_own(tmp_path, flags):
+    write_videos(tmp_path, sequences=2 if "batchSize" in flags else 1)
+    flags = f"{LABELS} --use_instance --gpu_ids 0,1 {flags}"
+    assert_same(wrapped(tmp_path, flags), upstream(tmp_path, flags))

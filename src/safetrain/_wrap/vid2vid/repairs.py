@@ -81,9 +81,10 @@ def repair_checkout(patches: ExitStack) -> None:
         tell("pictures are saved without index.html, which needs `pip install dominate`.")
         patches.enter_context(Patch(import_module("util.html"), "HTML", lambda *_, **__: mock.Mock()))
     patches.enter_context(Patch(import_module("models.flownet").FlowNet, "initialize", _initialize_flow))
-    patches.enter_context(
-        Patch.around(import_module("models.vid2vid_model_G").Vid2VidModelG, "encode_input", _encode_checked)
-    )
+    generator = import_module("models.vid2vid_model_G").Vid2VidModelG
+    patches.enter_context(Patch.around(generator, "encode_input", _encode_checked))
+    if hasattr(generator, "return_dummy"):
+        patches.enter_context(Patch.around(generator, "return_dummy", _dummy_that_fits))
     patches.enter_context(
         Patch.around(import_module("models.base_model").BaseModel, "build_pyr", _pyramid_of_any_batch)
     )
@@ -112,6 +113,17 @@ def _initialize_flow(self: Any, opt: argparse.Namespace) -> None:
 def _pyramid_of_any_batch(original: Original, self: Any, frames: Tensor | None, **named: Any) -> Any:
     # It calls .view on a slice in time, which works only with one sample on each GPU.
     return original(self, None if frames is None else frames.contiguous(), **named)
+
+
+def _dummy_that_fits(original: Original, self: Any, *args: Any) -> tuple[Any, ...]:
+    """The first GPU returns placeholders if it has no sample, and DataParallel joins them to the others' results.
+
+    The one for the encoded input has --input_nc channels, which is wrong for label maps and with instance maps.
+    """
+    *outputs, encoded, real, history = original(self, *args)
+    batch, frames, _, height, width = encoded.shape
+    channels = (self.opt.label_nc or self.opt.input_nc) + int(self.opt.use_instance)
+    return *outputs, encoded.new_zeros(batch, frames, channels, height, width), real, history
 
 
 def _encode_checked(original: Original, self: Any, labels: Tensor, *args: Any, **named: Any) -> Any:
