@@ -42,7 +42,6 @@ from safetrain._check.recording import Recording, SeenOptimizer, here, union
 from safetrain._check.report import Crash, Ending, Finding, Report, Words
 from safetrain._errors import (
     DeviceError,
-    RecoveryWarning,
     SafeTrainError,
     SafeTrainWarning,
     SplitWarning,
@@ -62,7 +61,6 @@ _MOST_PASSES = 1000  # With no step between them.
 _ACTIVE: list[TrainingObserver] = []
 _ANNOUNCEMENTS = (
     SplitWarning,
-    RecoveryWarning,
 )  # They say what oom_guard does. Our other warnings are faults.
 _OTHER_PROCESSES = (
     "{} trains in other processes, which check can't see, so it was stopped. Run it on one device, "
