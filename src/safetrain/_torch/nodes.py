@@ -99,8 +99,8 @@ def release(nodes: Iterable[Node]) -> None:
             if hook is None:
                 if getattr(saved, "data", saved) is None:
                     continue
-                # Old torch can't be asked whether the slot is empty or hooked. It refuses both.
-                with contextlib.suppress(RuntimeError):
+                # Under a dispatch mode, this fails halfway for a Python number, and the next look at it crashes.
+                with contextlib.suppress(RuntimeError), torch._C._DisableTorchDispatch():
                     saved.register_hooks(_drop, _refuse)
             elif isinstance(saved.data, Packed):
                 saved.data.release()
