@@ -108,7 +108,7 @@ def fits(most, tensor):
 
 
 class Tape(MutableSequence):
-    """A list for a test's own records. It passes for one of torch's objects, so the guard never puts it back."""
+    """A list for a test's own records. It passes for one of torch's objects, so the guard never names it."""
 
     __module__ = "torch"
 

@@ -402,6 +402,7 @@ def adapting_verdict(seed):
 
 def main(seeds):
     logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "Detected call of")
     gc.freeze()
     shares = Counter()
     for verdict in default_verdict, adapting_verdict:

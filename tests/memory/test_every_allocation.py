@@ -1,4 +1,4 @@
-"""A failure at each allocation of a step ends as the undisturbed step does, or in the documented error."""
+"""A failure at each allocation of a step ends as the undisturbed step does."""
 
 import pytest
 import torch
@@ -32,44 +32,24 @@ def fail_in_turn(schedule, expected, *, coupled, plan, stride=1, again=False):
     with Allocations() as undisturbed:
         step(*data)
     expected = expected or pair.state()
-    outcomes = []
     for index in range(1, undisturbed.count + 1, stride):
         pair, step = guarded(schedule, coupled=coupled, plan=plan)
-        try:
-            with Allocations(fail_at={index, index + 40} if again else {index}) as allocations:
-                step(*data)
-        except safetrain.OutOfMemoryError as error:
-            assert "inside optimizer.step" in str(error), index
-            outcomes.append("refused")
-            continue
+        with Allocations(fail_at={index, index + 40} if again else {index}) as allocations:
+            step(*data)
         assert allocations.failures
         torch.testing.assert_close(
             pair.state(), expected, rtol=1e-10, atol=1e-12, msg=lambda m, i=index: f"{i}: {m}"
         )
         assert all(p.grad is None for p in (*pair.G.parameters(), *pair.D.parameters()))
-        outcomes.append(step.plan)
-    assert outcomes.count("refused") < len(outcomes) / 5
-    return outcomes
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_one_failure_while_watching(schedule, stride):
-    assert "refused" not in fail_in_turn(
-        schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(13)
-    )
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_one_failure(schedule, stride):
-    outcomes = fail_in_turn(
-        schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(13)
-    )
-    assert "refused" in outcomes  # momentum is allocated in the first step
-    assert not any(getattr(plan, "recompute", False) for plan in outcomes)
+    fail_in_turn(schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(13))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
-def test_a_second_failure_comes_while_watching(schedule, stride):
+def test_two_failures(schedule, stride):
     fail_in_turn(
         schedule, by_hand(schedule, coupled=True), coupled=True, plan={}, stride=stride(31), again=True
     )

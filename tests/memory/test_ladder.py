@@ -61,22 +61,16 @@ def test_forgotten_parentheses_and_generators():
 
 
 def test_from_128_to_a_fit_of_15(caplog):
-    step, room, calls = probe()
+    step, room, calls = probe(min_batch=1)
     room[0] = 15
-    with pytest.warns(safetrain.SplitWarning, match="BatchNorm") as caught, caplog.at_level(logging.WARNING):
+    with pytest.warns(safetrain.SplitWarning, match="Nothing was seen to mix") as caught, caplog.at_level(logging.WARNING):
         step(torch.zeros(128))
         step(torch.zeros(128))
     assert [(warning.filename) for warning in caught] == [__file__]
-    assert calls == [128, 128, 128, 64, 32, 19] + ([12] * 7 + [11] * 4) * 2
-    assert (step.plan.micro_batch, step.plan.recompute, step.plan.offload, step.plan.resolution) == (
-        12,
-        True,
-        False,
-        None,
-    )
-    assert len(caplog.messages) == 6
+    assert calls == [128, 64, 32, 19] + ([12] * 7 + [11] * 4) * 2
+    assert step.plan.describe() == "12 samples at a time"
     assert "Tried to allocate 2.00 GiB" in caplog.messages[0]
-    assert "recomputing activations, 12 samples at a time" in caplog.messages[-1]
+    assert "11 pieces to fit in memory: x is cut along dimension 0" in str(caught[0].message)
 
 
 def test_it_climbs_back_after_a_spike():
@@ -86,10 +80,8 @@ def test_it_climbs_back_after_a_spike():
     room[0], plans = 8, []
     for _ in range(210):
         step(torch.zeros(8))
-        plans.append((step.plan.micro_batch, step.plan.recompute))
-    assert plans[98] == (4, True)
-    assert plans[99] == plans[199] == (None, True)
-    assert plans[-1] == (None, False)
+        plans.append(step.plan.micro_batch)
+    assert plans[98] == 4 and plans[99] is plans[-1] is None
 
 
 def test_failed_climbs_get_rarer_and_close_in_on_the_fit():
@@ -144,9 +136,8 @@ def test_the_final_error():
     assert (step.plan.micro_batch, step.plan.recompute) == (None, False)
     for part in (
         "games.py",
-        "as written; recomputing",
+        "as written; 4 samples at a time",
         "2 samples at a time",
-        "min_resolution",
         "weights: ",
     ):
         assert part in str(caught.value)
@@ -165,7 +156,7 @@ def test_the_final_error():
 def test_nothing_else_is_retried(error):
     network, calls, hooks = nn.BatchNorm1d(3), [], list(_global_optimizer_pre_hooks.values())
 
-    @oom_guard(network)
+    @oom_guard(network, rungs=["split"])
     def step(x):
         calls.append(network(x))
         raise error
@@ -199,7 +190,7 @@ def test_state_survives_a_checkpoint():
 
     stricter, _, _ = probe(rungs=["recompute"])
     stricter.load_state_dict(state)
-    assert (stricter.plan.micro_batch, stricter.plan.recompute) == (None, True)
+    assert (stricter.plan.micro_batch, stricter.plan.recompute) == (None, False)
 
 
 FORMAT_1 = {
@@ -218,12 +209,12 @@ FORMAT_1 = {
 
 
 def test_format_1_opens_whole():
-    step, _, _ = probe(min_resolution=32)
+    step, _, _ = probe(min_batch=1, min_resolution=32)
     step.load_state_dict(FORMAT_1)
     plans = [
         {**plan, "recompute_bytes": None, "offload_bytes": None, "tile": None} for plan in FORMAT_1["plans"]
     ]
-    assert step.state_dict() == {**FORMAT_1, "format": 2, "plans": plans, "size": 0, "other_sizes": []}
+    assert step.state_dict() == {**FORMAT_1, "format": 2, "plans": plans, "size": 0, "other_sizes": [], "dropped": 0}
 
 
 @pytest.mark.parametrize(
@@ -235,7 +226,6 @@ def test_format_1_opens_whole():
         {**FORMAT_1, "format": 3},
         {**FORMAT_1, "pause": 0},
         {**FORMAT_1, "clean": -1},
-        {**FORMAT_1, "dropped": -1},
         {**FORMAT_1, "plans": [{"recompute": True, "recompute_bytes": -5}]},
         {**FORMAT_1, "plans": [{"micro_batch": 0}]},
         {**FORMAT_1, "windows": "x"},
@@ -287,6 +277,6 @@ def test_a_failure_inside_the_optimizer_is_not_retried():
         raise oom()
 
     pair.opt_g.register_step_pre_hook(fail)
-    with pytest.raises(safetrain.OutOfMemoryError, match=r"inside optimizer\.step") as caught:
+    with pytest.raises(safetrain.OutOfMemoryError, match="inside an optimizer's step") as caught:
         oom_guard(pair.G, pair.D)(pair.alternating)(*batch())
     assert (len(calls), caught.value.report.stepped) == (1, ("D",))

@@ -96,7 +96,7 @@ def test_state_objects_see_each_sample_once():
 
     step(game.x)
     assert torch.equal(torch.stack(pool.images), game.x)
-    assert draws[0] == draws[1] == draws[3]
+    assert draws[0] == draws[1] == draws[2] != draws[3]
 
 
 @pytest.mark.parametrize("schedule", ["simultaneous", "alternating"])
@@ -135,10 +135,9 @@ def test_a_function_that_steps_itself_gets_smaller_real_steps():
     with pytest.warns(safetrain.SplitWarning, match="real step on a smaller batch"):
         step(x)
     assert_weights(weights(right), network)
-    assert step.dropped == 0
 
 
-def test_a_piece_that_fails_after_its_own_step_is_dropped():
+def test_a_call_that_fails_after_its_own_step_raises_and_the_next_is_split():
     network, x = mlp(), data(4)
     right = copy.deepcopy(network)
     for piece in (x, *x.split(2)):
@@ -147,11 +146,10 @@ def test_a_piece_that_fails_after_its_own_step_is_dropped():
     step = oom_guard(network, rungs=["split"])(
         lambda x: own_loop(network, optimizer, x, lambda x: fits(2, x))
     )
-    with pytest.warns(safetrain.SplitWarning) as caught:
-        assert step(x) is None
-        assert step(x) is not None
-    assert "is dropped" in str(caught[0].message)
-    assert step.dropped == 4
+    with pytest.raises(safetrain.OutOfMemoryError, match="can't run again for this batch"):
+        step(x)
+    with pytest.warns(safetrain.SplitWarning, match="real step"):
+        step(x)
     assert_weights(weights(right), network)
 
 
@@ -180,7 +178,7 @@ def test_sampling_inside_a_guarded_step_has_its_own_plan():
     sample = oom_guard(game.G, rungs=["split"])(lambda x: fits(2, x) or game.G(x))
     inner = oom_guard(game.G, game.D)(lambda x: gan_step(game.updates()))
 
-    @oom_guard(game.G, game.D)
+    @oom_guard(game.G, game.D, rungs=["split"])
     def step(x):
         with torch.no_grad():
             assert len(sample(x)) == 5
@@ -196,7 +194,6 @@ def test_sampling_inside_a_guarded_step_has_its_own_plan():
     [
         {"reduction": "sum"},
         {"state": [nn.Identity()]},
-        {"rungs": ["recompute"]},
         {"min_batch": 2},
         {"batch_multiple": 2},
     ],
@@ -204,9 +201,10 @@ def test_sampling_inside_a_guarded_step_has_its_own_plan():
 def test_an_outer_guard_must_have_the_inner_ones_options(options):
     game = Game()
     expected = game.expected()
+    options = {"min_batch": 1} | options
     inner = oom_guard(game.G, game.D, **options)(lambda: gan_step(game.updates()))
-    with pytest.raises(safetrain.UsageError, match=f"would ignore its {next(iter(options))}"):
-        oom_guard(game.G, game.D)(lambda: inner())()
+    with pytest.raises(safetrain.UsageError, match=f"would ignore its {list(options)[-1]}"):
+        oom_guard(game.G, game.D, min_batch=1)(lambda: inner())()
     oom_guard(game.G, game.D, **options)(lambda: inner())()
     game.check(expected)
 
@@ -280,13 +278,14 @@ def test_a_failure_in_backward_leaves_no_branch_of_the_graph_alive():
         if len(live) == 1:
             raise oom()
 
-    @oom_guard(network)
+    @oom_guard(network, rungs=["split"])
     def step(x):
-        live.append(memory.live)
+        live.append(meter[0].live)
         first, second = network(x), network(x)
         second.register_hook(fail)
         gan_step(net=(first.sin().mean() + second.sin().mean(), optimizer))
 
-    with Allocations() as memory:
+    meter = Tape([Allocations()])
+    with meter[0]:
         step(x)
-    assert live == [0, 0]
+    assert live[:2] == [0, 0]

@@ -38,7 +38,7 @@ class Model:
         else:
             gan_step({name: (loss, optimizer)}, scaler=self.scaler, accumulate=self.accumulate)
 
-    @oom_guard()
+    @oom_guard(state=["steps"])
     def step(self, x):
         x.mul_(0.5)
         fake = self.G(x)
@@ -101,7 +101,7 @@ def test_a_difference_comes_with_its_cause(options, words):
 def test_noise_is_told_apart_from_a_real_difference():
     class Noise(nn.Module):
         def forward(self, x):
-            return x + torch.randn_like(x).flip(0) * torch.rand(())
+            return x + torch.randn_like(x) * torch.rand(())
 
     (difference,) = Model(Noise).step.rehearse(batch()).rungs["split"].differences
     assert "drawn anew" in difference
@@ -137,7 +137,7 @@ def test_training_goes_on_as_if_there_had_been_no_rehearsal(options, steps_befor
 
 @pytest.mark.parametrize("own_steps", [False, True])
 @pytest.mark.parametrize(
-    ("error", "at"), [(KeyError, 1), *((KeyboardInterrupt, at) for at in (1, 2, 4, 7, 14))]
+    ("error", "at"), [(KeyError, 1), *((KeyboardInterrupt, at) for at in (1, 2, 4, 7, 11))]
 )
 def test_a_failure_or_an_interrupt_leaves_no_trace(error, at, own_steps):
     model, x, calls = Model(noisy_norm, own_steps=own_steps), batch(), Tape()
@@ -157,7 +157,7 @@ def test_a_failure_or_an_interrupt_leaves_no_trace(error, at, own_steps):
 def test_what_can_not_be_put_back_is_said():
     source = iter(range(99))
     rehearsal = oom_guard()(lambda x: next(source) * 0 + x).rehearse(batch())
-    assert "`source` was used up" in str(rehearsal)
+    assert "`source` is an iterator, and can't be put back" in str(rehearsal)
 
 
 def test_wrong_arguments_fail_at_once():

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import safetrain
-from safetrain._memory.batch import shrink, smaller, spatial_size
+from safetrain._adapt.resolution import shrink, smaller, spatial_size
 
 
 @pytest.mark.parametrize(

@@ -30,18 +30,43 @@ def alternate(game):
 def test_a_number_from_before_a_step_that_weighs_a_later_loss(read):
     game, fail = Game(), once()
     right = game.twin()
-    descend(weight := right.d_loss(right.G(right.x)), right.D)
-    descend(right.g_loss(right.G(right.x)) * weight.item(), right.G)
+    weight = right.D(right.real).mean().item()
+    descend(right.d_loss(right.G(right.x)), right.D)
+    descend(right.g_loss(right.G(right.x)) * weight, right.G)
 
-    @oom_guard(game.G, game.D)
+    @oom_guard(game.G, game.D, rungs=["split"])
     def step(x):
         fake = game.G(x)
         d_loss = game.d_loss(fake)
-        weight = read(d_loss.detach())
+        weight = read(game.D(game.real).mean().detach())
         gan_step(D=(d_loss, game.opt_d), G=(lambda: fail() or game.g_loss(fake) * weight, game.opt_g))
 
     step(game.x)
     game.check(right.weights())
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.detach])
+@pytest.mark.parametrize("from_batch", [True, False])
+def test_a_loss_weight_that_comes_from_the_batch_is_named(read, from_batch):
+    game = Game()
+
+    @oom_guard(min_batch=1)
+    def step(x):
+        fits(3, x)
+        weight = read(game.D(x if from_batch else game.real).mean())
+        gan_step(G=(game.g_loss(game.G(x)) * weight, game.opt_g))
+
+    with announced("a detached number that comes from the batch" if from_batch else "Nothing was seen"):
+        step(game.x)
+
+
+def test_a_tensor_that_the_function_makes_and_fills_raises_no_alarm():
+    @oom_guard(rungs=["split"])
+    def step(x):
+        fits(2, x)
+        return torch.tensor([[0.0]] * len(x)).add_(x[:, :1].float())
+
+    torch.testing.assert_close(step(x := data(8)), x[:, :1].float())
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -52,7 +77,7 @@ def test_a_replay_of_torchscript():
     descend(right.d_loss(fake.detach()), right.D)
     game.G = torch.jit.script(game.G)
 
-    @oom_guard(game.G, game.D)
+    @oom_guard(game.G, game.D, rungs=["split"])
     def step(x):
         fake = game.G(x)
         gan_step(
@@ -83,12 +108,9 @@ def test_a_value_from_before_a_step_that_is_returned_after_it(read, split):
     game.check(expected)
 
 
-@pytest.mark.parametrize("watched", [True, False])
-def test_early_pieces_see_the_new_weights_after_the_last_phase(watched, request):
+def test_early_pieces_see_the_new_weights_after_the_last_phase():
     game = Game()
     right = game.twin()
-    if not watched:
-        request.getfixturevalue("unwatched")
 
     @oom_guard(game.G, game.D, rungs=["split"])
     def step(x):
@@ -102,14 +124,14 @@ def test_early_pieces_see_the_new_weights_after_the_last_phase(watched, request)
 
 
 @pytest.mark.parametrize("where", ["dict", "module's dict", "argument", "closure", "out of reach"])
-def test_a_network_that_is_not_named(where):
-    network, x, fail = nn.Sequential(mlp(), nn.BatchNorm1d(4).double()), data(), once()
+def test_a_network_that_is_not_named_is_put_back_too(where):
+    network, x, fail = nn.Sequential(mlp(), nn.BatchNorm1d(4).double()), data(8), once()
     right, optimizer, hidden = copy.deepcopy(network), sgd(network), Tape([network])
-    descend(right(x).sin().mean(), right)
+    descend(torch.cat([right(part) for part in x.split(4)]).sin().mean(), right)
     closure = network if where == "closure" else None
 
     class Solver(nn.Module if where == "module's dict" else object):
-        @oom_guard()
+        @oom_guard(rungs=["split"])
         def step(self, x, networks):
             loss = (closure or hidden[0])(x).sin().mean()
             fail()
@@ -117,23 +139,17 @@ def test_a_network_that_is_not_named(where):
 
     solver = Solver()
     solver.nets = {"G": network} if "dict" in where else {}
-    with announced(
-        "a BatchNorm1d in a network that oom_guard wasn't given", expected=where == "out of reach"
-    ):
+    with announced("is updated by each piece", expected=where == "out of reach"):
         solver.step(x, [network] if where == "argument" else [])
-    if where != "out of reach":
-        torch.testing.assert_close(network.state_dict(), right.state_dict())
+    torch.testing.assert_close(network[1].running_mean, right[1].running_mean)
+    torch.testing.assert_close(list(network.parameters()), list(right.parameters()))
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_network_out_of_reach_under_the_functions_own_backward(frozen):
-    network, other = mlp(), nn.Sequential(mlp(), nn.BatchNorm1d(4).double()).eval().requires_grad_(not frozen)
-    hidden = Tape([other])
-    step = oom_guard(network, rungs=["split"])(
-        lambda x: fits(3, x) or hidden[0](network(x)).mean().backward()
-    )
-    with announced("wasn't given", expected=not frozen):
-        step(data())
+def test_a_network_out_of_reach_gets_the_whole_batchs_gradient_from_the_functions_own_backward():
+    network, hidden, x = mlp(), Tape([mlp()]), data()
+    expected = torch.autograd.grad(hidden[0](network(x)).mean(), list(hidden[0].parameters()))
+    oom_guard(rungs=["split"])(lambda x: hidden[0](network(x)).mean().backward() or fits(3, x))(x)
+    torch.testing.assert_close([p.grad for p in hidden[0].parameters()], list(expected))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -54,8 +54,10 @@ def test_a_function_with_its_own_scaler_gets_smaller_real_steps(fused, overflow,
 def test_a_shortage_between_unscaling_and_stepping():
     network, x, scaler, fail = mlp(), data(), GradScaler("cpu"), once()
     right, optimizer = copy.deepcopy(network), sgd(network)
-    descend(right(x).sin().mean(), right)
-    oom_guard(network)(lambda x: amp_step(network, optimizer, scaler, x, fail))(x)
+    for part in x.split(3):
+        descend(right(part).sin().mean(), right)
+    with pytest.warns(safetrain.SplitWarning, match="real step"):
+        oom_guard(network, rungs=["split"])(lambda x: amp_step(network, optimizer, scaler, x, fail))(x)
     assert_weights(weights(right), network)
 
 
@@ -63,17 +65,15 @@ def test_a_shortage_between_stepping_and_updating():
     network, x, scaler, fail = mlp(), data(), GradScaler("cpu"), once()
     right, optimizer = copy.deepcopy(network), sgd(network)
 
-    @oom_guard(network)
+    @oom_guard(network, rungs=["split"])
     def step(x):
         amp_step(network, optimizer, scaler, x)
         fail()
         scaler.update()
 
-    with pytest.warns(safetrain.SplitWarning, match="dropped"):
+    with pytest.raises(safetrain.OutOfMemoryError, match=r"It had applied 1 call of optimizer\.step"):
         step(x)
-    step(x)
-    for _ in range(2):
-        descend(right(x).sin().mean(), right)
+    descend(right(x).sin().mean(), right)
     assert_weights(weights(right), network)
 
 

@@ -47,10 +47,10 @@ WRONG = [
 ]
 
 
-def guarded(loss, network, reduction, *, own_backward=False, rungs=("split",)):
+def guarded(loss, network, reduction, *, own_backward=False, rungs=("split",), **options):
     optimizer = sgd(network)
 
-    @oom_guard(rungs=rungs, reduction=reduction)
+    @oom_guard(rungs=rungs, reduction=reduction, **options)
     def step(x):
         fits(3, x)
         loss(network, x).backward() if own_backward else gan_step(net=(loss(network, x), optimizer))
@@ -94,7 +94,7 @@ def test_a_term_that_is_mis_scaled_is_named(loss, reduction, words, own_backward
 )
 def test_what_mixes_samples_is_named_unless_that_is_accepted(loss, words):
     with pytest.warns(safetrain.SplitWarning, match=words):
-        guarded(loss, mlp(), "mean", rungs=None)(data(8))
+        guarded(loss, mlp(), "mean", rungs=None, min_batch=1)(data(8))
     guarded(loss, mlp(), "mean")(data(8))
 
 

@@ -79,7 +79,7 @@ def test_scalars_merge_by_share():
 
     mean, number, *rest = step(x)
     assert (mean.item(), number) == pytest.approx((3, 3))
-    assert not mean.requires_grad
+    torch.testing.assert_close(torch.autograd.grad(mean, x)[0], torch.full((7,), 1 / 7))
     assert rest == [7, 5, True, "text", None]
 
 
@@ -106,7 +106,7 @@ def test_results_too_large_to_join():
         assert step(x).sum() == 400
     with (
         Allocations(budget=x.nbytes + 100),
-        pytest.raises(safetrain.OutOfMemoryError, match="join its results"),
+        pytest.raises(safetrain.OutOfMemoryError, match="joined the pieces' results"),
     ):
         step(x)
 
@@ -212,26 +212,17 @@ def test_what_a_failed_attempt_did_to_its_arguments_and_flags_is_undone():
         network.train().requires_grad_(True)
 
     step({"x": torch.zeros(2)})
-    assert seen == [(True, True, False)] * 4
+    assert seen == [(True, True, False)] * 3
 
 
-@pytest.mark.parametrize("watched", [True, False])
-def test_an_argument_changed_in_place(watched, request):
-    failures = Tape([True])
-
-    @oom_guard()
+def test_an_argument_changed_in_place():
+    @oom_guard(rungs=["split"])
     def step(x):
         x *= 2
-        if failures and failures.pop():
-            raise oom()
+        fits(1, x)
         return x
 
-    if not watched:
-        request.getfixturevalue("unwatched")
-        with pytest.raises(safetrain.UsageError, match="in place"):
-            step(torch.ones(2))
-        failures.append(True)  # now that it knows, it keeps a copy
-    assert step(torch.ones(2)).tolist() == [2, 2]
+    assert step(x := torch.ones(2)).tolist() == x.tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("inplace", [False, True])
@@ -328,7 +319,7 @@ def test_two_figures_from_pieces_of_two(stacked, seen_whole):
     def figures(x):
         fits(room[0], x)
         both = torch.stack([x.mean(), x.abs().mean()])
-        return both if stacked else both.tolist()
+        return both if stacked else [x.mean().item(), x.abs().mean().item()]
 
     step, expected = oom_guard(rungs=["split"])(figures), figures(x)
     if seen_whole:

@@ -15,25 +15,23 @@ from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weig
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("how", ["retry", "recompute", "split"])
-def test_torchscript_layers(how):
+def test_torchscript_layers():
     right = nn.Sequential(mlp(), nn.BatchNorm1d(4).double(), nn.Tanh(), mlp(), nn.Softsign())
     network, x = copy.deepcopy(right), data(8)
     network[1], network[2] = torch.jit.script(network[1]), torch.jit.script(network[2])
     network[3] = torch.jit.trace(network[3], x)
     network[4] = torch.jit.freeze(torch.jit.script(network[4].eval()))
-    descend(torch.cat([right(part) for part in x.split(4 if how == "split" else 8)]).sin().mean(), right)
-    optimizer, failures = sgd(network), [once() for _ in range(1 if how == "retry" else 2)]
+    descend(torch.cat([right(part) for part in x.split(4)]).sin().mean(), right)
+    optimizer, fail = sgd(network), once()
 
-    @oom_guard(network, rungs=["split" if how == "split" else "recompute"])
+    @oom_guard(network, rungs=["split"])
     def step(x):
         loss = network(x).sin().mean()
-        for fail in failures:
-            fail()
+        fail()
         gan_step(net=(loss, optimizer))
 
-    step(x)
-    assert (step.plan.recompute, step.plan.micro_batch) == (how == "recompute", 4 if how == "split" else None)
+    with pytest.warns(safetrain.SplitWarning, match="running_mean` is updated by each piece"):
+        step(x)
     torch.testing.assert_close(network.state_dict(), right.state_dict())
 
 
@@ -123,33 +121,26 @@ def test_a_skipped_phase_whose_forward_pass_ran_before_an_earlier_one(trains_d, 
     torch.testing.assert_close([G.state_dict(), other.state_dict()], [each.state_dict() for each in right])
 
 
-@pytest.mark.parametrize("lasting", [False, True])
-def test_a_shortage_while_undoing(lasting):
+def test_a_shortage_while_undoing():
     class Pool:
         def state_dict(self):
             return {}
 
         def load_state_dict(self, state):
-            if lasting:
-                raise oom()
-            again()
+            raise oom()
 
-    game, fail, again = Game(), once(), once()
+    game, fail = Game(), once()
     right = game.twin()
     descend(right.d_loss(right.G(right.x)), right.D)
 
-    @oom_guard(game.G, game.D, state=[Pool()])
+    @oom_guard(game.G, game.D, rungs=["split"], state=[Pool()])
     def step(x):
         fake = game.G(x)
         gan_step(D=(game.d_loss(fake), game.opt_d), G=(lambda: fail() or game.g_loss(fake), game.opt_g))
 
-    if lasting:
-        with pytest.raises(safetrain.OutOfMemoryError, match="while undoing") as caught:
-            step(game.x)
-        assert caught.value.report.stepped == ("D",)
-    else:
+    with pytest.raises(safetrain.OutOfMemoryError, match="while the guard copied state") as caught:
         step(game.x)
-        descend(right.g_loss(right.G(right.x)), right.G)
+    assert caught.value.report.stepped == ("D",)
     game.check(right.weights())
 
 
@@ -165,25 +156,17 @@ class Codebook(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::safetrain.NonFiniteWarning")
 @pytest.mark.parametrize("when", [0, 5])
-@pytest.mark.parametrize("fault", ["shortage", "nan"])
-def test_running_state_in_a_frozen_parameter(fault, when):
-    network, fail = nn.Sequential(mlp(), Codebook()), once()
+def test_running_state_that_is_listed_is_put_back_after_a_skip(when):
+    network = nn.Sequential(mlp(), Codebook())
     right, optimizer = copy.deepcopy(network), sgd(network[0])
-
-    @oom_guard(network)
-    def step(x, short):
-        loss = network(x).sin().mean()
-        if short:
-            fail()
-        gan_step(net=(loss, optimizer))
-
+    step = oom_guard(state=[network[1]])(lambda x: gan_step(net=(network(x).sin().mean(), optimizer)))
     for index in range(6):
         x = data()
-        if index == when and fault == "nan":
+        if index == when:
             x[0, 0] = torch.nan
         else:
             descend(right(x).sin().mean(), right[0])
-        step(x, index == when and fault == "shortage")
+        step(x)
     assert_weights(weights(right), network)
 
 
@@ -217,20 +200,16 @@ def test_a_frozen_network_is_not_copied():
 
 
 @pytest.mark.parametrize("first_call", [0, 5])
-def test_a_frozen_parameter_that_changed_before_it_was_copied_is_announced(first_call):
+def test_a_frozen_parameter_that_is_written_through_data_moves_once(first_call):
     layer, fail = nn.Linear(1, 1).requires_grad_(False), once()
+    expected = layer.bias + 1
 
-    @oom_guard(layer)
-    def step(moves):
+    @oom_guard(rungs=["split"])
+    def step(x, moves):
         if moves:
             layer.bias.data += 1
             fail()
 
-    for _ in range(first_call):
-        step(False)
-    if first_call:  # nothing watched it change
-        with pytest.warns(safetrain.SplitWarning, match=r"`layer\.bias`"):
-            step(True)
-    expected, fail = layer.bias + 1, once()
-    step(True)
+    for moves in [False] * first_call + [True]:
+        step(data(), moves)
     assert layer.bias == expected

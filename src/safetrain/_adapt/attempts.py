@@ -119,7 +119,8 @@ class Call:
         if names := [
             name
             for name in self._doubtful
-            if not _is_constant([each.get(name) for each in leaves], self.options.reduction)
+            if not name.startswith(merger.concatenated())
+            and not _is_constant([each.get(name) for each in leaves], self.options.reduction)
         ]:
             knowledge.findings.say(
                 "numbers",
@@ -262,7 +263,8 @@ class Call:
 
         if pieces:
             progress.journal.follow(
-                _trees.tensors(value) if dim is not None else () for _, dim, value in batch.named()
+                [_trees.tensors(value) if dim is not None else () for _, dim, value in batch.named()],
+                [table[name] for table, name in self.scope.slots if name == "num_batches_tracked"],
             )
         is_due = knowledge.repeats < _INSPECTED_CALLS or knowledge.repeats % _INSPECT_EVERY == 0
         if (pieces or progress.runs) and is_due and not plan.tile:
@@ -320,6 +322,9 @@ class Call:
         size = largest_piece(
             count * guard.need / (guard.need + guard.tally().both * _MARGIN), self._total(), self.options
         )
+        if any(map(once.takes_batch_statistics, self.scope.layers)):  # BatchNorm may refuse a lone sample.
+            while size < count and min(piece_sizes(self._total(), size, self.options)) == 1:
+                size += self.options.batch_multiple
         if size < count:
             plans.descend(replace(plan, micro_batch=size))
             plans.dropped = plans.moved = 0

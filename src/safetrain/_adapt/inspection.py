@@ -72,6 +72,8 @@ class Inspection:
         result = result[0] if type(result) is tuple and result else result
         if not isinstance(result, Tensor) or result.is_nested:
             return
+        if not self._journal.in_step and self._scales_by_the_batch(operator, args, fed):
+            self._findings.mixing("a detached number that comes from the batch, and multiplies or divides")
         if result.numel() == 1:
             self._reductions[key_of(result)] = self._reduction(operator, args, kwargs, fed)
         if operator.is_batch_norm and len(args[0]) > 1:  # InstanceNorm calls it with one long sample
@@ -80,6 +82,17 @@ class Inspection:
                 self._findings.mixing("a call of batch_norm")
         elif len(fed) > 1 and not self._journal.in_step:
             self._check_pairs(operator, fed, result)
+
+    def _scales_by_the_batch(self, operator: Operator, args: Args, fed: list[Tensor]) -> bool:
+        """As an adaptive weight from `.item()` or `.detach()` does, which leaves no trace in the loss's graph."""
+        if not operator.name.startswith(("mul", "div")) or not any(t.requires_grad for t in fed):
+            return False
+        return any(
+            not each.is_integer() and ("number", each) in self._reductions
+            if isinstance(each, float)
+            else any(each is t for t in fed) and not each.dim() and not each.requires_grad
+            for each in args[:2]
+        )
 
     def _reduction(self, operator: Operator, args: Args, kwargs: Kwargs, fed: list[Tensor]) -> str:
         name = operator.name

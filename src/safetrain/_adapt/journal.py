@@ -10,6 +10,7 @@ copied that doesn't change. Under a split, where a write's value comes from deci
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -25,12 +26,13 @@ from safetrain._memory.retry import Observer, RetryOnOOM
 from safetrain._torch import modes, storages
 
 _NOISE = 1  # Each further bit of an origin stands for one argument.
+_KEYS, _SERIAL = weakref.WeakKeyDictionary[torch.UntypedStorage, int](), itertools.count(1)
 
 
 def key_of(tensor: Tensor) -> int | None:
-    """What a tensor shares with its views."""
+    """What a tensor shares with its views. An `id` wouldn't do, since a later storage may get the same one."""
     try:
-        return id(tensor.untyped_storage())
+        return _KEYS.get(storage := tensor.untyped_storage()) or _KEYS.setdefault(storage, next(_SERIAL))
     except RuntimeError:  # it has no storage
         return None
 
@@ -91,9 +93,9 @@ class Journal:
         finally:
             self.is_paused = before
 
-    def follow(self, arguments: Iterable[Iterable[Tensor]]) -> None:
-        """Track origins from now on. Each of `arguments` is one argument's tensors."""
-        self.origins = self.origins or {}
+    def follow(self, arguments: Iterable[Iterable[Tensor]], counters: Iterable[Tensor]) -> None:
+        """Track origins from now on. Each of `arguments` is one argument's tensors. `counters` count pieces."""
+        self.origins = (self.origins or {}) | dict.fromkeys(map(key_of, counters), _NOISE)
         for index, tensors in enumerate(arguments):
             keys = set(map(key_of, tensors))
             self.arguments |= keys

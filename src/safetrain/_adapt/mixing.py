@@ -50,9 +50,12 @@ class Factor:
     over: float = 1
     computed: float = 1
     """The part of `over` that came as tensors. Python's numbers may be `len(x)`, but a tensor may be `mask.sum()`."""
+    has_one: bool = False
+    """Whether one of the numbers is 1, as `len(x)` is in a piece of one sample."""
 
     def __mul__(self, other: Factor) -> Factor:
-        return Factor(self.times * other.times, self.over * other.over, self.computed * other.computed)
+        numbers = self.times * other.times, self.over * other.over, self.computed * other.computed
+        return Factor(*numbers, self.has_one or other.has_one)
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,7 @@ def _factor(node: Node, graph: Graph) -> Factor | None:
         saved = nodes.saved_option(node, "self" if edges[0][0] is None else "other")
         number = float(saved)
         computed = 1 if _was_a_python_number(saved) else number
-        return Factor(number) if name == "Mul" else Factor(1, number, computed)
+        return Factor(number, 1, 1, number == 1) if name == "Mul" else Factor(1, number, computed, number == 1)
     return None
 
 
@@ -208,6 +211,8 @@ def _operands_first(graph: Graph) -> Iterator[Node]:
 def needs_second_size(term: Term, count: int) -> bool:
     """Whether a factor may be the number of samples, as in `x.sum() / len(x)`. Only another piece size can tell."""
     times = term.factor.times
+    if count == 1 and term.factor.has_one:
+        return True
     if term.kind == "sum":
         return term.factor.over != 1 or times != 1
     return term.kind == "mean" and count > 1 and times % count == 0 and times < 10 * count

@@ -59,6 +59,10 @@ def _shapes(value: Any, path: Path) -> Iterator[tuple[Path, Sequence[int]]]:
             yield from _shapes(item, (*path, key))
 
 
+def _name(path: Path) -> str:
+    return "the result" + "".join(f"[{key!r}]" for key in path)
+
+
 class Merger:
     def __init__(
         self, options: Options, dims: Sequence[int], shapes: Shapes, unsure: Callable[[str], None]
@@ -72,10 +76,11 @@ class Merger:
         """How each part of the result was merged, in words."""
 
     def describe(self) -> str:
-        named = [
-            f"the result{''.join(f'[{key!r}]' for key in path)} is {how}" for path, how in self.how.items()
-        ]
+        named = [f"{_name(path)} is {how}" for path, how in self.how.items()]
         return ", ".join(named[:8] + (["and so on"] if len(named) > 8 else []))
+
+    def concatenated(self) -> tuple[str, ...]:
+        return tuple(_name(path) for path, how in self.how.items() if how == "concatenated")
 
     def merge(self, parts: Parts, path: Path = ()) -> Any:
         for result, count in () if path else parts:
