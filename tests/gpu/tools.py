@@ -1,5 +1,6 @@
 """What the tests on a CUDA device share. All of it works on a real GPU and on the stand-in."""
 
+import gc
 import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -9,7 +10,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import safetrain
-from safetrain._memory.limit import free_memory
 
 CUDA = torch.device("cuda", 0)
 
@@ -28,9 +28,14 @@ def counting_waits():
     waits.count = sum("called a synchronizing" in str(each.message) for each in caught)
 
 
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def peak_of(run):
     """The bytes that `run` takes, beyond what is in use."""
-    free_memory(CUDA)
+    free_memory()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     run()
@@ -39,7 +44,7 @@ def peak_of(run):
 
 def limit_for(room):
     """A `memory_limit` that leaves this many bytes."""
-    free_memory(CUDA)
+    free_memory()
     return torch.cuda.memory_reserved() + int(room)
 
 

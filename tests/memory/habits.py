@@ -2,12 +2,14 @@
 
 import copy
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import safetrain
 from benchmarks.allocations import Allocations
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(standin="cap its memory to the byte"))]
@@ -122,6 +124,33 @@ def memory_of(device, budget=None, fail_at=0):
         yield memory
     finally:
         stats.cap, stats.fail_in = before, 0
+
+
+def squeeze(device="cpu"):
+    """Ask for more than any machine has, so that the guard frees all that it can."""
+    with suppress(RuntimeError):
+        torch.empty(2**60, dtype=torch.uint8, device=device)
+
+
+class Squeezing(TorchDispatchMode):
+    """Squeezes before every few operations, in forward and in backward."""
+
+    def __init__(self, device, every):
+        super().__init__()
+        self.device, self.every, self.count = device, every, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += 1
+        if self.count % self.every == 0:
+            squeeze(self.device)
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def starved(*rungs, device="cpu", every=7):
+    with safetrain.oom_guard(rungs=rungs or None), Squeezing(device, every):
+        yield
+        squeeze(device)
 
 
 def assert_identical(found, expected):

@@ -9,12 +9,10 @@ from torch import nn
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain._memory import limit
-from safetrain._memory.limit import Limit, describe_memory, free_memory
-from safetrain._memory.recompute import recomputing
 from safetrain._text import parse_size
 from safetrain._torch.modes import current_mode
+from tests.gpu.tools import limit_for
 
-CPU = torch.device("cpu")
 MIB, GIB = 2**20, 2**30
 
 
@@ -68,7 +66,6 @@ def memory(monkeypatch):
         memory.total = 64 * GIB
         monkeypatch.setattr(limit, "resident", lambda: memory.live)
         monkeypatch.setattr(limit, "host_room", lambda: memory.total - memory.live)
-        monkeypatch.setattr("safetrain._memory.failure._variables", list)
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
         yield memory
 
@@ -124,11 +121,8 @@ def test_indexing_a_large_data_set_is_no_alarm(memory):
 
 
 @pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.backward])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_backward_pass_is_stopped_before_the_limit(memory, recompute, backward):
-    model = network()
-    with limited(GIB), recomputing([model] if recompute else []):
-        loss = model(images()).mean()
+def test_a_backward_pass_is_stopped_before_the_limit(memory, backward):
+    loss = network()(images()).mean()
     limit, memory.peak = memory.live + 2 * MIB, 0
     with pytest.raises(torch.OutOfMemoryError), limited(limit):
         backward(loss, retain_graph=True)
@@ -179,24 +173,33 @@ def test_the_default_is_what_the_host_has_left(memory):
     assert memory.peak < memory.total
 
 
+@pytest.fixture
+def host(monkeypatch):
+    """A host with `host.room` bytes free."""
+    host = SimpleNamespace(room=64 * GIB)
+    monkeypatch.setattr(limit, "resident", lambda: 0)
+    monkeypatch.setattr(limit, "host_room", lambda: host.room)
+    return host
+
+
 def watching(calls, **options):
     step = safetrain.oom_guard(**options)(lambda: current_mode() is not None)
     return step, [step() for _ in range(calls)]
 
 
-def test_near_a_limit_it_always_watches(memory):
+def test_near_a_limit_it_always_watches(host):
     assert all(watching(6, memory_limit=400 * MIB)[1])
 
 
 @pytest.mark.parametrize("size", [None, 8 * GIB])
-def test_far_from_a_limit_it_watches_now_and_then(memory, size):
+def test_far_from_a_limit_it_watches_now_and_then(host, size):
     assert sum(watching(250, memory_limit=size)[1][3:]) == 2
 
 
-def test_it_watches_again_when_the_host_fills_up(memory, monkeypatch):
+def test_it_watches_again_when_the_host_fills_up(host, monkeypatch):
     step, watched = watching(4)
     assert not watched[-1]
-    memory.total = 100 * MIB
+    host.room = 100 * MIB
     later = limit.time.monotonic() + 2
     monkeypatch.setattr(limit, "time", SimpleNamespace(monotonic=lambda: later))
     assert step()
@@ -223,79 +226,35 @@ def test_compiled_code_with_graph_breaks_is_undisturbed():
     assert results[0] == results[1]
 
 
-class FakeCuda:
-    """The allocator's interface, on a card of 16 GiB."""
-
-    def __init__(self):
-        self.fractions, self.reserved = {0: 1.0, 1: 1.0}, 6 * GIB
-
-    def install(self, monkeypatch):
-        for name, function in {
-            "current_device": lambda: 0,
-            "get_per_process_memory_fraction": self.fractions.get,
-            "set_per_process_memory_fraction": lambda fraction, index: self.fractions.update(
-                {index: fraction}
-            ),
-            "get_device_properties": lambda index: SimpleNamespace(total_memory=16 * GIB),
-            "mem_get_info": lambda index: (7 * GIB, 16 * GIB),
-            "memory_allocated": lambda index: 2 * GIB,
-            "memory_reserved": lambda index: self.reserved,
-            "empty_cache": lambda: setattr(self, "reserved", 2 * GIB),
-        }.items():
-            monkeypatch.setattr(torch.cuda, name, function)
-        return self
-
-
-def test_the_cuda_cap_is_set_and_restored(monkeypatch):
-    cuda = FakeCuda().install(monkeypatch)
-    with pytest.raises(KeyError), Limit(4 * GIB).enforced(torch.device("cuda:1")):
-        assert (cuda.fractions, cuda.reserved) == ({0: 1.0, 1: 0.25}, 2 * GIB)
-        raise KeyError
-    assert cuda.fractions == {0: 1.0, 1: 1.0}
-    cuda.fractions[0] = 0.5
-    for most in (Limit(None), Limit(12 * GIB), Limit(99 * GIB)):
-        with most.enforced(torch.device("cuda")):
-            assert cuda.fractions[0] == 0.5
-
-
-def test_a_device_that_cannot_be_capped_says_so():
-    with (
-        pytest.raises(safetrain.UnsupportedError, match="memory_limit"),
-        Limit(GIB).enforced(torch.device("meta")),
-    ):
-        pass
-
-
-def test_describing_and_freeing(monkeypatch):
-    cuda = FakeCuda().install(monkeypatch)
-    assert describe_memory(torch.device("cuda:0")) == (
-        "Of 16.0 GiB on cuda:0, tensors hold 2.0 GiB, torch's cache 4.0 GiB, "
-        "and the driver and other processes 3.0 GiB."
-    )
-    free_memory(torch.device("cuda:0"))
-    assert cuda.reserved == 2 * GIB
-    assert describe_memory(CPU).startswith("The process holds ")
-
-
 @pytest.mark.parametrize("aged", [False, True])
-def test_freeing_collects_cycles(aged):
-    free_memory(CPU)
-    cycle = [torch.ones(3)]
-    cycle.append(cycle)
-    tensor = weakref.ref(cycle[0])
-    if aged:
-        gc.collect(1)
-    del cycle
-    free_memory(CPU)
-    assert tensor() is None
+def test_garbage_is_collected_before_anything_is_given_up(aged):
+    with Allocations(budget=1500), limited(None):
+        for _ in range(3):
+            cycle = [torch.ones(256)]
+            cycle.append(cycle)
+            tensor = weakref.ref(cycle[0])
+            if aged:
+                gc.collect(1)
+            del cycle
+            torch.ones(256)
+            assert tensor() is None
 
 
 @pytest.mark.gpu
-def test_a_real_cuda_cap():
-    device = torch.device("cuda")
-    free_memory(device)
-    limit = Limit(torch.cuda.memory_reserved() + 64 * MIB)
-    with pytest.raises(torch.OutOfMemoryError), limit.enforced(device):
-        torch.empty(256 * MIB, dtype=torch.uint8, device=device)
-    torch.empty(256 * MIB, dtype=torch.uint8, device=device)
-    assert "tensors hold" in describe_memory(device)
+def test_the_cuda_cap_is_set_and_restored():
+    with pytest.raises(safetrain.OutOfMemoryError, match=r"(?s)tensors hold.*The limit is"), limited(limit_for(64 * MIB)):
+        torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+    torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [None, 10_000 * GIB])
+def test_the_scripts_own_lower_cap_stays(size):
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    try:
+        with limited(size):
+            torch.ones(1, device="cuda")
+            assert torch.cuda.get_per_process_memory_fraction() == 0.5
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

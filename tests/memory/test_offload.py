@@ -1,83 +1,38 @@
 """Moving activations away and back: from a CPU to a file, and from a GPU to the host."""
 
 import errno
-import math
 import random
-import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch import nn
 
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain._memory import offload
-from safetrain._memory.recompute import recomputing
-from safetrain._memory.store import Store
 from tests.gpu.tools import limit_for
-from tests.memory import test_recompute as scenarios
-from tests.memory.recompute_models import AWKWARD, ORDINARY, stateful
-
-
-@contextmanager
-def offloaded(context=None):
-    store = Store(wanted=math.inf)
-    with store.hooked(), context or torch.enable_grad():
-        yield store
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("name", ["stateful", "unet", "pix2pix", "views", "drifting", "channels last"])
-@pytest.mark.parametrize(
-    "scenario", [scenarios.three_passes_then_leave, scenarios.retained, scenarios.penalty]
-)
-def test_exact(name, scenario, recompute):
-    make = (ORDINARY | AWKWARD)[name]
-    found = scenarios.outcome(make, lambda model, context: scenario(model, offloaded(context)), recompute)
-    torch.testing.assert_close(found, scenarios.outcome(make, scenario, False), rtol=0, atol=0)
-
-
-def test_an_activation_is_moved_once_and_weights_stay():
-    first, second, x = nn.Linear(64, 64), nn.Linear(64, 64), torch.ones(32, 64, requires_grad=True)
-    with offloaded() as store:
-        hidden = first(x).tanh()
-        original = weakref.ref(hidden.untyped_storage())
-        hidden = second(hidden).tanh()
-        loss = hidden.sin().sum()
-        assert original() is None and store.away == x.nbytes
-    loss.backward()
-    assert store.here == store.away == 0
+from tests.memory.habits import starved
 
 
 @pytest.mark.parametrize("rows", [1, 64])
 def test_a_change_in_place_raises_even_after_the_tensor_has_gone(rows):
-    with offloaded():
+    with starved("offload"):
         loss = torch.ones(rows, 64, requires_grad=True).exp().add_(1).neg().exp().sum()
     with pytest.raises(safetrain.StaleGraphError, match=rf"\[{rows}, 64\].*inplace operation"):
         loss.backward()
 
 
-def test_gan_step_frees_the_copies():
-    G, D = nn.Sequential(nn.Linear(64, 64), nn.Tanh()), nn.Sequential(nn.Linear(64, 64), nn.Tanh())
-    opt_g, opt_d = (torch.optim.SGD(net.parameters(), 0.01) for net in (G, D))
-    with Allocations() as memory, offloaded() as store:
-        score = D(G(torch.ones(32, 64))).mean()
-        safetrain.gan_step(D=(score.square(), opt_d), G=((1 - score).square(), opt_g))
-        assert memory.live < 100 and store.most_away and not store.away
-
-
 def test_the_file_reuses_its_gaps():
     file, dice, held = offload.File(), random.Random(0), []
     for _ in range(500):
-        data = torch.randint(256, (dice.randint(1, 1000),), dtype=torch.uint8)
+        data = torch.randint(256, (dice.randint(1, 100_000),), dtype=torch.uint8)
         held.append((file.take(data), data))
         if len(held) > 10:
             copy, data = held.pop(dice.randrange(10))
             copy.read_into(found := torch.empty_like(data))
             assert torch.equal(found, data)
-    assert file._end < 20_000
+    assert file._end < 2_000_000
 
 
 def starve(device, room):
@@ -91,7 +46,7 @@ def starve(device, room):
 
 @contextmanager
 def simulated(size):
-    with Allocations(size), safetrain.oom_guard():
+    with Allocations(size), safetrain.oom_guard(rungs=["offload"]):
         yield
 
 
@@ -119,28 +74,9 @@ def test_a_disk_without_room_gives_a_clear_error_and_leaves_no_file(fault, tmp_p
 @pytest.mark.gpu
 def test_a_host_without_room_gives_a_clear_error(monkeypatch):
     def capped(size):
-        return safetrain.oom_guard(memory_limit=limit_for(size))
+        return safetrain.oom_guard(rungs=["offload"], memory_limit=limit_for(size))
 
     starve("cuda", capped)
     monkeypatch.setattr(offload, "host_room", lambda: 2**30)
     with pytest.raises(safetrain.OutOfMemoryError, match="The host has no room for more"):
         starve("cuda", capped)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recompute", [False, True])
-def test_on_cuda(recompute):
-    def run(move):
-        torch.manual_seed(0)
-        model, x = stateful(8).cuda(), torch.randn(64, 4, 64, 64, device="cuda")
-        context = recomputing([model] if recompute else [])
-        before = torch.cuda.memory_allocated()
-        with offloaded(context) if move else context:
-            loss = model(x).square().mean()
-        held = torch.cuda.memory_allocated() - before
-        return torch.autograd.grad(loss, list(model.parameters())), held
-
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        (expected, plain), (gradients, held) = run(False), run(True)
-    torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
-    assert held < plain / 4

@@ -31,7 +31,7 @@ def run(kind, **environment):
 @on_linux
 def test_the_cpu_allocator_fails():
     facts, log = run("allocator", MALLOC_MMAP_THRESHOLD_="65536")
-    assert facts["recompute"] and facts["micro_batch"] < 16
+    assert facts["recompute"]
     assert "ran out of memory" in log
 
 

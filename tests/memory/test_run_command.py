@@ -42,7 +42,25 @@ def test_a_script_finishes_in_half_its_memory_with_the_same_weights(tmp_path):
     assert (done.returncode, guarded_weights) == (7, weights)
     assert int(guarded_peak) < 1.03 * limit
     assert done.stderr.count("ran out of memory") == 1
+    assert done.stderr.splitlines()[-1].startswith("safetrain run: ") and "Making room took" in done.stderr
     assert not [path for path in (tmp_path / "tmp").rglob("*") if path.is_file()]
+
+
+SPAWN = """
+import torch
+
+def work(rank):
+    torch.nn.Linear(64, 64)(torch.ones(2**40, 1).expand(-1, 64))
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work)
+"""
+
+
+def test_ranks_that_the_script_spawns_are_guarded(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWN)
+    done = python("-m", "safetrain", "run", "train.py", folder=tmp_path)
+    assert done.returncode == 1 and "The script ran out of memory at" in done.stderr
 
 
 @pytest.fixture
@@ -71,9 +89,8 @@ STEP = "torch.optim.SGD([nn.Parameter(torch.ones(1))]).step"
 @pytest.mark.parametrize(
     ("text", "notice"),
     [
-        ("for _ in 1, 2: torch.compile(torch.sin, backend='eager')(torch.ones(1))", "torch.compile"),
+        ("for _ in 1, 2: torch.compile(torch.sin, backend='eager')(torch.ones(1))", None),
         (f"import threading\nt = threading.Thread(target={STEP})\nt.start()\nt.join()", "other threads"),
-        ("torch.multiprocessing.spawn(print, nprocs=0)", "torchrun"),
         (f"{STEP}()", None),
     ],
 )

@@ -1,8 +1,8 @@
 """Watching breaks nothing that works without it, and the decorator watches only when that is worth its cost."""
 
 import copy
-import logging
 import threading
+import weakref
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ import safetrain
 from safetrain import oom_guard
 from safetrain._torch import modes
 from tests.memory.games import Tape, oom
-from tests.memory.habits import assert_identical, memory_of
+from tests.memory.habits import assert_identical, memory_of, squeeze
 from tests.step.tools import sgd
 
 
@@ -71,20 +71,24 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
-def test_it_works_while_activations_move(name):
+@pytest.mark.parametrize("rungs", [None, ["recompute"]])
+def test_it_works_while_activations_move(name, rungs):
     def run(guard):
         torch.manual_seed(0)
         before, block, after, x = stack(4), stack(1), stack(4), torch.randn(128, 16)
         with guard:
-            loss = after(USES[name](block, before(x))).square().mean()
-            if watch := modes.current_mode():
-                assert watch.store.make_room(2**30, x.device) >= 4 * x.nbytes
+            hidden = before(x)
+            storage = weakref.ref(hidden.untyped_storage())
+            loss = after(USES[name](block, before(hidden))).square().mean()
+            del hidden
+            squeeze()
+            has_gone = storage() is None
             loss.backward()
-        return bool(watch), [p.grad for network in (before, block, after) for p in network.parameters()]
+        return has_gone, [p.grad for network in (before, block, after) for p in network.parameters()]
 
     torch.compiler.reset()
-    watched, found = run(oom_guard())
-    assert watched
+    has_gone, found = run(oom_guard(rungs=rungs))
+    assert has_gone
     assert_identical(found, run(torch.enable_grad())[1])
 
 
@@ -103,7 +107,7 @@ def test_compiled_code_is_compiled_once_and_stays_so(first, fullgraph):
         with oom_guard() if watched else torch.enable_grad():
             model(torch.ones(2, 16)).mean().backward()
             assert is_watched() == watched
-    assert (len(graphs), runs) == (1, [False] * 3)
+    assert (len(graphs), runs) == (1, [first, not first, first])
 
 
 def test_watching_goes_on_after_compiled_code_breaks_its_graph_or_raises():
@@ -129,7 +133,7 @@ def test_a_guard_inside_compiled_code_runs_its_function():
     step = oom_guard(network)(lambda x: network(x))
     torch.compiler.reset()
     x = torch.ones(2, 16)
-    assert_identical(torch.compile(lambda x: step(x) + 1, backend="eager")(x), network(x).detach() + 1)
+    assert_identical(torch.compile(lambda x: step(x) + 1, backend="eager")(x), network(x) + 1)
 
 
 def test_a_shared_pass_through_compiled_code_that_reuses_its_buffers():
@@ -180,6 +184,8 @@ def test_nothing_is_left_behind():
             dict(vars(saved_tensors_hooks)),
             dict(vars(torch.autograd.function.BackwardCFunction)),
             torch.UntypedStorage.resize_,
+            dict(vars(torch.Tensor)),
+            torch._C._autograd._saved_tensors_hooks_disable,
             torch._C._only_lift_cpu_tensors(),
             torch._C._len_torch_dispatch_stack(),
             len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks),
@@ -209,25 +215,10 @@ def test_the_decorator_watches_the_first_calls_larger_batches_and_those_after_a_
 
     assert calls(4, 4, 4, 4, 2, 5, 5) == [True, True, True, False, False, True, False]
     failures.append(oom())
-    assert calls(4, 4) == [False, True, True]
-    assert not calls(*[4] * 30)[-1]
-
-
-def test_a_function_that_steps_itself_is_always_watched_and_says_so_once(caplog):
-    network = stack(1)
-    optimizer, watched = sgd(network), []
-
-    @oom_guard(network)
-    def step(x):
-        watched.append(is_watched())
-        network(x).mean().backward()
-        optimizer.step()
-
-    with caplog.at_level(logging.INFO, "safetrain"):
-        for _ in range(8):
-            step(torch.ones(2, 16))
-    (message,) = caplog.messages
-    assert all(watched) and "optimizer.step()" in message and "microseconds" in message
+    with pytest.raises(safetrain.OutOfMemoryError, match="wasn't watched"):
+        calls(4)
+    assert watched == [False]
+    assert all(calls(*[4] * 30))
 
 
 def test_a_guarded_function_inside_a_guarded_block_can_move_the_block_s_activations():

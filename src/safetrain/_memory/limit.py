@@ -137,6 +137,10 @@ class Host(Room):
         self._ceiling = min(self._ceiling, self.limit or self._ceiling)
         yield
 
+    def is_huge(self, size: int) -> bool:
+        """Whether one allocation is too large to be let past the limit for a moment."""
+        return size > self._ceiling // 8
+
     def refusal(self, size: int) -> str:
         return (
             f"CPU out of memory. The next operation needs about {format_size(size)}, and the process holds "

@@ -241,7 +241,7 @@ class RetryOnOOM(modes.Mode):
             if size < SMALL or (room is not self.host and (tensor.is_meta or is_capturing(room.device))):
                 continue
             storage = tensor.untyped_storage()
-            if id(storage) not in self.ledger.blocks and storages.holders_of(storage) == 1:
+            if id(storage) not in self.ledger.blocks and storages.holders_of(storage) == 1 and not tensor._is_zerotensor():
                 block = self.ledger.add(
                     storage, room, kind := _kind_made_from(args) if kind is None else kind
                 )
@@ -340,20 +340,20 @@ class RetryOnOOM(modes.Mode):
         scratch = sum(sizes) + (0 if "backward" in operator.name else size) if operator.is_convolution else 0
         if not (room is self.host and self._is_loading) and room.lacks(size + scratch) > 0:
             self._make_room(room, size, scratch, tensors)
-            if room is self.host and room.over(size + scratch) and self._may_stop(operator, tensors):
+            if room is self.host and room.over(size + scratch) and self._may_stop(operator, tensors, size):
                 collect_garbage()
                 if room.over(size + scratch) and not (self.last_resort and self.last_resort()):
                     self._fail(room)
                     raise torch.OutOfMemoryError(room.refusal(size + scratch))
         return key, size + scratch
 
-    def _may_stop(self, operator: Operator, tensors: list[Tensor]) -> bool:
+    def _may_stop(self, operator: Operator, tensors: list[Tensor], size: int) -> bool:
         """The CPU's limit is ours, so it can wait. To stop an optimizer or an EMA halfway would do more harm."""
         if storages.backward_number() != -1 or (
             torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         ):
             return True
-        return operator.is_layer and self.parking.stepping is None
+        return (operator.is_layer or self.host.is_huge(size)) and self.parking.stepping is None
 
     def _make_room(self, room: Room, size: int, scratch: int, operands: list[Tensor]) -> None:
         if not self.is_recording:

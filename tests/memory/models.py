@@ -1,4 +1,4 @@
-"""Small models in the styles that recomputing has to cope with. Each takes (N, 4, 16, 16)."""
+"""Small models in the styles that the record has to cope with. Each takes (N, 4, 16, 16)."""
 
 import random
 

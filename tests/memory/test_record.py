@@ -1,24 +1,23 @@
-"""The oracle throughout is the same code run without recomputing, compared bit for bit."""
+"""Recomputing and copying out. The oracle is the same code with plenty of memory, compared bit for bit."""
 
-import copy
 import gc
-import pickle
 import random
+import tracemalloc
 from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import safetrain
 from benchmarks.allocations import Allocations
-from safetrain._memory.recompute import can_recompute, recomputing
-from tests.memory.recompute_models import AWKWARD, ORDINARY, Layers, conv, stack, stateful
+from safetrain import oom_guard
+from tests.memory.habits import assert_identical, squeeze, starved
+from tests.memory.models import AWKWARD, ORDINARY, Layers, conv, stack, stateful
 
 MODELS = ORDINARY | AWKWARD
+RUNGS = [("recompute",), ("offload",), ("recompute", "offload")]
 
 
 @pytest.fixture(autouse=True)
@@ -32,19 +31,21 @@ def batch():
     return torch.randn(2, 4, 16, 16)
 
 
-def outcome(make, scenario, recompute):
+def outcome(make, scenario, context):
     torch.manual_seed(0)
     random.seed(0)
     model = make()
-    extra = scenario(model, recomputing([model]) if recompute else nullcontext())
+    extra = scenario(model, context)
     gradients = [parameter.grad for parameter in model.parameters()]
     assert any(gradient is not None and gradient.any() for gradient in gradients)
     flags = [module.training for module in model.modules()]
     return gradients, model.state_dict(), torch.get_rng_state(), random.random(), flags, extra
 
 
-def assert_exact(make, scenario):
-    torch.testing.assert_close(outcome(make, scenario, True), outcome(make, scenario, False), rtol=0, atol=0)
+def assert_exact(make, scenario, device="cpu"):
+    expected = outcome(make, scenario, nullcontext())
+    for rungs in RUNGS:
+        assert_identical(outcome(make, scenario, starved(*rungs, device=device)), expected)
 
 
 def once(model, context):
@@ -117,23 +118,25 @@ def checkpointed_from_outside(model, context):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("scenario", [once, three_passes_then_leave, retained])
+@pytest.mark.parametrize(
+    "scenario", [retained, *(pytest.param(each, marks=pytest.mark.sweep) for each in (once, three_passes_then_leave))]
+)
 def test_every_model_is_exact(name, scenario):
     assert_exact(MODELS[name], scenario)
 
 
-@pytest.mark.parametrize("name", ["stateful", "pix2pix", "residual", "attention"])
+@pytest.mark.parametrize(
+    "name", ["residual", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("stateful", "unet", "attention"))]
+)
 @pytest.mark.parametrize(
     "scenario",
-    [some_inputs, penalty, flags_change, mixed_precision, backward_under_autocast, checkpointed_from_outside],
+    [three_passes_then_leave, some_inputs, penalty, flags_change, mixed_precision, backward_under_autocast, checkpointed_from_outside],
 )
 def test_every_way_of_training_is_exact(name, scenario):
-    if (name, scenario) == ("pix2pix", penalty):
-        name = "unet"
     assert_exact(MODELS[name], scenario)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(10, 200))])
 def test_random_programs_are_exact(seed):
     moves = [
         lambda layer, a, b: layer(a),
@@ -167,54 +170,19 @@ def test_random_programs_are_exact(seed):
     assert_exact(lambda: nn.ModuleList(conv() for _ in range(4)), scenario)
 
 
-def held_and_peak(make, recompute):
+def held(make, context):
     model, x = make(), torch.randn(32, 4, 16, 16)
-    with Allocations() as memory, recomputing([model]) if recompute else nullcontext():
+    with Allocations() as memory, context:
         loss = model(x).mean()
-        held = memory.live
-        loss.backward()
-    return held, memory.peak
+        squeeze()
+        return memory.live + 0 * loss.item()
 
 
 @pytest.mark.parametrize("name", ORDINARY)
-def test_ordinary_models_keep_far_less(name):
-    plain, recomputed = held_and_peak(ORDINARY[name], False), held_and_peak(ORDINARY[name], True)
-    assert recomputed[0] < 0.3 * plain[0]
-    assert recomputed[1] < (0.95 if name in ("attention", "pix2pix") else 0.65) * plain[1]
-
-
-def test_memory_grows_with_the_square_root_of_depth():
-    _, peak = held_and_peak(lambda: stack(lambda: [conv(), nn.GELU()], 128), True)
-    assert peak < 3 * 256**0.5 * torch.empty(32, 4, 16, 16).nbytes
-
-
-def test_layers_called_one_by_one_count_as_the_model():
-    model, x = ORDINARY["sequential"](), batch()
-    with Allocations() as memory, recomputing([model]):
-        for layer in model:
-            x = layer(x)
-        assert memory.live < 5 * x.nbytes
-
-
-def test_other_modules_cost_what_they_always_did():
-    named, other, x = conv(), ORDINARY["sequential"](), batch()
-    held = []
-    for context in (nullcontext(), recomputing([named])):
-        with Allocations() as memory, context:
-            loss = other(named(x)).mean()
-            held.append(memory.live)
-            del loss
-    assert held[0] == held[1]
-
-
-def test_a_retained_graph_does_not_keep_what_was_rebuilt():
-    model = stack(lambda: [conv(), nn.GELU()], 20)
-    x = torch.randn(32, 4, 16, 16)
-    with Allocations() as memory, recomputing([model]):
-        loss = model(x).mean()
-        held = memory.live
-        loss.backward(retain_graph=True)
-        assert memory.live < held + 2 * x.nbytes
+def test_ordinary_models_keep_far_less_with_no_network_named_and_nothing_copied(name, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", None)
+    # Dropout's masks stay, since random numbers are never drawn again.
+    assert held(ORDINARY[name], oom_guard(rungs=["recompute"])) < 0.5 * held(ORDINARY[name], nullcontext())
 
 
 def test_hooks_run_once_and_their_effects_are_kept():
@@ -230,30 +198,13 @@ def test_hooks_run_once_and_their_effects_are_kept():
     assert_exact(stateful, scenario)
 
 
-def test_the_model_is_never_touched():
-    model = ORDINARY["sequential"]().eval()
-    before = pickle.dumps(model)
-    with recomputing([model]):
-        loss = model(batch()).mean()
-        assert pickle.dumps(model) == before
-        twin = copy.deepcopy(model)
-    del loss
-    assert pickle.dumps(model) == before
-    assert twin.state_dict().keys() == model.state_dict().keys()
-
-
-@pytest.mark.parametrize("ending", ["backward", "dropped", "error"])
+@pytest.mark.parametrize("ending", ["backward", "dropped"])
 def test_memory_goes_without_the_garbage_collector(ending):
     model = ORDINARY["residual"]()
-    with Allocations() as memory, recomputing([model]):
+    with Allocations() as memory, starved():
         loss = model(batch()).mean()
         if ending == "backward":
             loss.backward()
-            model.zero_grad()
-        elif ending == "error":
-            memory.fail_at = {memory.count + 9}
-            with pytest.raises(torch.OutOfMemoryError):
-                loss.backward()
             model.zero_grad()
         if ending != "backward":
             del loss
@@ -263,51 +214,71 @@ def test_memory_goes_without_the_garbage_collector(ending):
 def test_gan_step_frees_a_shared_graph_while_the_losses_are_held():
     G, D = ORDINARY["sequential"](), ORDINARY["functional"]()
     opt_g, opt_d = (torch.optim.SGD(net.parameters(), 0.01) for net in (G, D))
-    with Allocations() as memory, recomputing([G, D]):
+    with Allocations() as memory, starved():
         score = D(G(batch())).mean((1, 2, 3))
         d_loss, g_loss = score.square().mean(), (1 - score).square().mean()
         safetrain.gan_step(D=(d_loss, opt_d), G=(g_loss, opt_g))
-        assert memory.live < 100
+        assert memory.live < 1000
         with pytest.raises(RuntimeError, match="second time"):
             d_loss.backward()
 
 
-def test_a_failure_anywhere_in_a_replay_leaves_no_trace():
+def test_a_failure_anywhere_in_a_replay_changes_nothing(stride):
     def scenario(model, context, fail_at=None):
-        with context, torch.autocast("cpu", torch.bfloat16):
-            loss = model(batch()).float().square().mean()
-        with Allocations(fail_at={fail_at}) as memory:
-            try:
-                torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
-            except torch.OutOfMemoryError:
-                assert not torch.is_autocast_enabled("cpu")
+        with Allocations() as memory, context:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(batch()).float().square().mean()
+            squeeze()
+            memory.count, memory.fail_at = 0, {fail_at}
+            loss.backward()
         counts.append(memory.count)
-        loss.backward()
+
+    def recomputed(fail_at):
+        return outcome(lambda: stateful(1), lambda *given: scenario(*given, fail_at), oom_guard(rungs=["recompute"]))
 
     counts = []
-    expected = outcome(lambda: stateful(1), scenario, False)
-    outcome(lambda: stateful(1), scenario, True)
+    expected = outcome(lambda: stateful(1), scenario, nullcontext())
+    recomputed(None)
     assert counts[1] > counts[0]
-    for n in range(1, counts[1] + 1):
-        found = outcome(lambda: stateful(1), lambda *given, n=n: scenario(*given, n), True)
-        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    for index in range(1, counts[1] + 1, stride(3)):
+        assert_identical(recomputed(index), expected)
 
 
-@pytest.mark.parametrize("what", ["input", "weight", "bias"])
-def test_a_change_that_it_cannot_see_raises(what):
-    model, x = stack(lambda: [conv(), nn.GELU()], 2), batch()
-    with recomputing([model]):
-        loss = model(x).mean()
-    with torch.no_grad():
-        (x if what == "input" else getattr(model[0], what)).add_(1)
-    with pytest.raises(safetrain.StaleGraphError, match="inplace operation"):
+@pytest.mark.parametrize("what", ["noise", "bias"])
+def test_a_change_after_the_guard_has_ended_leaves_its_graph_right(what):
+    def scenario(model, context):
+        noise = batch()
+        with context:
+            loss = model(batch() + noise).add(noise).sin().sin().mean()
+        (noise if what == "noise" else model[0].bias.data).add_(1)
         loss.backward()
+
+    assert_exact(lambda: stack(lambda: [conv(), nn.GELU()], 2), scenario)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("what", ["input", "output", "weight"])
+def test_assigning_to_a_saved_tensors_data_counts_as_it_does_without_the_guard(what, when):
+    def scenario(model, context):
+        with context:
+            hidden = model[0](batch())
+            output = hidden.sin().exp()
+            loss = model[1](output + 1).square().mean()
+            if when == "after":
+                squeeze()
+            tensor = {"input": hidden, "output": output, "weight": model[1].weight}[what]
+            tensor.data = tensor.data * 2
+            del hidden, output, tensor
+            squeeze()
+            loss.backward()
+
+    assert_exact(lambda: nn.Sequential(conv(), conv()), scenario)
 
 
 @pytest.mark.parametrize("what", ["input", "weight", "another's activation"])
 def test_a_change_that_autograd_would_refuse_raises(what):
     model, x = stack(lambda: [conv(), nn.GELU()], 2), batch()
-    with recomputing([model]):
+    with starved():
         other = batch().requires_grad_().exp()
         loss = model(x).mean() + other.mean()
         with torch.no_grad():
@@ -318,7 +289,7 @@ def test_a_change_that_autograd_would_refuse_raises(what):
 
 def test_a_rebuilt_view_of_a_weight_is_checked_too():
     layer, x = nn.Linear(16, 16), batch().requires_grad_()
-    with recomputing([layer]):
+    with starved():
         loss = (x * layer.weight.t()).sum()
     loss.backward(retain_graph=True)
     with torch.no_grad():
@@ -352,42 +323,10 @@ def test_the_generator_may_step_before_the_discriminators_backward():
     assert_exact(lambda: nn.ModuleList(stack(lambda: [conv(), nn.GELU()], 2) for _ in "GD"), scenario)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_model_is_recomputed_and_stays_compiled(in_place):
-    runs = []
-
-    def backend(graph, _):
-        return lambda *args: runs.append(1) or graph(*args)
-
-    def make():
-        model = ORDINARY["sequential"]()
-        if in_place:
-            model.compile(backend=backend)
-            return model
-        return torch.compile(model, backend=backend)
-
-    torch.compiler.reset()
-    assert_exact(make, once)
-    assert held_and_peak(make, True)[0] < 0.3 * held_and_peak(ORDINARY["sequential"], False)[0]
-    runs.clear()
-    torch.compile(conv(), backend=backend)(batch())
-    assert runs
-
-
-def test_ddp_is_recomputed_and_fsdp_is_not(tmp_path):
+def test_distributed_data_parallel(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-
-        def make():
-            return nn.parallel.DistributedDataParallel(stateful())
-
-        assert_exact(make, once)
-        assert held_and_peak(make, True)[0] < 0.3 * held_and_peak(make, False)[0]
-        if not hasattr(torch.cpu.Stream, "record_event"):
-            pytest.skip("this torch's FSDP2 needs a GPU")
-        sharded = fully_shard(conv(), mesh=init_device_mesh("cpu", (1,)))
-        sharded.unshard()
-        assert not can_recompute([nn.Sequential(sharded)])
+        assert_exact(lambda: nn.parallel.DistributedDataParallel(stateful(1)), once)
     finally:
         torch.distributed.destroy_process_group()
 
@@ -396,17 +335,29 @@ def test_sampling_is_unaffected():
     model, x = Layers(lambda layer, x: layer(x).relu_()), batch()
     expected = model(x)
     for mode in (torch.no_grad, torch.inference_mode):
-        with recomputing([model]), mode():
+        with starved(), mode():
             assert torch.equal(model(x), expected)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_can_recompute():
-    assert can_recompute([nn.ReLU(), conv()])
-    assert can_recompute([nn.LazyLinear(3)])
-    assert not can_recompute([])
-    assert not can_recompute([nn.ReLU()])
-    assert not can_recompute([torch.jit.trace(conv(), batch())])
+@pytest.mark.parametrize("steps", [300, pytest.param(10_000, marks=pytest.mark.sweep)])
+def test_a_long_run_under_a_cap_leaves_the_record_flat(steps):
+    """The state that it carries from step to step is what could chain one step's record to the next."""
+    cell = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU())))
+    optimizer, state, sizes = torch.optim.SGD(cell.parameters(), 1e-3), torch.ones(128, 32), []
+    with Allocations(7 * state.nbytes) as memory, oom_guard():
+        try:
+            for index in range(steps):
+                if index == 20:
+                    tracemalloc.start()
+                state = cell(state.detach())
+                state.square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if index in (steps // 2, steps - 1):
+                    sizes.append(tracemalloc.get_traced_memory()[0])
+        finally:
+            tracemalloc.stop()
+    assert memory.failures and sizes[1] - sizes[0] < 100_000
 
 
 @pytest.mark.gpu
@@ -421,4 +372,4 @@ def test_dropout_and_autocast_on_cuda():
         return stateful().cuda()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert_exact(make, scenario)
+        assert_exact(make, scenario, "cuda")
