@@ -62,9 +62,13 @@ if _TYPE_CHECKING:
     from safetrain._step.gan_step import gan_step
     from safetrain._step.report import StepReport
     from safetrain._step.state import StepState
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return _import_module("importlib.metadata").version(__name__)
         if name not in _LAZY:
             raise AttributeError(f"module 'safetrain' has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(f"safetrain.{_LAZY[name]}"), name)

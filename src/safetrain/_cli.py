@@ -16,6 +16,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NoReturn, cast
 
+import safetrain
 from safetrain._errors import UsageError
 from safetrain._text import parse_size, printable
 
@@ -45,14 +46,12 @@ class _Version(argparse.Action):
     """Reads the package's metadata only when asked, since that would slow every command's start."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:  # type: ignore[override]
-        from importlib.metadata import version
-
-        print(f"safetrain {version('safetrain')}")
+        print(f"safetrain {safetrain.__version__}")
         parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run a command, and return its exit status. `main(["explain", "train.log"])` is `safetrain explain train.log`."""
     parser = _parser()
     words = sys.argv[1:] if argv is None else argv
     try:

@@ -7,7 +7,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import pytest
@@ -33,12 +35,14 @@ THROUGH_PYTHON = {
     "run/file": "os.rename('run', 'run.old'); os.mkdir('run')",
     "pointed at": "os.symlink('pointed at', 'pointer'); open('pointer', 'w'); os.remove('pointer')",
     "linked": "os.link('linked', 'twin'); open('twin', 'w'); os.remove('twin')",
+    "locked": "os.chmod('locked', 0o600); open('locked', 'w')",
     "../outside": "open(os.path.abspath('../outside'), 'w')",
 }
 PAST_PYTHON = {
     "shell": "os.system('echo new > shell')",
     "shell tree/file": "os.system('rm -r \"shell tree\"')",
     "native": "ctypes.CDLL(None).fopen(b'native', b'w')",
+    "by descriptor": "open(f\"/dev/fd/{os.open('.', os.O_RDONLY)}/by descriptor\", 'w')",
     "worker": "os.waitpid(pid, 0) if (pid := os.fork()) else (open('worker', 'w'), os._exit(0))",
     "at exit": "atexit.register(open, 'at exit', 'w')",
 }
@@ -120,9 +124,9 @@ def test_where_the_kernel_refuses_exit_handlers_are_covered_too(refusal, folder)
 def test_a_notebook_s_checkpoints_survive(folder, capsys):
     from safetensors.torch import save_file
 
-    make(names := ["model.pt", "model.safetensors"])
+    make(names := ["model.pt", "model.safetensors", "scripted.pt"])
     model = torch.nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer, scripted = torch.optim.SGD(model.parameters()), torch.jit.script(torch.nn.ReLU())
     with safetrain.check(steps=3) as report:
         try:
             while True:
@@ -132,9 +136,28 @@ def test_a_notebook_s_checkpoints_survive(folder, capsys):
         finally:
             torch.save(model.state_dict(), "model.pt")
             save_file(model.state_dict(), "model.safetensors")
+            torch.jit.save(scripted, "scripted.pt")
     assert_untouched(names)
     assert (report.status, report.files.restored) == (0, paths(names))
-    assert "model.pt, model.safetensors" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "model.pt, model.safetensors" in printed
+    assert "weren't protected" in printed
+
+
+@needs_the_kernel
+def test_files_in_memory_are_put_back_and_shared_memory_is_left_alone(folder):
+    segment = SharedMemory(create=True, size=1)
+    try:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as place:
+            make(names := [f"{place}/model.pt"])
+            source = f"""open({names[0]!r}, 'w')
+os.write(ctypes.CDLL('librt.so.1').shm_open(b'/{segment.name}', os.O_RDWR, 0), b'x')"""
+            assert json.loads(start(source).communicate()[0])["files"]["restored"] == names
+            assert_untouched(names)
+        assert segment.buf[0] == ord("x")
+    finally:
+        segment.close()
+        segment.unlink()
 
 
 @needs_the_kernel

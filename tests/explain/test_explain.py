@@ -267,6 +267,7 @@ def test_the_version_is_the_package_s(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"safetrain {importlib.metadata.version('safetrain')}\n"
+    assert safetrain.__version__ == importlib.metadata.version("safetrain")
 
 
 TITLED = ("no-gradient", "library-version")  # Their symptoms describe the message, and don't quote it.

@@ -17,8 +17,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from safetrain._patch import Patch
 from safetrain._program import after_import
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 class Originals:
@@ -39,7 +41,9 @@ class Originals:
         self._began, self._has_failed = time.time(), False
 
     def before_open(self, path: Path, flags: int) -> None:
-        if flags & WRITING and not (flags & os.O_EXCL and os.path.lexists(path)):
+        if path.parent == _SHARED_MEMORY and flags & os.O_NOFOLLOW:
+            self._new.add(path)  # That is `shm_open`. Another program may be using the memory.
+        elif flags & WRITING and not (flags & os.O_EXCL and os.path.lexists(path)):
             self.before_change(Path(os.path.realpath(path)))
 
     def before_move(self, path: Path) -> None:
@@ -93,7 +97,7 @@ class Originals:
 
 
 def _is_system_file(path: Path) -> bool:
-    return "__pycache__" in path.parts or path.parts[:2] in (("/", "dev"), ("/", "proc"), ("/", "sys"))
+    return "__pycache__" in path.parts or path.parts[:2] in (("/", "proc"), ("/", "sys"))
 
 
 def _is_output(status: os.stat_result) -> bool:
@@ -142,9 +146,10 @@ _EVENTS = {
 # These write checkpoints from compiled code, which raises no event: the module, the function, and the path's place.
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0),
+    ("torch.jit", "RecursiveScriptModule.save", 1),
     ("safetensors.torch", "serialize_file", 1),
 )
-_OTHER_EVENTS = ("open", "os.truncate", "shutil.rmtree")
+_OTHER_EVENTS = ("open", "os.truncate", "os.chmod", "shutil.rmtree")
 _LISTENING: list[PythonWrites] = []
 
 
@@ -174,13 +179,15 @@ class PythonWrites(ExitStack):
         self.callback(self.put_back)
 
     def _patch(self, module: str, name: str, place: int) -> None:
-        def write(*args: Any, **kwargs: Any) -> Any:
+        def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if len(args) > place and isinstance(args[place], str | os.PathLike):
                 self.on_event("open", (args[place], "w", os.O_WRONLY))
-            return patch.original(*args, **kwargs)
+            return original(*args, **kwargs)
 
-        patch = Patch(sys.modules[module], name, write)
-        self.enter_context(patch)
+        *owners, function = name.split(".")
+        self.enter_context(
+            Patch.around(functools.reduce(getattr, owners, sys.modules[module]), function, write)
+        )
 
     @contextmanager
     def _copying(self) -> Iterator[None]:
@@ -204,11 +211,11 @@ class PythonWrites(ExitStack):
         if os.getpid() != self._process:
             return Files()
         with self._copying():
-            return self._originals.put_back()
+            return replace(self._originals.put_back(), saw_all=False)
 
 
 def _tell(originals: Originals, event: str, args: tuple[Any, ...]) -> None:
-    if event in ("open", "os.truncate"):
+    if event in ("open", "os.truncate", "os.chmod"):
         originals.before_open(Path(os.fsdecode(args[0])), args[2] if event == "open" else os.O_TRUNC)
     elif event == "shutil.rmtree":  # It goes on by descriptors, which don't say what folder they are.
         originals.before_move(Path(os.fsdecode(args[0])))

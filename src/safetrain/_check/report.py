@@ -68,11 +68,15 @@ class Crash:
 
 @dataclass
 class Files:
-    """What the script did to the disk. `not_restored` gives the reason, and where the original's copy is."""
+    """What the script did to the disk. `not_restored` gives the reason, and where the original's copy is.
+
+    `saw_all` is false where only Python's own writes and checkpoints could be watched.
+    """
 
     restored: list[str] = field(default_factory=list)
     created: list[str] = field(default_factory=list)
     not_restored: dict[str, str] = field(default_factory=dict)
+    saw_all: bool = True
 
     def __str__(self) -> str:
         lines = [
@@ -83,6 +87,10 @@ class Files:
             more = f" and {len(paths) - _FILES_SHOWN} more" if len(paths) > _FILES_SHOWN else ""
             if paths:
                 lines.append(f"{title}: {', '.join(map(_short, paths[:_FILES_SHOWN]))}{more}.")
+        if not self.saw_all:
+            lines.append(
+                "Files written by child processes, or by compiled code such as OpenCV, weren't protected."
+            )
         return paragraph("\n".join(lines), indent=0)
 
 

@@ -37,6 +37,8 @@ _CALLS = {
     "openat2": _Call((437, 437), (1,), True),
     "creat": _Call((85, None), (0,)),
     "truncate": _Call((76, 45), (0,)),
+    "chmod": _Call((90, None), (0,)),
+    "fchmodat": _Call((268, 53), (1,), True),
     "rename": _Call((82, None), (0, 1)),
     "renameat": _Call((264, 38), (1, 3), True),
     "renameat2": _Call((316, 276), (1, 3), True),
@@ -134,8 +136,11 @@ def _tell(originals: Originals, process: int, number: int, args: Sequence[int]) 
     for place, text in zip(call.paths, texts, strict=True):
         folder = ctypes.c_int(args[place - 1]).value if call.has_folders else _AT_FDCWD
         start = "cwd" if folder == _AT_FDCWD else f"fd/{folder}"
-        path = Path(f"/proc/{process}/{start}", os.fsdecode(text.partition(b"\0")[0]))
-        if name.startswith(("open", "creat", "truncate")):
+        given = os.fsdecode(text.partition(b"\0")[0])
+        # In this process, "self" and its descriptors would be the wrong ones.
+        given = re.sub(r"^/(?:proc/self|dev(?=/fd/))", f"/proc/{process}", given)
+        path = Path(f"/proc/{process}/{start}", given)
+        if name.startswith(("open", "creat", "truncate", "chmod", "fchmod")):
             originals.before_open(path, flags)
         elif name.startswith("rename"):
             originals.before_move(path)

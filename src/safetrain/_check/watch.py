@@ -59,9 +59,7 @@ _FEWEST_STEPS = 3  # Of every optimizer. The second shows a gradient that is reu
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
 _MOST_PASSES = 1000  # With no step between them.
 _ACTIVE: list[TrainingObserver] = []
-_ANNOUNCEMENTS = (
-    SplitWarning,
-)  # They say what oom_guard does. Our other warnings are faults.
+_ANNOUNCEMENTS = (SplitWarning,)  # They say what oom_guard does. Our other warnings are faults.
 _OTHER_PROCESSES = (
     "{} trains in other processes, which check can't see, so it was stopped. Run it on one device, "
     "or start each rank under check: `torchrun --nproc-per-node 2 -m safetrain check train.py`."
