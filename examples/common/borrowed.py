@@ -11,13 +11,16 @@ from safetrain._wrap.shared.flow import MIN_SIZE as MIN_FLOW_SIZE
 from safetrain._wrap.shared.flow import reference_flow, trust, warp
 from safetrain._wrap.shared.images import SUFFIXES, natural_order, open_image, read_edges, read_rgb, reading
 from safetrain._wrap.shared.maps import check_pairs, class_numbers
+from safetrain._wrap.shared.memory import add_limit_flags, add_memory_flags, advising, ways_to_crop
 from safetrain._wrap.shared.memory import limit as memory_limit
-from safetrain._wrap.shared.terminal import add_memory_flags, at_least, run, warn
+from safetrain._wrap.shared.terminal import at_least, run, warn
 
 __all__ = [
     "MIN_FLOW_SIZE",
     "SUFFIXES",
+    "add_limit_flags",
     "add_memory_flags",
+    "advising",
     "at_least",
     "check_pairs",
     "class_numbers",
@@ -35,4 +38,5 @@ __all__ = [
     "vgg",
     "warn",
     "warp",
+    "ways_to_crop",
 ]

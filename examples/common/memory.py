@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from torch import nn
 
 import safetrain
+from examples.common.borrowed import advising, ways_to_crop
 
 
 def guard_step(
@@ -45,3 +47,8 @@ def allowed(options: Namespace) -> str:
     if options.min_resolution:
         return f"{split} Images may be cropped down to {options.min_resolution} pixels, which changes the update."
     return f"{split} Images are cropped only if you pass --min-resolution."
+
+
+def advice(options: Namespace, smallest: int) -> AbstractContextManager[None]:
+    """Around a run, so that running out of memory ends with flags to type. `smallest` is the least side of an image."""
+    return advising(options, [*ways_to_crop(options, smallest), "lower --size"])

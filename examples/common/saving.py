@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 
 import torch
 
-from safetrain._wrap.shared.terminal import InputError
+from safetrain import UsageError
 
 FORMAT = 1
 
@@ -52,17 +52,17 @@ def read(path: Path) -> dict[str, Any]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror or error}.") from error
+        raise UsageError(f"Can't read {path}: {error.strerror or error}.") from error
     except Exception as error:  # The unpickler has no one type for a damaged file.
-        raise InputError(f"{path} is damaged, or isn't a checkpoint.") from error
+        raise UsageError(f"{path} is damaged, or isn't a checkpoint.") from error
     if not isinstance(saved, dict) or not {"format", "step", "recipe", "state"} <= saved.keys():
-        raise InputError(f"{path} wasn't written by one of these examples.")
+        raise UsageError(f"{path} wasn't written by one of these examples.")
     if saved["format"] != FORMAT:
-        raise InputError(f"{path} has format {saved['format']!r}, and this version reads format {FORMAT}.")
+        raise UsageError(f"{path} has format {saved['format']!r}, and this version reads format {FORMAT}.")
     if not all(
         isinstance(saved[name], kind) for name, kind in (("step", int), ("recipe", dict), ("state", dict))
     ):
-        raise InputError(f"{path} is damaged.")
+        raise UsageError(f"{path} is damaged.")
     return saved
 
 
@@ -70,8 +70,8 @@ def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Statefu
     """Load the checkpoint, and return the number of steps taken. `advice` is for one of another run."""
     try:
         saved = read(path)
-    except InputError as error:
-        raise InputError(f"{error} Choose another --out, or pass --restart to replace it.") from error
+    except UsageError as error:
+        raise UsageError(f"{error} Choose another --out, or pass --restart to replace it.") from error
     before = saved["recipe"]
     changes = [
         f"{name} was {before.get(name)!r} and is now {recipe.get(name)!r}"
@@ -79,7 +79,7 @@ def resume(path: Path, recipe: Mapping[str, object], state: Mapping[str, Statefu
         if before.get(name) != recipe.get(name)
     ]
     if changes:
-        raise InputError(f"{path} belongs to a different run: {'; '.join(changes)}.{advice}")
+        raise UsageError(f"{path} belongs to a different run: {'; '.join(changes)}.{advice}")
     _load_all(path, saved["state"], state)
     return saved["step"]
 
@@ -94,7 +94,7 @@ def _load_all(path: Path, saved: Mapping[str, Any], state: Mapping[str, Stateful
             for each, earlier in before.items():
                 state[each].load_state_dict(earlier)
             reason = " ".join(str(error).split())[:200]
-            raise InputError(
+            raise UsageError(
                 f"{path} is damaged: its {name!r} doesn't load ({type(error).__name__}: {reason}). Choose another "
                 "--out, or pass --restart to replace it."
             ) from error

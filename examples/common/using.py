@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 import safetrain
 from examples.common import loop, saving
-from examples.common.borrowed import at_least, memory_limit, warn
+from examples.common.borrowed import add_limit_flags, advising, memory_limit, warn
 from safetrain import UsageError
 
 Item = TypeVar("Item")
@@ -30,16 +30,10 @@ _LOG_EVERY = 10  # seconds between lines of progress, where there is no terminal
 def make_parser(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(command, description=description)
     parser.add_argument("run", type=Path, help="the folder of a training run, or its checkpoint")
-    add = parser.add_argument_group("device and memory").add_argument
-    add("--device", default="auto", help="cpu, cuda, cuda:1, mps...; auto takes a GPU if there is one")
-    add("--memory-limit", metavar="SIZE", help="cap on the device's memory, such as 11GiB")
-    add(
-        "--memory-allowance",
-        type=at_least(0),
-        default=0,
-        metavar="MIB",
-        help="without --memory-limit: cap memory this far above its use at start-up",
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, cuda:1, mps...; auto takes a GPU if there is one"
     )
+    add_limit_flags(parser)
     return parser
 
 
@@ -82,7 +76,8 @@ def in_tiles(
     """The function, run in tiles on any image that doesn't fit in memory."""
     limit = memory_limit(options, device)
     print("If memory runs out, an image may be made in tiles, which can change it slightly.")
-    return safetrain.oom_guard(rungs=["tile"], memory_limit=limit, multiple_of=multiple_of)(function)
+    guarded = safetrain.oom_guard(rungs=["tile"], memory_limit=limit, multiple_of=multiple_of)(function)
+    return advising(options, ["close other programs", "choose another --device"])(guarded)
 
 
 class Progress(logging.Handler):

@@ -72,7 +72,11 @@ class Evaluator:
         self._networks, self._sampler, self._device = networks, sampler, device
         # No layer mixes samples, so a batch that is split gives the same results.
         guard = safetrain.oom_guard(
-            *networks.values(), *untrained.values(), rungs=["split"], min_batch=1, memory_limit=limit
+            *networks.values(),
+            *untrained.values(),
+            rungs=["split", "offload"],
+            min_batch=1,
+            memory_limit=limit,
         )
         self._guarded = guard(lambda batch: (*restore(networks, batch), *restore(untrained, batch)))
 

@@ -16,7 +16,7 @@ from examples.common import images, loop, memory, saving, vgg, world
 from examples.common.borrowed import memory_limit
 from examples.edgeconnect import data, model
 from examples.edgeconnect.evaluation import TOLERANCE, Evaluator
-from examples.edgeconnect.networks import MULTIPLE_OF
+from examples.edgeconnect.networks import MIN_SIZE, MULTIPLE_OF
 from examples.edgeconnect.options import INPAINT, RECIPE, parse
 from safetrain import UsageError
 
@@ -37,7 +37,7 @@ _LABELS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv)
-    with world.join(options.device) as here:
+    with world.join(options.device) as here, memory.advice(options, MIN_SIZE):
         train(options, here)
 
 

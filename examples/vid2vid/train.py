@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from examples.common import images, loop, memory, vgg
-from examples.common.borrowed import memory_limit, run_chunks
+from examples.common.borrowed import MIN_FLOW_SIZE, memory_limit, run_chunks
 from examples.common.world import join
 from examples.vid2vid import camera, evaluation, footage
 from examples.vid2vid.batches import Batches, Footage, Video
@@ -54,7 +54,7 @@ def load_footage(options: Namespace) -> tuple[Sequence[Footage], Sequence[Footag
 def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
     options = parse(argv)
     length, animation = PAST + options.frames, options.out / images.ANIMATION
-    with join(options.device) as world:
+    with join(options.device) as world, memory.advice(options, MIN_FLOW_SIZE):
         if world.size > 1:
             raise UsageError("This example trains in one process. Start it with python, not torchrun.")
         training, held_out, fingerprint = load_footage(options)

@@ -213,7 +213,8 @@ def test_flags_override_a_preset_which_overrides_the_first():
 
 
 @pytest.mark.parametrize(
-    "flags", [("--steps", -1), ("--minutes", "nan"), ("--save-every", 0), ("--preset", "x")]
+    "flags",
+    [("--steps", -1), ("--minutes", "nan"), ("--save-every", 0), ("--preset", "x"), ("--memory-limit", "11")],
 )
 def test_bad_flags_are_refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -239,21 +240,6 @@ def test_a_refused_step_ends_with_its_message_and_notes(capsys):
     with pytest.raises(SystemExit, match="1"):
         cli.run(main)
     assert capsys.readouterr().err == "error: stalled\nin G\n"
-
-
-@pytest.mark.parametrize(
-    ("limit", "advice"),
-    [("999GiB", "--min-resolution PIXELS, or raise --memory-limit"), ("x", "--memory-limit 'x'")],
-)
-def test_advice_on_memory_names_the_flags(capsys, limit, advice):
-    def step(batch):
-        raise torch.OutOfMemoryError("simulated")
-
-    with pytest.raises(SystemExit):
-        cli.run(
-            lambda: safetrain.oom_guard(torch.nn.Linear(1, 1), memory_limit=limit)(step)(torch.ones(1, 1))
-        )
-    assert advice in capsys.readouterr().err
 
 
 def test_the_allowance_counts_from_the_memory_in_use():

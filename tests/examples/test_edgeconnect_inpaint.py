@@ -59,7 +59,7 @@ def test_only_the_holes_change_and_nothing_in_them_is_seen(here, capsys, guided,
     assert "image 1 of 1" in capsys.readouterr().err
 
 
-def test_an_image_that_does_not_fit_is_painted_in_tiles(here, monkeypatch, capsys, quick_guard):
+def test_an_image_that_does_not_fit_is_painted_in_tiles(here, monkeypatch, capsys):
     def cramped(recipe, build=model.networks_of):
         networks = build(recipe)
         run_out_of_memory(networks["inpaint_G"], samples=1, side=50)

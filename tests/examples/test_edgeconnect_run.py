@@ -219,15 +219,16 @@ def test_a_run_recovers_from_its_memory_limit(tmp_path):
     assert figures["f1"] > 1.3 * figures["f1_baseline"]
 
 
-def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog, capsys, quick_guard):
+def test_crops_are_used_only_if_allowed(tmp_path, monkeypatch, caplog, capsys):
     def cramped(*args, build=model.build_networks, **kwargs):
         networks = build(*args, **kwargs)
         run_out_of_memory(networks["inpaint_D"], samples=2, side=28)
         return networks
 
     monkeypatch.setattr(model, "build_networks", cramped)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match=r"To go on, allow .* --min-resolution PIXELS") as caught:
         run(tmp_path, "--size", 32)
+    assert "min_resolution" not in str(caught.value)
     assert run(tmp_path, "--size", 32, "--min-resolution", 24)["step"] == 2
     assert "at 24x24" in caplog.text
     assert "may be cropped down to 24 pixels" in capsys.readouterr().out

@@ -111,7 +111,7 @@ def test_too_little_memory_gives_the_same_weights():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-def test_a_change_of_size_drops_the_history_but_no_chunk(monkeypatch, quick_guard):
+def test_a_change_of_size_drops_the_history_but_no_chunk(monkeypatch):
     model, video = make(size=32)
     trained, real = [], model.train_chunk
 
@@ -174,7 +174,7 @@ def test_the_advice_on_a_void_label_lets_the_run_go_on(tmp_path):
     write_footage(tmp_path)
     run_on(tmp_path, tmp_path / "out", 1)
     Image.new("L", (16, 16), 255).save(tmp_path / "labels/3.png")
-    with pytest.raises(UsageError, match="pass --ignore-label 255"):
+    with pytest.raises(UsageError, match="pass --ignore-label=255"):
         run_on(tmp_path, tmp_path / "out", 2)
     assert run_on(tmp_path, tmp_path / "out", 2, "--ignore-label=255") == 2
 

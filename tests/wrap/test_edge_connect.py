@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import random
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 
 import safetrain
+from benchmarks.allocations import Allocations
 from safetrain._patch import Patch
 from safetrain._wrap.edge_connect import main as wrap
 from safetrain._wrap.edge_connect.data import read_mask
@@ -163,7 +165,9 @@ def test_splitting_keeps_the_gradients_and_the_count(checkout, configure, spy, c
         cramp(program, samples=1)
 
     spy.judge, spy.prepare = True, prepare
-    wrap.main([*checkout, *configure()])
+    with pytest.raises(safetrain.OutOfMemoryError, match="split with --min-batch 1"):
+        wrap.main([*checkout, *configure()])
+    wrap.main([*checkout, *configure(), "--min-batch", "1"])
     print("relative errors:", spy.errors)
     assert "1 sample at a time" in caplog.text
     assert max(spy.errors) < 1e-9
@@ -180,7 +184,7 @@ def test_the_loop_goes_on_with_crops(checkout, configure, spy, caplog):
 
 def test_sampling_and_testing_are_guarded_and_train_nothing(tmp_path, checkout, configure, spy):
     spy.prepare = lambda program: run_out_of_memory(program.edge_model.generator, samples=1)
-    wrap.main([*checkout, *configure(SAMPLE_INTERVAL=1)])
+    wrap.main([*checkout, *configure(SAMPLE_INTERVAL=1), "--min-batch", "1"])
     assert [len(made) for made, _ in spy.program.results] == [2] * 4
     assert [int(state["step"]) for state in spy.program.edge_model.gen_optimizer.state.values()] == [2, 2]
     wrap.main([*checkout, *configure(), "--test"])
@@ -207,7 +211,7 @@ def test_evaluation_logs_the_whole_batch_s_loss(tmp_path, configure, spy):
     for samples in (2, 1):
         torch.manual_seed(0)
         spy.prepare = lambda program, samples=samples: cramp(program, samples=samples)
-        wrap.main([*checkout, *configure()])
+        wrap.main([*checkout, *configure(), "--min-batch", "1"])
         losses.append(dict(spy.program.results[0][1])["l_g"])
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 
@@ -347,13 +351,33 @@ def test_whole_images_train_at_any_size_but_the_smallest(tmp_path, checkout, con
 
 
 @everywhere
-def test_running_out_of_memory_advises_only_what_can_be_typed(checkout, configure):
+def test_running_out_of_memory_advises_only_what_can_be_typed(checkout, configure, spy):
+    spy.prepare = lambda program: cramp(program, samples=0)
     with pytest.raises(safetrain.OutOfMemoryError) as caught:
-        wrap.main([*checkout, *configure(MODEL=1), "--memory-limit", "1MiB"])
+        wrap.main([*checkout, *configure(MODEL=1), "--memory-limit", "99GiB"])
     message = str(caught.value)
-    assert "To go on, raise --memory-limit, or allow training on crops with --min-resolution" in message
-    assert "of host memory, under --memory-limit 1MiB" in message
-    assert "autocast" not in message and "iB is left" not in message
+    assert "To go on, raise --memory-limit, or" in message and "--min-resolution PIXELS" in message
+    assert "autocast" not in message and "min_batch" not in message
+
+
+@everywhere
+def test_by_default_running_out_of_memory_changes_nothing(tmp_path, checkout, configure, capsys):
+    def train(budget):
+        torch.manual_seed(0)
+        random.seed(0)
+        with Allocations(budget) as memory:
+            wrap.main([*checkout, *configure(MODEL=1, BATCH_SIZE=4, INPUT_SIZE=64, SEED=0)])
+        saved = tmp_path / "EdgeModel_gen.pth", tmp_path / "EdgeModel_dis.pth"
+        weights = [torch.load(path, weights_only=True) for path in saved]
+        for path in saved:
+            path.unlink()
+        return memory, weights
+
+    ample, expected = train(None)
+    tight, found = train(int(0.9 * ample.peak))
+    assert tight.failures
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert "The batch is split only with --min-batch" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """The vid2vid wrapper's loop and repairs, on a toy script with the outline that it looks for."""
 
-import os
 from argparse import Namespace
 from contextlib import ExitStack
 
@@ -14,7 +13,7 @@ from safetrain._wrap.shared.terminal import InputError
 from safetrain._wrap.vid2vid import repairs
 from safetrain._wrap.vid2vid.loop import run_training
 
-NO_LIMITS = Namespace(memory_limit=None, memory_allowance=0, min_resolution=None)
+NO_LIMITS = Namespace(memory_limit=None, memory_allowance=0, min_resolution=None, min_batch=None)
 SCRIPT = """
 import sys, types, torch
 from torch import nn
@@ -63,11 +62,11 @@ if __name__ == "__main__":
 """
 
 
-def run(folder, script=SCRIPT, wrapped=True):
+def run(folder, script=SCRIPT, wrapped=True, **flags):
     (folder / "train.py").write_text(script)
     with inside(folder):
         if wrapped:
-            run_training(folder / "train.py", ["out.pt"], NO_LIMITS)
+            run_training(folder / "train.py", ["out.pt"], Namespace(**vars(NO_LIMITS) | flags))
         else:
             run_script(folder / "train.py", ["out.pt"])
     return torch.load(folder / "out.pt", weights_only=True)
@@ -77,21 +76,38 @@ def test_the_wrapped_loop_equals_the_plain_one(tmp_path):
     torch.testing.assert_close(run(tmp_path), run(tmp_path, wrapped=False), rtol=0, atol=0)
 
 
-def test_a_retried_chunk_starts_from_the_old_history_and_the_users_own_state(tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", [{"min_batch": 1}, {}], ids=["asked", "not asked"])
+def test_a_split_chunk_starts_from_the_old_history_and_the_users_own_state(tmp_path, flags, capsys):
     plain = (
-        SCRIPT.replace("    for epoch", "    log = []\n    for epoch")
-        .replace("# END OF CHUNK", "log.append(at)\n            # END OF CHUNK")
-        .replace("len(seen), at]", "len(seen), at, log]")
+        SCRIPT.replace("nn.BatchNorm2d(1), ", "")
+        .replace("torch.rand(1,", "torch.rand(2,")
+        .replace("    for epoch", "    log, count = [], 0\n    for epoch")
+        .replace("# END OF CHUNK", "count += 1")
+        .replace("opening.detach(), len(seen), at]", "seen, sum(log), count]")
+        .replace("            seen.append", "            log.append(len(frame))\n            seen.append")
     )
-    # The guard puts back what the script can reach, so the count of failures is kept where it can't.
-    monkeypatch.setenv("FAIL_ONCE", "yes")
     failing = plain.replace(
-        "# END OF CHUNK",
-        "if (epoch, at) == (0, 1) and __import__('os').environ.pop('FAIL_ONCE', ''):\n"
-        "                raise torch.OutOfMemoryError('simulated')",
+        "            fooling =",
+        "            if at == 1 and len(frame) > 1:\n"
+        "                raise torch.OutOfMemoryError('simulated')\n"
+        "            fooling =",
     )
-    torch.testing.assert_close(run(tmp_path, failing), run(tmp_path, plain, wrapped=False), rtol=0, atol=0)
-    assert "FAIL_ONCE" not in os.environ
+    if flags:
+        torch.testing.assert_close(run(tmp_path, failing, **flags), run(tmp_path, plain, wrapped=False))
+    else:
+        with pytest.raises(safetrain.OutOfMemoryError):
+            run(tmp_path, failing)
+    assert ("may be split" in capsys.readouterr().err) == bool(flags)
+
+
+@pytest.mark.gpu(standin="give two devices")
+def test_on_two_gpus_the_wrapped_loop_equals_the_plain_one(tmp_path):
+    script = (
+        SCRIPT.replace("types.SimpleNamespace(module=net)", "nn.DataParallel(net.cuda(), [0, 1])")
+        .replace("torch.rand(1, 3, 1, 8, 8)", "torch.rand(2, 3, 1, 8, 8).cuda()")
+        .replace(".module(f", "(f")
+    )
+    torch.testing.assert_close(run(tmp_path, script), run(tmp_path, script, wrapped=False), rtol=0, atol=0)
 
 
 def test_what_follows_the_updates_sees_the_stepped_weights(tmp_path):

@@ -147,17 +147,17 @@ def test_a_split_batch_keeps_each_samples_history(tmp_path, monkeypatch):
         def __init__(self, parameters, **_):
             super().__init__(parameters, 1e-6)
 
-    def one_at_a_time(self, inputs, history, train_py):
+    def one_at_a_time(self, inputs, history):
         if len(inputs["input_A"]) > 1:
             raise torch.OutOfMemoryError("simulated")
         sizes.append(len(inputs["input_A"]))
-        return step(self, inputs, history, train_py)
+        return step(self, inputs, history)
 
     monkeypatch.setattr(torch.optim, "Adam", Plain)
     whole = wrapped(tmp_path, flags, "whole")
     monkeypatch.setattr(loop.Loop, "train_chunk", one_at_a_time)
-    with pytest.warns(safetrain.SplitWarning):
-        split = wrapped(tmp_path, flags)
+    with pytest.warns(safetrain.SplitWarning, match="running_mean` is updated by each piece"):
+        split = wrapped(tmp_path, f"{flags} --min-batch 1")
     assert sizes == [1] * 6
     for name, state in whole.items():
         learned = [key for key in state if key.endswith(("weight", "bias"))]
@@ -167,7 +167,7 @@ def test_a_split_batch_keeps_each_samples_history(tmp_path, monkeypatch):
 def test_a_lower_resolution_is_the_last_resort(tmp_path):
     write_videos(tmp_path, size=192)
     flags = f"{LABELS} --loadSize 192 --n_scales_spatial 2 --n_frames_total 3"
-    with Allocations(budget=9_000_000), pytest.raises(safetrain.OutOfMemoryError):
+    with Allocations(budget=9_000_000), pytest.raises(torch.OutOfMemoryError, match="--min-resolution"):
         wrapped(tmp_path, flags)
     with Allocations(budget=9_000_000):
         wrapped(tmp_path, f"{flags} --min-resolution 64")

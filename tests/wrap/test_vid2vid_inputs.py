@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from benchmarks.allocations import Allocations
 from safetrain._wrap.shared.terminal import InputError
 from safetrain._wrap.vid2vid import frames
 from safetrain._wrap.vid2vid import main as wrap
@@ -136,7 +137,7 @@ def test_a_mistake_is_named_before_the_first_step(run, monkeypatch, mistake, fla
     [
         (np.full((64, 64, 3), (128, 64, 128), np.uint8), "4.png is an RGB image"),
         (np.full((64, 64), 4, np.uint8), "4.png doesn't fit 4 classes"),
-        (np.full((64, 64), 255, np.uint8), "use a class number in place of 255"),
+        (np.full((64, 64), 255, np.uint8), "If 255 marks .* a class of their own"),
         (np.ones((64, 64), np.uint16), "4.png has more than 8 bits"),
     ],
 )
@@ -204,8 +205,11 @@ def test_testing_needs_first_frames_and_says_what_it_leaves_out(run):
     assert "pass --how_many 3" in run(f"{TEST} --use_real_img --how_many 2")
     assert run(f"{TEST} --use_real_img") == ""
     assert len(list(Path("out").rglob("fake_B_*"))) == 3
-    with pytest.raises(torch.OutOfMemoryError, match="raise --memory-limit, or lower --loadSize"):
-        run(f"{TEST} --use_real_img --memory-limit 1MiB")
+    with (
+        Allocations(60_000),
+        pytest.raises(torch.OutOfMemoryError, match="raise --memory-limit, or lower --loadSize"),
+    ):
+        run(f"{TEST} --use_real_img --memory-limit 99GiB")
 
 
 def test_a_sample_with_other_channels_than_the_flags_is_refused():

@@ -40,12 +40,22 @@ def check_labels(labels: Any, num_classes: int, ignore: int | Iterable[int] | No
         ignore = ()
     several = isinstance(ignore, Iterable) and getattr(ignore, "ndim", 1) > 0
     ignored = [_whole(value, "ignore") for value in (ignore if several else [ignore])]  # type: ignore[union-attr]
+    if (fault := label_fault(labels, count, ignored, "num_classes", "ignore")) is not None:
+        raise fault
+
+
+def label_fault(
+    labels: Any, count: int, ignored: Sequence[int], count_name: str, ignore_name: str = ""
+) -> RangeError | None:
+    """The finding for labels out of range. Its advice calls the two settings by these names, which may be flags."""
     values = readable(_as_tensor(labels))
     if values is None or (bad := offenders(values, 0, count - 1, ignored)) is None:
-        return
+        return None
     allowed = f"whole numbers from 0 to {count - 1}" + "".join(f" or {value}" for value in ignored)
-    advice = label_advice(values, bad, count, "ignore") or "Correct the labels, or num_classes."
-    raise RangeError(f"Labels for {count} classes must be {allowed}, but {account(values, bad)}.\n{advice}")
+    return RangeError._with_fix(
+        f"Labels for {count} classes must be {allowed}, but {account(values, bad)}.",
+        label_advice(values, bad, count, ignore_name) or f"Correct the labels, or {count_name}.",
+    )
 
 
 def _whole(value: Any, name: str) -> int:

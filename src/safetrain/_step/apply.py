@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import SparseAdam
 
-from safetrain._out_of_memory import is_out_of_memory
 from safetrain._signals import HeldSignals
 from safetrain._step import gradients, health, nonfinite, scaling, settings
 from safetrain._step.gradients import Gradients, GradientSum
 from safetrain._step.nonfinite import Fault
 from safetrain._step.optimizers import RECORDS, Kind, OptimizerAdapter, Source, remember
-from safetrain._step.piece import Piece, current
+from safetrain._step.piece import Piece
 from safetrain._step.ranks import PhaseSync
 from safetrain._step.report import StepReport
 from safetrain._step.scaling import Scaling
@@ -412,18 +411,12 @@ def _first_step(adapter: OptimizerAdapter, parameters: list[Tensor]) -> None:
     """
     state = adapter.optimizer.state
     fresh, versions = {id(p) for p in parameters if p not in state}, [p._version for p in parameters]
-    for is_last in (current.get() is None, True):
-        try:
-            adapter.step()
-        except (RuntimeError, MemoryError) as error:
-            if not optimizers.was_building_state(error):
-                raise
-            untouched = [p for p, then in zip(parameters, versions, strict=True) if p._version == then]
-            for parameter in untouched:
-                if id(parameter) in fresh:
+    try:
+        adapter.step()
+    except (RuntimeError, MemoryError) as error:
+        if optimizers.was_building_state(error):
+            for parameter, version in zip(parameters, versions, strict=True):
+                if id(parameter) in fresh and parameter._version == version:
                     state.pop(parameter, None)
-            if is_last or len(untouched) < len(parameters) or not is_out_of_memory(error):
-                raise
-        else:
-            adapter.record.has_state = True
-            return
+        raise
+    adapter.record.has_state = True

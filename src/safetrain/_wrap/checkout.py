@@ -20,9 +20,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from safetrain._patch import Patch
-from safetrain._text import parse_size
-from safetrain._wrap.shared import images, vgg
-from safetrain._wrap.shared.terminal import InputError, add_memory_flags
+from safetrain._wrap.shared import images, memory, vgg
+from safetrain._wrap.shared.terminal import InputError, at_least
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,13 @@ def parser_for(command: str, project: Project) -> argparse.ArgumentParser:
     add("checkout", metavar="PATH", help="the folder that holds its train.py")
     add("--test", action="store_true", help="run its test.py instead of its train.py")
     add("--vgg", metavar="WEIGHTS", help=f"VGG-19 in place of torchvision's: a file, or {vgg.HUB_NAME}")
-    add_memory_flags(parser)
+    memory.add_memory_flags(parser)
+    add(
+        "--min-batch",
+        type=at_least(1),
+        metavar="SAMPLES",
+        help="allow a batch to be split into pieces this small",
+    )
     return parser
 
 
@@ -85,8 +90,6 @@ def parse_command(
         parser.print_help()
         parser.exit()
     options, rest = parser.parse_known_args([word for word in words if word not in helps])
-    if options.memory_limit is not None:
-        parse_size(options.memory_limit)  # Now, and not once the networks are built.
     return options, project.find(options.checkout), rest + helps
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 
 from safetrain._out_of_memory import is_out_of_memory
 from safetrain._patch import Patch
-from safetrain._wrap import out_of_memory, stand_ins
+from safetrain._wrap import adapting, stand_ins
 from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
 from safetrain._wrap.checkpoint import Checkpoint
 from safetrain._wrap.edge_connect import data, settings
@@ -22,7 +22,7 @@ from safetrain._wrap.edge_connect.steps import take_over
 from safetrain._wrap.old_names import restore_old_names
 from safetrain._wrap.old_torchvision import provide_torchvision
 from safetrain._wrap.places import Places, require_writable
-from safetrain._wrap.shared import vgg
+from safetrain._wrap.shared import memory, vgg
 from safetrain._wrap.shared.terminal import InputError, tell, warn
 
 EDGE_CONNECT = Project(
@@ -69,6 +69,7 @@ def main(argv: Sequence[str]) -> None:
             data.Lists(config, places).for_testing(Path(config.RESULTS))
         else:
             data.Lists(config, places).for_training()
+            adapting.announce(options)
         if features is None and (config.MODEL == EDGE or config.MODE == TESTING):
             provide_torchvision(patches, vgg.layers)  # It builds VGG-19 even where it never runs it.
         original(program, config)
@@ -81,8 +82,9 @@ def main(argv: Sequence[str]) -> None:
     if options.test:
         ways = ["use smaller images"]
     else:
-        ways = [*out_of_memory.crops(options, MIN_SIZE), "lower INPUT_SIZE in config.yml"]
-    with inside(checkout) as patches, out_of_memory.advising(options, ways):
+        ways = ["lower INPUT_SIZE in config.yml", *adapting.ways_to_split(options)]
+        ways += memory.ways_to_crop(options, MIN_SIZE)
+    with inside(checkout) as patches, memory.advising(options, ways):
         patches.enter_context(mock.patch.dict(os.environ))  # It sets CUDA_VISIBLE_DEVICES.
         restore_old_names(patches)
         provide_torchvision(patches, None if features is None else lambda: features)

@@ -1,13 +1,14 @@
 """Takes over the training step of an edge-connect checkout.
 
 Its loop moves a batch with `cuda`, gets losses from each model's `process`, computes metrics, and calls each
-model's `backward`. A step can be retried only if it is one function. So the whole step runs as soon as the batch
+model's `backward`. A batch can be split only if its step is one function. So the whole step runs as soon as the batch
 is moved, with the checkout's own `process` for the losses and `gan_step` for the updates. The loop's calls are
 then answered from what that step computed, after a check that they ask for the same thing.
 """
 
 from __future__ import annotations
 
+import functools
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,12 +20,16 @@ from torch import Tensor, nn
 
 import safetrain
 from safetrain._patch import Patch
+from safetrain._wrap import adapting
 from safetrain._wrap.edge_connect.settings import EDGE, EDGE_INPAINT, JOINT, MIN_SIZE, MULTIPLE_OF
 from safetrain._wrap.edits import Calls
 from safetrain._wrap.shared import memory
 
 Call = dict[str, Any]
-"""A call's `inputs` and `outputs`. For `process`, also `gen_loss`, `dis_loss` and `logs`."""
+"""A call's `inputs` and `outputs`. For `process`, also `gen_loss`, `dis_loss` and `logs`.
+
+Each of those figures is repeated for every sample, so that the pieces of a split batch can simply be joined.
+"""
 
 
 def take_over(program: Any, options: Namespace, patches: ExitStack) -> None:
@@ -47,18 +52,16 @@ class _Steps:
         self._calls: dict[str, Call] = {}
         self._holes = torch.ones(())
 
-        models = list(self.models.values())
-        limit = memory.limit(options, program.config.DEVICE)
-        # The published networks split exactly. If a fork added BatchNorm, the guard's warning is due.
-        coupled = any(isinstance(part, nn.BatchNorm2d) for model in models for part in model.modules())
-        self._guarded_step = safetrain.oom_guard(
-            *models,
-            rungs=None if coupled else memory.rungs(options),
-            memory_limit=limit,
-            min_resolution=options.min_resolution,
-            multiple_of=MULTIPLE_OF,
+        guard = functools.partial(
+            safetrain.oom_guard,
+            *self.models.values(),
+            memory_limit=memory.limit(options, program.config.DEVICE),
+            min_batch=options.min_batch,
+        )
+        self._guarded_step = guard(
+            rungs=adapting.rungs(options), min_resolution=options.min_resolution, multiple_of=MULTIPLE_OF
         )(self.train_step)
-        self._guarded_call = safetrain.oom_guard(*models, rungs=["split"], memory_limit=limit)(self.run_model)
+        self._guarded_call = guard(rungs=adapting.rungs(options, crops=False))(self.run_model)
 
     def without_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with Patch(self, "_training", False), torch.no_grad():
@@ -90,9 +93,9 @@ class _Steps:
             if method == "forward":
                 return call["outputs"]
             self.models[name].iteration += 1
-            # Copies, whose version of 0 shows later that the loop hasn't changed them in place.
-            call["gen_loss"], call["dis_loss"] = call["gen_loss"].clone(), call["dis_loss"].clone()
-            logs = [(label, float(value)) for label, value in call["logs"].items()]
+            # New tensors, whose version of 0 shows later that the loop hasn't changed them in place.
+            call["gen_loss"], call["dis_loss"] = call["gen_loss"].mean(), call["dis_loss"].mean()
+            logs = [(label, float(value.mean())) for label, value in call["logs"].items()]
             return call["outputs"], call["gen_loss"], call["dis_loss"], logs
 
         return route
@@ -122,8 +125,8 @@ class _Steps:
             if "gen_loss" in call:
                 # In joint mode the inpainting loss trains the edge generator too.
                 generators = [self.models[name].gen_optimizer, *generators]
-                updates[f"{name}_D"] = (call["dis_loss"], [self.models[name].dis_optimizer])
-                updates[f"{name}_G"] = (call["gen_loss"], generators)
+                updates[f"{name}_D"] = (call["dis_loss"][0], [self.models[name].dis_optimizer])
+                updates[f"{name}_G"] = (call["gen_loss"][0], generators)
         safetrain.gan_step(updates)
         return (images, grey, edges, masks), calls
 
@@ -141,13 +144,13 @@ class _Steps:
         # `process` counts an iteration, which is left to the loop's own call.
         with Patch.around(torch, "mean", mean), Patch(model, "iteration", model.iteration):
             outputs, gen_loss, dis_loss, logs = model.process(*inputs)
-        logs = {label: torch.tensor(value, dtype=torch.float64) for label, value in logs}
+        count = len(outputs)
         return {
             "inputs": inputs,
             "outputs": outputs,
-            "gen_loss": gen_loss,
-            "dis_loss": dis_loss,
-            "logs": logs,
+            "gen_loss": gen_loss.expand(count),
+            "dis_loss": dis_loss.expand(count),
+            "logs": {label: torch.full((count,), value, dtype=torch.float64) for label, value in logs},
         }
 
     def _recall(self, name: str, method: str, inputs: tuple[Tensor, ...]) -> Call:

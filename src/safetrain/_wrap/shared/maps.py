@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import safetrain
-from safetrain._wrap.shared.terminal import InputError, reworded, warn
-
-_LABEL_FLAGS = {"pass ignore=": "pass --ignore-label ", "num_classes": "--classes"}
+from safetrain._guards.labels import label_fault
+from safetrain._wrap.shared.terminal import InputError, warn
 
 
 def class_numbers(
@@ -22,9 +20,12 @@ def class_numbers(
     path: Path,
     classes: int,
     ignore: int | None = None,
-    flags: Mapping[str, str] = _LABEL_FLAGS,
+    flags: Sequence[str] = ("--classes", "--ignore-label"),
 ) -> NDArray[np.int32]:
-    """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal."""
+    """The labels in the pixels of `path`: a grey or palette image, or one whose three colours are equal.
+
+    `flags` are those that set `classes` and, if there is one, `ignore`.
+    """
     labels = np.atleast_3d(pixels)
     if labels.shape[2] >= 3 and (labels[..., :3] != labels[..., :1]).any():
         raise InputError(
@@ -32,10 +33,8 @@ def class_numbers(
             "Give the maps of numbers (in Cityscapes, *_labelIds.png), saved as grey or palette PNGs."
         )
     numbers = labels[..., 0]
-    try:
-        safetrain.check_labels(numbers, classes, ignore=ignore)
-    except safetrain.RangeError as error:
-        raise InputError(f"{path} doesn't fit {classes} classes. {reworded(error, flags)}") from None
+    if (fault := label_fault(numbers, classes, [] if ignore is None else [ignore], *flags)) is not None:
+        raise InputError(f"{path} doesn't fit {classes} classes. {fault}")
     return numbers.astype(np.int32)
 
 

@@ -22,8 +22,6 @@ from safetrain._wrap.shared import images
 from safetrain._wrap.shared.maps import check_pairs, class_numbers
 from safetrain._wrap.shared.terminal import InputError, warn
 
-# The checkout can ignore no label.
-LABEL_FLAGS = {"pass ignore=": "use a class number in place of ", "num_classes": "--label_nc"}
 IF_PICTURES = "If these are pictures, such as photographs or drawn poses, pass --label_nc 0."
 SIZE_MULTIPLE = 64  # Its flow module rounds sizes down to this.
 
@@ -200,7 +198,7 @@ def _labels(path: Path, classes: int) -> Image.Image:
             f"{path} has more than 8 bits a pixel. vid2vid reads labels only from 8-bit images. {IF_PICTURES}"
         )
     try:
-        numbers = class_numbers(np.array(image), path, classes, flags=LABEL_FLAGS)
+        numbers = class_numbers(np.array(image), path, classes, flags=["--label_nc"])
     except InputError as error:
         raise InputError(f"{error} {IF_PICTURES}") from None
     return Image.fromarray(numbers.astype(np.uint8))

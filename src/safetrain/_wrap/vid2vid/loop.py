@@ -6,14 +6,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import safetrain
 from safetrain._patch import Patch
+from safetrain._wrap import adapting
 from safetrain._wrap.edits import Calls
 from safetrain._wrap.shared import memory
 from safetrain._wrap.shared.chunks import run_chunks
@@ -21,6 +21,7 @@ from safetrain._wrap.vid2vid.frames import SIZE_MULTIPLE
 from safetrain._wrap.vid2vid.script import HOOK, STEP, Names, Script, take_apart
 
 _LIST = "<list>"
+_OF_A_MODULE = ("__name__", "__file__")  # Warnings and tracebacks look for these.
 
 
 def run_training(path: Path, arguments: Sequence[str], options: Namespace) -> None:
@@ -38,17 +39,25 @@ class Loop:
         self.script = script
         self.options = options
         self.guard: Any = None
-        self.scope: Names = {}
+        self.names: dict[Optimizer, str] = {}
+        self.variables: Names = {}
+        """Those of the script's variables that the body uses, apart from its inputs and its history."""
         self.shown: Names = {}
+        """What the body has set, for the pictures and figures that the script shows after the loop."""
 
     def train_sequence(self, starts: Iterable[int], scope: Names) -> Names:
         """Train on one sequence, and return the variables that the rest of the script reads."""
-        script, self.scope = self.script, scope
+        script, models = self.script, (scope["modelG"].module, scope["modelD"].module)
         if self.guard is None:
-            self.guard = self._make_guard()
+            self.guard = self._make_guard(models)
         # After --niter_fix_global epochs the model has a new optimizer, while the script keeps the old one.
-        scope["optimizer_G"] = scope["modelG"].module.optimizer_G
-        train_py = SimpleNamespace(**{name: scope[name] for name in sorted(script.used & scope.keys())})
+        scope["optimizer_G"] = models[0].optimizer_G
+        self.names = {
+            optimizer: name.removeprefix("optimizer_")
+            for model in models
+            for name, optimizer in vars(model).items()
+            if isinstance(optimizer, Optimizer)
+        }
         history: Names = {}
         first = 0
 
@@ -59,50 +68,39 @@ class Loop:
             inputs = _pack(script.inputs.run(scope | {script.index: start}))
             # The script takes index 0 to mean that there is no history.
             scope[script.index] = start - first
-            history = self.guard(inputs, history, train_py)
+            wanted = script.used.union(_OF_A_MODULE).difference(inputs, history)
+            self.variables = {name: value for name, value in scope.items() if name in wanted}
+            history = self.guard(inputs, history)
             scope.update(_unpack(self.shown | history))
 
         try:
             run_chunks(self.guard, starts, train)
         finally:
-            self.scope, self.shown = {}, {}
+            self.variables, self.shown = {}, {}
         return scope
 
-    def _make_guard(self) -> Any:
-        generator, discriminators = self.scope["modelG"].module, self.scope["modelD"].module
-        # Across GPUs it pads each batch for --batchSize samples, so a piece of one would be misread.
-        # Otherwise the default ladder serves, and warns if a split changes BatchNorm's statistics.
-        unsplit: list[memory.Rung] = ["recompute", "offload"]
-        if self.options.min_resolution:
-            unsplit.append("resolution")
+    def _make_guard(self, models: Sequence[nn.Module]) -> Any:
+        options = self.options
+        adapting.announce(options)
         return safetrain.oom_guard(
-            generator,
-            discriminators,
-            rungs=unsplit if len(self.scope["opt"].gpu_ids) > 1 else None,
-            memory_limit=memory.limit(self.options, next(generator.parameters()).device),
-            batch_dim={"train_py": None},
-            min_resolution=self.options.min_resolution,
+            *models,
+            rungs=adapting.rungs(options),
+            memory_limit=memory.limit(options, next(models[0].parameters()).device),
+            # If the body runs more than once, a failed run must leave no trace in a list that the user has added.
+            state=["variables", "shown"] if options.min_batch or options.min_resolution else [],
+            min_batch=options.min_batch,
+            min_resolution=options.min_resolution,
             multiple_of=SIZE_MULTIPLE,
         )(self.train_chunk)
 
-    def train_chunk(self, inputs: Names, history: Names, train_py: SimpleNamespace) -> Names:
-        """The script's own loop body, with its backward passes gathered into one `gan_step`.
-
-        `train_py` holds the variables that the body uses. As an argument it is within the guard's reach, so an EMA or
-        a list that the user has added is put back before a retry.
-        """
-        names = {
-            optimizer: name.removeprefix("optimizer_")
-            for model in ("modelG", "modelD")
-            for name, optimizer in vars(self.scope[model].module).items()
-            if isinstance(optimizer, Optimizer)
-        }
+    def train_chunk(self, inputs: Names, history: Names) -> Names:
+        """The script's own loop body, with its backward passes gathered into one `gan_step`."""
         updates: dict[str, tuple[Tensor, Optimizer]] = {}
 
         def gather(opt: object, loss: Tensor, optimizer: Optimizer) -> None:
-            if (theirs := self.scope.get("loss_backward")) is not None:
+            if (theirs := self.variables.get("loss_backward")) is not None:
                 _check_backward(theirs, opt)
-            name = names.get(optimizer, f"update_{len(updates)}")
+            name = self.names.get(optimizer, f"update_{len(updates)}")
             if name in updates:
                 raise safetrain.UnsupportedError(
                     f"train.py steps optimizer_{name} twice in one chunk, which the wrapper can't keep in "
@@ -116,7 +114,7 @@ class Loop:
                 updates.clear()
 
         results = self.script.body.run(
-            self.scope | vars(train_py) | _unpack(inputs | history) | {"loss_backward": gather, STEP: step}
+            self.variables | _unpack(inputs | history) | {"loss_backward": gather, STEP: step}
         )
         results = _pack(results)
         history = {name: results.pop(name) for name in history}

@@ -14,7 +14,7 @@ import torch
 
 import safetrain
 from safetrain._patch import Patch
-from safetrain._wrap import out_of_memory
+from safetrain._wrap import adapting
 from safetrain._wrap.checkout import Project, inside, parse_command, parser_for, run_script
 from safetrain._wrap.old_names import restore_old_names
 from safetrain._wrap.old_torchvision import provide_torchvision
@@ -56,6 +56,10 @@ def main(argv: Sequence[str]) -> None:
     def prepare(opt: Namespace) -> None:
         opt.isTrain = not testing
         check_flags(opt)
+        if (
+            options.min_batch and "," in opt.gpu_ids
+        ):  # It pads each batch to --batchSize, and would misread a piece.
+            raise InputError("--min-batch works on one GPU only. Leave it out, and lower --batchSize.")
         runs.append(Weights(patches, opt))
         repair_data(patches, opt)
         results = Path(opt.results_dir, opt.name).absolute() if testing else runs[0].folder
@@ -67,8 +71,9 @@ def main(argv: Sequence[str]) -> None:
 
     ways = ["lower --loadSize"]
     if not testing:
-        ways += ["lower --max_frames_per_gpu or --ngf", *out_of_memory.crops(options, SIZE_MULTIPLE)]
-    with inside(checkout) as patches, out_of_memory.advising(options, ways):
+        ways += ["lower --max_frames_per_gpu or --ngf", *adapting.ways_to_split(options)]
+        ways += memory.ways_to_crop(options, SIZE_MULTIPLE)
+    with inside(checkout) as patches, memory.advising(options, ways):
         restore_old_names(patches)
         provide_torchvision(patches, None if features is None else lambda: features)
         arguments = repairs.choose_device(patches, arguments)
@@ -136,13 +141,12 @@ def _repair_testing(patches: ExitStack, options: Namespace) -> None:
                 f"Leave it out. {_FIRST_FRAMES}"
             ) from error
 
-    limit = functools.cache(functools.partial(memory.limit, options))
+    guard = functools.cache(lambda device: safetrain.oom_guard(memory_limit=memory.limit(options, device)))
 
     def infer(original: Callable[..., Any], model: Any, *inputs: Any) -> Any:
-        with safetrain.oom_guard(memory_limit=limit(next(model.parameters()).device)):
+        with guard(next(model.parameters()).device):
             return original(model, *inputs)
 
     generator = import_module("models.vid2vid_model_G").Vid2VidModelG
     patches.enter_context(Patch.around(generator, "load_single_G", load_single))
-    if options.memory_limit or options.memory_allowance:
-        patches.enter_context(Patch.around(generator, "inference", infer))
+    patches.enter_context(Patch.around(generator, "inference", infer))

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 import safetrain
+from safetrain._guards.labels import label_fault
 from safetrain._patch import Patch
 from safetrain._wrap import stand_ins
 from safetrain._wrap.shared.flow import reference_flow, warp
-from safetrain._wrap.shared.terminal import reworded, tell
-from safetrain._wrap.vid2vid.frames import IF_PICTURES, LABEL_FLAGS
+from safetrain._wrap.shared.terminal import tell
+from safetrain._wrap.vid2vid.frames import IF_PICTURES
 
 Original = Callable[..., Any]
 
@@ -127,9 +128,6 @@ def _dummy_that_fits(original: Original, self: Any, *args: Any) -> tuple[Any, ..
 
 
 def _encode_checked(original: Original, self: Any, labels: Tensor, *args: Any, **named: Any) -> Any:
-    if self.opt.label_nc:
-        try:
-            safetrain.check_labels(labels, self.opt.label_nc)
-        except safetrain.RangeError as error:
-            raise safetrain.RangeError(f"{reworded(error, LABEL_FLAGS)} {IF_PICTURES}") from None
+    if self.opt.label_nc and (fault := label_fault(labels, self.opt.label_nc, [], "--label_nc")) is not None:
+        raise safetrain.RangeError(f"{fault} {IF_PICTURES}")
     return original(self, labels, *args, **named)

@@ -50,7 +50,7 @@ class Script:
     body: Assignment
     """It calls `STEP()` where the weights must have stepped. Its `names` are the history, and what is read later."""
     used: frozenset[str]
-    """The variables that the body reads and never sets."""
+    """The variables that the body uses."""
 
 
 def take_apart(path: Path) -> Script:
@@ -86,7 +86,7 @@ def take_apart(path: Path) -> Script:
         assignment(history, carried),
         assignment(loop.body[:prepared], _names(loop.body[:prepared], ast.Store)),
         body,
-        frozenset(_names(loop.body[prepared:], ast.Load) - _names([loop, *history], ast.Store)),
+        frozenset(_names(loop.body[prepared:], ast.expr_context)),
     )
 
 
