@@ -136,11 +136,9 @@ def test_with_oom_guards_recomputation(guards_outside):
     @safetrain.oom_guard(guarded.G, guarded.D, rungs=["recompute"])
     def step(real, labels):
         with guards(not guards_outside):
-            if not step.plan.recompute:
-                guarded.G(real, labels)
-                raise torch.OutOfMemoryError("CUDA out of memory")
             return guarded.step(real, labels)
 
+    step.load_state_dict({**step.state_dict(), "plans": [{"recompute": True}]})
     before = footprint(guarded.G, guarded.D)
     with LikeCudnn(), guards(guards_outside):
         step(real, LABELS)

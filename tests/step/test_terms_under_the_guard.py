@@ -14,7 +14,6 @@ from tests.memory.games import Pair, batch, fits
 from tests.step.tools import assert_weights, each_form, mlp, sgd, weights
 
 
-
 def step_of(pair, form, most=8, **options):
     def step(x, real):
         fake = pair.fake(x)
@@ -98,5 +97,6 @@ def test_a_rehearsal_leaves_no_trace():
     for _ in range(3):
         step(*batch())
     before = remembered(pair.opt_g, pair.opt_d)
-    assert all(result.exact for result in step.rehearse(*batch()).rungs.values())
+    rehearsal = step.rehearse(*batch())
+    assert all(result.exact for result in rehearsal.rungs.values()), str(rehearsal)
     assert remembered(pair.opt_g, pair.opt_d) == before

@@ -41,7 +41,7 @@ def check_settings(adapter: OptimizerAdapter, found: Gradients, fetched: Mapping
             )
         if (
             isinstance(optimizer, _DIVIDE_BY_EPS)
-            and group["eps"] < _SMALLEST_FLOAT16
+            and group.get("eps", 1) < _SMALLEST_FLOAT16
             and any(p.dtype is torch.float16 and id(p) in found for p in group["params"])
         ):
             raise UnsupportedError(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import safetrain
+import torch
 
 
 def run_chunks(guard: Any, starts: Iterable[int], train: Callable[[int, bool], None]) -> None:
@@ -24,6 +25,7 @@ def run_chunks(guard: Any, starts: Iterable[int], train: Callable[[int, bool], N
                     train(remaining[0], fresh)
                     remaining.pop(0)
                     fresh = False
-        except safetrain.OutOfMemoryError:
+        except torch.OutOfMemoryError:
             if guard.plan.resolution == size:
                 raise
+        gc.collect()  # The error's traceback holds the failed chunk's tensors, in a cycle.
