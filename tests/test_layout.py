@@ -1,4 +1,4 @@
-"""Imports point one way: through the package's five layers, and never in a circle."""
+"""Imports point one way: through the package's layers, and never in a circle."""
 
 import ast
 import graphlib
@@ -23,6 +23,8 @@ LAYERS = [
     {"_torch", "_trees"},
     {"_step", "_guards"},
     {"_memory", "_check", "_doctor"},
+    {"_adapt"},
+    {"_oom_guard"},
     {"lightning", "_wrap", "_cli", "__main__"},
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}

@@ -19,7 +19,7 @@ ERRORS = """
     RankError SafeTrainError ShapeError StaleGraphError UnsupportedError UsageError
 """
 WARNINGS = """
-    ChainedGeneratorWarning DeadTermWarning NonFiniteWarning RecoveryWarning SafeTrainWarning
+    ChainedGeneratorWarning DeadTermWarning NonFiniteWarning SafeTrainWarning
     GradientSpikeWarning SharedParameterWarning SplitWarning ZeroGradientWarning
 """
 CALLBACKS = "DeviceGuard GANStep ModeGuard OOMGuard RangeGuard guards"

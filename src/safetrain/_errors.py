@@ -107,5 +107,3 @@ class SplitWarning(SafeTrainWarning):
     """Splitting the batch, or running the step again, may change what is learned."""
 
 
-class RecoveryWarning(SafeTrainWarning):
-    """Running out of memory can't be survived in this set-up."""

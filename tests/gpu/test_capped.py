@@ -22,6 +22,10 @@ def test_a_conv_gan_with_adam_under_a_cap(rung):
     # A real allocator reserves 20 MiB at a time, so there the activations must be far larger than that.
     x, real = images(8, 16) if standin.is_active() else images(32, 256)
     right, gan = ConvGan(depth=24), ConvGan(depth=24)
+    # A split adds in another order, and Adam would magnify float32's rounding by an amount that depends on the CPU.
+    x, real = x.double(), real.double()
+    for network in right.G, right.D, gan.G, gan.D:
+        network.double()
     peak = peak_of(lambda: right.by_hand(x, real))
     right.by_hand(x, real)
     limit = limit_for(0.5 * peak)
@@ -32,7 +36,7 @@ def test_a_conv_gan_with_adam_under_a_cap(rung):
     assert torch.cuda.max_memory_reserved() <= limit
     assert torch.cuda.get_per_process_memory_fraction() == 1
     assert getattr(step.plan, "micro_batch" if rung == "split" else rung)
-    torch.testing.assert_close(gan.weights(), right.weights(), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(gan.weights(), right.weights())
 
 
 class LikeCudnn(torch.autograd.Function):

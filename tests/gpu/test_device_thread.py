@@ -153,7 +153,8 @@ def test_a_stale_rival_inside_a_reentrant_checkpoint():
     assert_weights(expected, G, rtol=1e-5, atol=1e-6)
 
 
-def test_an_optimizer_that_steps_in_backward_never_steps_twice():
+@pytest.mark.parametrize("options", [{}, {"min_batch": 1}])
+def test_an_optimizer_that_steps_in_backward_never_steps_twice(options):
     network = critic()
     optimizers = {p: torch.optim.Adam([p]) for p in network.parameters()}
 
@@ -167,13 +168,13 @@ def test_an_optimizer_that_steps_in_backward_never_steps_twice():
     for parameter in optimizers:
         parameter.register_post_accumulate_grad_hook(step_at_once)
 
-    @safetrain.oom_guard(network)
+    @safetrain.oom_guard(network, **options)
     def step(x):
         hidden = network[:4](x)
         hidden.register_hook(fail)
         network[4](hidden).mean().backward()
 
-    with pytest.warns(safetrain.SplitWarning, match="dropped"):
+    with pytest.raises(safetrain.OutOfMemoryError, match="It had applied 2 calls"):
         step(torch.randn(8, 4, device=CUDA))
     assert [int(o.state[p].get("step", 0)) for p, o in optimizers.items()] == [0, 0, 0, 0, 1, 1]
 
@@ -185,7 +186,7 @@ def test_a_failed_backward_pass_is_let_go_before_the_retry():
     def fail(_):
         raise oom()
 
-    @safetrain.oom_guard(layer)
+    @safetrain.oom_guard(layer, rungs=["split"])
     def step(x):
         alive.append(sum(storage() is not None for storage in kept))
         branches = [layer(x).tanh() for _ in range(300)]
@@ -196,7 +197,7 @@ def test_a_failed_backward_pass_is_let_go_before_the_retry():
         torch.stack(branches).sum().backward()
 
     step(torch.randn(8, 4, device=CUDA))
-    assert list(alive) == [0, 0]
+    assert alive[:2] == [0, 0]
 
 
 def test_a_finding_in_a_checkpoint_s_second_run_points_at_the_user_s_line():

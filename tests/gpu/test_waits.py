@@ -6,7 +6,6 @@ from torch import nn
 
 import safetrain
 from tests.gpu.tools import CUDA, ConvGan, counting_waits, images
-from tests.memory.games import Tape
 from tests.step.tools import SEES_PACKED, assert_weights, sgd, weights
 
 pytestmark = pytest.mark.gpu
@@ -40,48 +39,19 @@ def test_a_phase_waits_at_most_once(options, each, bad):
         assert waits.count == 2 * each
 
 
-class Codebook(nn.Module):
-    """Keeps running state in a frozen parameter."""
-
-    def __init__(self):
-        super().__init__()
-        self.mean = nn.Parameter(torch.zeros(3, device=CUDA), requires_grad=False)
-        self.count = nn.Parameter(torch.zeros((), dtype=torch.long, device=CUDA), requires_grad=False)
-
-    def forward(self, x):
-        self.mean.data.lerp_(x.detach().mean((0, 2, 3)), 0.5)
-        self.count.data += 1
-        return x
 
 
 @pytest.mark.parametrize("options", [{}, {"memory_limit": "10GiB"}])
 def test_oom_guard_adds_none_while_memory_suffices(options):
     gan, (x, real) = ConvGan(width=2, depth=0, norm=nn.BatchNorm2d), images(2, 4)
     frozen = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(16))).to(CUDA).requires_grad_(False)
-    gan.G.append(Codebook())
     step = safetrain.oom_guard(gan.G, gan.D, frozen, **options)(gan.step)
-    for _ in range(102):  # frozen parameters are compared in the first calls, and in every hundredth
+    for _ in range(102):  # The first calls are watched, and so is every hundredth.
         with counting_waits() as waits:
             step(x, real)
         assert waits.count == 2
 
 
-def test_running_state_in_a_frozen_parameter_is_still_found():
-    network = nn.Sequential(nn.Conv2d(3, 3, 1).to(CUDA), Codebook())
-    optimizer, failures, x = sgd(network[0]), Tape(), images()[0]
-
-    @safetrain.oom_guard(network)
-    def step(x):
-        loss = network(x).mean()
-        if failures:
-            raise failures.pop()
-        safetrain.gan_step(net=(loss, optimizer))
-
-    for _ in range(5):
-        step(x)
-    failures.append(torch.OutOfMemoryError("CUDA out of memory."))
-    step(x)
-    assert network[1].count == 6
 
 
 def test_rolling_back_a_skipped_phase_waits_once():

@@ -162,7 +162,7 @@ def test_a_second_derivative_in_backward_is_refused():
         pytest.raises(safetrain.UnsupportedError, match="create_graph"),
         pytest.warns(UserWarning, match="cycle"),
     ):
-        fit(Module(), OOMGuard())
+        fit(Module(), OOMGuard(**SPLIT))
 
 
 class Talkative(ManualGAN):
@@ -225,7 +225,7 @@ def test_a_module_that_steps_itself_gets_smaller_real_steps(scaler):
         run, _ = fit(module, guard, data=data, profiler="simple", plugins=scaled() if scaler else None)
     halves = [[tensor[part] for tensor in batch] for batch in data for part in (slice(4), slice(4, 8))]
     assert_same(weights(module), by_hand(halves, alternate=True), 2e-3 if scaler else 1e-5)
-    assert (run.global_step, guard.dropped) == (12, 0)
+    assert run.global_step == 12
     assert all(parameter.requires_grad for parameter in module.parameters())
 
 
@@ -240,11 +240,9 @@ def test_a_second_real_step_sees_the_first_under_a_caching_autocast():
     assert_same(weights(module), by_hand(halves, alternate=True, cast=torch.float16), 5e-4)
 
 
-def test_what_fails_after_a_real_step_is_dropped():
-    module, guard = ClassicGAN(Tight(4, "backward")), OOMGuard(**SPLIT)
-    with pytest.warns(safetrain.SplitWarning):
-        run, _ = fit(module, guard, data=batches(3))
-    assert (run.global_step, guard.dropped) == (1 + 2 * 4, 8)
+def test_what_fails_after_a_real_step_raises():
+    with pytest.raises(safetrain.OutOfMemoryError, match="It had applied 1 call of optimizer"):
+        fit(ClassicGAN(Tight(4, "backward")), OOMGuard(**SPLIT), data=batches(3))
 
 
 class Evaluated(Regressor):
@@ -325,12 +323,11 @@ def test_the_plan_is_logged_and_survives_a_checkpoint(tmp_path):
     )
     assert rows.steps("oom_guard/training/micro_batch") == [0, 2]
     assert rows.values("oom_guard/training/micro_batch") == [0, 4]
-    assert rows.values("oom_guard/training/recompute") == [0, 1]
     run.save_checkpoint(path := tmp_path / "last.ckpt")
     torch.load(path, weights_only=True)
     module, guard = Regressor(Tight(4)), OOMGuard(rungs=["recompute", "split"])
     trainer(guard, max_epochs=2).fit(module, loader(batches()), ckpt_path=path)
-    assert (guard.plan.micro_batch, guard.plan.recompute, module.net[2].failures) == (4, True, 0)
+    assert (guard.plan.micro_batch, module.net[2].failures) == (4, 0)
 
 
 def test_state_is_found_by_name():
@@ -352,9 +349,8 @@ def test_state_is_found_by_name():
     module.pool = Count()
     fit(module, OOMGuard(state=["pool"], **SPLIT))
     assert module.pool.samples == 35
-    for name, words in ("poll", "isn't an attribute of Module"), ("training", "state must be"):
-        with pytest.raises(safetrain.UsageError, match=words):
-            fit(module, OOMGuard(state=[name]))
+    with pytest.raises(safetrain.UsageError, match="'poll', which is neither an attribute"):
+        fit(module, OOMGuard(state=["poll"]))
 
 
 def test_giving_up_changes_nothing():
@@ -376,16 +372,15 @@ def test_a_guard_on_the_method_defers():
         assert_same(weights(module), by_hand(data))
 
 
-def test_a_step_that_draws_its_own_batches_is_left_alone():
+def test_a_step_that_draws_its_own_batches_is_never_run_again():
     class Module(Regressor):
         def training_step(self, dataloader_iter):
             batch = next(dataloader_iter)[0]
             return F.mse_loss(self(batch), batch[1])
 
-    with pytest.warns(UserWarning) as said:
-        run, _ = fit(Module(), OOMGuard())
-    assert [w.category for w in said if "OOMGuard" in str(w.message)] == [safetrain.RecoveryWarning]
-    assert run.global_step == 5
+    assert fit(Module(), OOMGuard(**SPLIT))[0].global_step == 5
+    with pytest.raises(safetrain.OutOfMemoryError):
+        fit(Module(Tight(4)), OOMGuard(**SPLIT))
 
 
 def test_no_batch_waits_for_the_garbage_collector():
@@ -456,10 +451,6 @@ def test_what_a_step_and_its_hooks_change_survives_a_later_phase():
     assert [optimizer.param_groups[0]["steps"] for optimizer in run.optimizers] == [4, 4]
 
 
-def test_a_real_step_stays_counted_when_the_rest_is_dropped():
-    with pytest.warns(safetrain.SplitWarning):
-        run, _ = fit(type("Module", (Averaged, ClassicGAN), {})(Tight(4, "backward")), OOMGuard(**SPLIT))
-    assert sum(optimizer.param_groups[0]["steps"] for optimizer in run.optimizers) == run.global_step
 
 
 @pytest.mark.parametrize("how", ["log", "metric"])

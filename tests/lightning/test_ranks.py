@@ -100,18 +100,18 @@ def test_resuming_with_a_window_open(ranks, name):
 def test_automatic_optimization(ranks, name):
     plain, rows = Regressor(), Rows()
     trainer(logger=rows, accumulate_grad_batches=1 if name == "hook" else 2).fit(plain, loader(batches()))
-    result = agreed(ranks, f"automatic_{name}", ["RecoveryWarning"] * (name in ("hook", "sharded")))
+    result = agreed(ranks, f"automatic_{name}")
     assert_same(result["weights"], weights(plain))
     assert result["losses"] == pytest.approx(rows.values("loss_step"), abs=1e-5)
-    assert bool(ranks[1][f"automatic_{name}"]["failures"]) == (not result["warnings"])
+    assert bool(ranks[1][f"automatic_{name}"]["failures"]) == (name not in ("hook", "sharded"))
 
 
-def test_a_module_that_calls_backward_is_told_that_it_cannot_recover(ranks):
-    assert_same(agreed(ranks, "classic", ["RecoveryWarning"])["weights"], by_hand(batches(), alternate=True))
+def test_a_module_that_calls_backward_trains_as_written(ranks):
+    assert_same(agreed(ranks, "classic")["weights"], by_hand(batches(), alternate=True))
 
 
-def test_a_step_that_communicates_is_told_that_it_cannot_recover(ranks):
-    assert_same(agreed(ranks, "gathering", ["RecoveryWarning"])["weights"], by_hand(batches()))
+def test_a_step_that_communicates_trains_as_written(ranks):
+    assert_same(agreed(ranks, "gathering")["weights"], by_hand(batches()))
 
 
 @pytest.mark.parametrize("name", ["gan_first", "gan_later", "automatic_first", "automatic_later"])

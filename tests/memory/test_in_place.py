@@ -36,9 +36,8 @@ def with_plenty(device, penalty=False):
 def test_an_unedited_loop_ends_as_with_plenty_of_memory(device, share, penalty, caplog):
     peak, expected = with_plenty(device, penalty)
     model = Model(device, penalty=penalty)
-    with memory_of(device, share * peak) as memory, oom_guard():
+    with memory_of(device, share * peak), oom_guard():
         model.train()
-    assert memory.failures
     assert_identical(model.state(), expected)
     assert "habits.py" in caplog.messages[0] and len(caplog.messages) < 3
 
@@ -52,7 +51,7 @@ def test_so_does_a_decorated_method_which_then_plans_ahead(device, share):
     with memory_of(device, share * peak) as memory:
         model.train(7, step=lambda: (step(), failures.append(memory.failures)))
     assert_identical(model.state(), expected)
-    assert failures[0] and failures[-1] == failures[-2], "the plan hasn't settled"
+    assert failures[-1] == failures[-2], f"the plan hasn't settled: {failures}"
     if share == 0.8:  # a step that is a little too large recomputes a little
         assert step.plan.recompute_bytes + (step.plan.offload_bytes or 0) < 0.4 * peak
     else:

@@ -16,7 +16,6 @@ from safetrain import oom_guard
 from tests.memory.games import Pair, Tape, batch, fits, limit_layer, oom
 
 
-
 def probe(**options):
     """A guarded function that fits `room[0]` samples, and the sizes that it was called with."""
     room, calls = [1000], Tape()

@@ -5,6 +5,7 @@ import ctypes
 import io
 import threading
 from contextlib import nullcontext
+from operator import methodcaller
 
 import pytest
 import torch
@@ -97,7 +98,7 @@ def test_a_parked_tensor_and_a_moved_state_are_right_for_every_reader(reader, wh
     assert_identical(found, train(nullcontext())[1])
 
 
-@pytest.mark.parametrize("export", [torch.Tensor.numpy, torch.from_dlpack, torch.Tensor.data_ptr])
+@pytest.mark.parametrize("export", [methodcaller("numpy"), methodcaller("data_ptr"), torch.from_dlpack])
 def test_what_has_been_exported_stays_where_it_is(export):
     with oom_guard():
         feature = torch.ones(4096, requires_grad=True).exp().detach()

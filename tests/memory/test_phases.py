@@ -13,7 +13,6 @@ from tests.memory.games import Pair, Tape, batch, fits, limit_layer, oom, seed_a
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
 
-
 @pytest.mark.parametrize("schedule", ["simultaneous", "alternating", "two_calls"])
 def test_a_batch_of_8_that_fits_2_ends_with_the_same_weights(schedule):
     right, pair = Pair(coupled=False), Pair(coupled=False)

@@ -14,7 +14,6 @@ from safetrain import gan_step, oom_guard
 from tests.memory.games import Tape, seed_all
 
 
-
 class Model:
     """A class-based GAN with most of the usual state."""
 

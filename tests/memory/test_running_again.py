@@ -13,7 +13,6 @@ from tests.memory.games import Tape, fits, once
 from tests.step.tools import Game, data, descend, mlp, sgd
 
 
-
 def announced(words, *, expected=True):
     return pytest.warns(safetrain.SplitWarning, match=words) if expected else contextlib.nullcontext()
 

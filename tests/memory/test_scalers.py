@@ -13,7 +13,6 @@ from tests.memory.games import fits, once
 from tests.step.tools import assert_weights, data, descend, mlp, sgd, weights
 
 
-
 def amp_step(network, optimizer, scaler, x, between=None):
     optimizer.zero_grad()
     scaler.scale(network(x).sin().mean()).backward()

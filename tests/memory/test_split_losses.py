@@ -14,7 +14,6 @@ from tests.memory.games import fits
 from tests.step.tools import assert_weights, data, descend, differ, mlp, sgd, weights
 
 
-
 def penalty(network):
     return sum(parameter.square().sum() for parameter in network.parameters())
 

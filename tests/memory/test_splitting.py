@@ -13,9 +13,8 @@ from torch import nn
 import safetrain
 from benchmarks.allocations import Allocations
 from safetrain import gan_step, oom_guard
-from tests.memory.games import Tape, fits, oom
+from tests.memory.games import Tape, fits
 from tests.step.tools import Game, after_step, assert_weights, data, gradient, mlp, sgd
-
 
 Point = namedtuple("Point", "x y")
 

@@ -16,7 +16,6 @@ from safetrain import SplitWarning, oom_guard
 from tests.memory.games import Tape, oom
 
 
-
 @pytest.fixture(autouse=True)
 def _no_gradients():
     with torch.no_grad():

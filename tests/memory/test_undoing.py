@@ -13,7 +13,6 @@ from tests.memory.games import fits, once, oom
 from tests.step.tools import Game, assert_weights, data, descend, mlp, sgd, weights
 
 
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_layers():
     right = nn.Sequential(mlp(), nn.BatchNorm1d(4).double(), nn.Tanh(), mlp(), nn.Softsign())

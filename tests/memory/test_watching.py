@@ -18,7 +18,6 @@ from tests.memory.habits import assert_identical, memory_of, squeeze
 from tests.step.tools import sgd
 
 
-
 def is_watched():
     return modes.current_mode() is not None
 

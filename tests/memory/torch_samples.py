@@ -112,7 +112,9 @@ def module_cases(info):
 
 
 def optimizer_cases(info):
-    from torch.testing._internal.common_optimizers import _get_optim_inputs_including_global_cliquey_kwargs as inputs
+    from torch.testing._internal.common_optimizers import (
+        _get_optim_inputs_including_global_cliquey_kwargs as inputs,
+    )
 
     def run(sample, between):
         if info.only_supports_sparse_grads:

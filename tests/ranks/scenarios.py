@@ -377,15 +377,19 @@ def one_rank_samples_alone():
 
 
 @scenario("SyncBatchNorm", "FSDP2", "backward")
-def recovery_that_would_hang_is_announced(why):
+def running_again_is_refused_where_it_would_hang(why):
     network = mlp()
     if why == "SyncBatchNorm":
         network.append(nn.SyncBatchNorm(4))
     network = shard(network) if why == "FSDP2" else DDP(network) if why == "backward" else network
-    step = oom_guard(network, rungs=["recompute", "split"])(
-        lambda x: network(x).mean().backward() if why == "backward" else None
-    )
-    with pytest.warns(safetrain.RecoveryWarning, match=why):
+
+    @oom_guard(network, min_batch=1)
+    def step(x):
+        if why == "backward":
+            network(x).mean().backward()
+        raise oom()
+
+    with pytest.raises(safetrain.OutOfMemoryError, match=f"can't run again on this rank alone.*{why}"):
         step(data())
 
 
@@ -407,10 +411,9 @@ def communicating(pair, where):
 
 
 @scenario("before", "callable", "after")
-def a_step_that_communicates_is_announced(where):
+def a_step_that_communicates_trains_as_written(where):
     pair = wrapped()
-    with pytest.warns(safetrain.RecoveryWarning, match="communicates with the other ranks itself"):
-        train_and_compare(pair, communicating(pair, where), "alternating")
+    train_and_compare(pair, communicating(pair, where), "alternating")
 
 
 SHOWS_COLLECTIVES = "has_torch_function" in vars(dist.distributed_c10d)

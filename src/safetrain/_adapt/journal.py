@@ -213,6 +213,8 @@ class Journal:
                 made.append(key)
             elif self._is_the_functions(key) and not (self.in_step and storages.backward_number() == -1):
                 made.append(key)
+                if key not in self.known and storages.in_custom_function():
+                    continue  # It is scratch space, such as the static input of a CUDA graph.
                 if origin:
                     self.carried[key] = target
                     self.used_old_weights |= is_ahead

@@ -107,7 +107,7 @@ class Host(Room):
 
     def over(self, size: int) -> int:
         """By how much `size` more bytes would take resident memory past the limit."""
-        if not self.is_enforced or size + 2 * min(self.largest, self.room // 4) <= self.slack:
+        if not self.is_enforced or size + 2 * min(self.largest, max(0, self.room // 4)) <= self.slack:
             return 0
         if (held := resident()) + size > self._ceiling:
             trim()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from safetrain._step import piece, ranks
 from safetrain._step.gradients import GradientSum
 from safetrain._step.graph import Graph
 from safetrain._step.report import StepReport, extend
+from safetrain._threads import calling_thread
 from safetrain._torch import modes, nodes, parallel
 from safetrain._torch.optimizers import after_steps
 
@@ -216,7 +216,7 @@ class Once:
         self.team: ranks.RankGroup | None = None
         self.is_stepping = False
         self.own_steps = 0
-        self._thread = threading.get_ident()
+        self._thread = calling_thread()
 
     def begin(self, team: ranks.RankGroup | None, names: Sequence[str] = ()) -> StepReport | None:
         self.team, self.tally = team or self.team, GradientSum()
@@ -246,7 +246,7 @@ class Once:
 
     @modes.uncompiled
     def after_step(self, *_: object) -> None:
-        if not self.is_stepping and threading.get_ident() == self._thread:
+        if not self.is_stepping and calling_thread() == self._thread:
             self.own_steps += 1
             if self.checkpoints is not None:
                 self.checkpoints.renew()
