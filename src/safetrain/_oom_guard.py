@@ -166,9 +166,11 @@ class Runner:
         """`code` is the user's function, if `function` only wraps that. `state` adds to the options'."""
         options, code = self.guard.options, code or function
         # Inside another adapting guard's step, the outer guard owns the phases, and adapts for both.
-        if is_nested := (outer := current_run()) is not None and torch.is_grad_enabled():
-            check_nested(self.guard.name, options, outer.options)  # type: ignore[union-attr]
-        if options.adapts and not is_nested:
+        if (outer := current_run()) is not None and (torch.is_grad_enabled() or not options.adapts):
+            check_nested(self.guard.name, options, outer.options)
+            with self.guard.watching():
+                return function(*args, **kwargs)
+        if options.adapts:
             return self.call(self.guard, self.knowledge, function, signature, args, kwargs, code, state).run()
         owner = owner_of(code)
         networks = (*options.modules, owner) if isinstance(owner, nn.Module) else options.modules

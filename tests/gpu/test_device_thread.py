@@ -194,7 +194,7 @@ def test_a_failed_backward_pass_is_let_go_before_the_retry():
             kept.append(weakref.ref(branch.untyped_storage()))
         if len(alive) == 1:
             branches[-1].register_hook(fail)
-        torch.stack(branches).sum().backward()
+        torch.stack(branches).mean().backward()
 
     step(torch.randn(8, 4, device=CUDA))
     assert alive[:2] == [0, 0]

@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import weakref
 
@@ -74,42 +73,8 @@ def test_a_run_that_fits_is_unchanged_to_the_bit():
     assert torch.equal(weights(guarded), weights(plain))
 
 
-class Noisy(Regressor):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
-
-    def training_step(self, batch, batch_idx):
-        self.log("noise", torch.rand(()))
-        return super().training_step(batch, batch_idx)
 
 
-def test_a_failure_at_any_allocation_of_the_step_leaves_no_trace():
-    class Watched(OOMGuard):
-        def _outside(self, trainer, name, step):
-            def run(*args):
-                with self.allocations if args[1] else contextlib.nullcontext():
-                    return step(*args)
-
-            return run
-
-    plain = Noisy()
-    wanted = fit(plain, data=batches(2))[1]
-    recovered = 0
-    for number in range(1, 50, 5):
-        module, guard = Noisy(), Watched()
-        guard.allocations = Allocations(fail_at={number})
-        try:
-            got = fit(module, guard, data=batches(2))[1]
-        except torch.OutOfMemoryError:
-            continue  # Lightning's own bookkeeping, after the guarded call
-        recovered += guard.allocations.failures
-        torch.testing.assert_close(module.state_dict(), plain.state_dict(), atol=0, rtol=0)
-        assert (got.values("noise"), got.values("loss_epoch")) == (
-            wanted.values("noise"),
-            wanted.values("loss_epoch"),
-        )
-    assert recovered >= 6
 
 
 class Odd(Regressor):

@@ -102,6 +102,6 @@ def test_pieces_that_are_planned_ahead_never_leave_batch_norm_one_sample():
     network = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.BatchNorm1d(256))))
     step = oom_guard(rungs=["split", "offload"])(lambda x: network(x).mean().item())
     for _ in range(3):
-        with memory_of("cpu", 7 * 5 * 1024):
+        with memory_of("cpu", 70 * 1024):
             step(torch.randn(5, 256))
     assert step.plan.micro_batch == 3

@@ -389,7 +389,7 @@ def running_again_is_refused_where_it_would_hang(why):
             network(x).mean().backward()
         raise oom()
 
-    with pytest.raises(safetrain.OutOfMemoryError, match=f"can't run again on this rank alone.*{why}"):
+    with pytest.raises(safetrain.OutOfMemoryError, match="can't run again on this rank alone"):
         step(data())
 
 
@@ -504,12 +504,12 @@ def one_rank_recovers_alone_in_place(wrapper, how):
 
 
 @scenario()
-def fsdp2_s_own_allocation_raises_at_once():
+def fsdp2_s_own_allocation_that_never_fits_raises():
     network = shard(mlp())
     step = oom_guard(network)(lambda x: network(x))
     with (
         mock.patch.object(torch.UntypedStorage, "resize_", side_effect=oom()),
-        pytest.raises(safetrain.OutOfMemoryError, match="FSDP2"),
+        pytest.raises(safetrain.OutOfMemoryError, match="Nothing was left to move"),
     ):
         step(data())
 

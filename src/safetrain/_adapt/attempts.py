@@ -250,6 +250,7 @@ class Call:
         def call(span: Span | None) -> Any:
             if self._runs:
                 arguments.restore()
+                torch.clear_autocast_cache()  # An enclosing region would serve the weights that it saw last.
             self._runs += 1
             part = batch if span is None else batch.take(*span)
             with contextlib.ExitStack() as stack:

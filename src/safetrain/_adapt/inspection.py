@@ -157,9 +157,9 @@ class Inspection:
         if not is_split:
             return
         findings.draws |= journal.has_drawn
+        expected = journal.arguments | self._in_norms | set(map(key_of, scope.listed_tensors()))
         for tensor in (*journal.carried.values(), *filter(journal.origin, start.rebound())):
-            is_argument = key_of(tensor) in journal.arguments
-            if not is_argument and key_of(tensor) not in self._in_norms:
+            if key_of(tensor) not in expected:
                 findings.tensor(scope.name_of(tensor), "is updated by each piece, and not once a batch")
         self._check_once(place)
 

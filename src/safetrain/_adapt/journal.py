@@ -105,7 +105,7 @@ class Journal:
         return self.origins.get(key_of(tensor), 0) if self.origins else 0
 
     def begin_run(self) -> None:
-        self._made, self.once, self.ahead = set(), {}, None
+        self._made, self.carried, self.once, self.ahead = set(), {}, {}, None
         self.in_step = self.used_old_weights = self.read_old_weights = False
 
     def _is_the_functions(self, key: int | None) -> bool:

@@ -103,5 +103,7 @@ class Progress:
         with self.journal.paused():
             # The function's own step has used up the gradients that it started with. What led up to it stands.
             self.held.restore(empty=bool(self.own_steps))
-            if not self.own_steps and not self.committed and len(self.snapshots) > len(self.applied):
+            if self.committed and not self.own_steps:  # The weights must stay in step with their optimizer.
+                self.checkpoints.restore()
+            elif not self.own_steps and len(self.snapshots) > len(self.applied):
                 latest.restore(random=not for_good)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from safetrain import _trees
 from safetrain._adapt.journal import key_of
 from safetrain._memory.contents import Contents, Variable, walk
 from safetrain._memory.state import owner_of, variables_of
@@ -93,6 +94,10 @@ class Scope:
             if not any(name == each or name.startswith((f"{each}.", f"{each}[")) for each in listed):
                 yield name, value
 
+    def listed_tensors(self) -> list[Tensor]:
+        """Those that the `state=` objects hold now."""
+        return _trees.tensors(list(map(_values_of, self.state)))
+
     @cached_property
     def _names(self) -> dict[int | None, str]:
         names = {key_of(tensor): name for name, tensor in reversed(self._of_kind(Tensor))}
@@ -118,6 +123,12 @@ class Scope:
     def synchronize(self) -> None:
         for device in self.accelerators:
             torch.accelerator.synchronize(device)
+
+
+def _values_of(thing: Any) -> Any:
+    if isinstance(thing, Variable):
+        return [thing.get(), getattr(thing.get(), "__dict__", None)]
+    return None if isinstance(thing, torch.Generator) else getattr(thing, "_held_values", thing.state_dict)()
 
 
 def _is_iterator(thing: object) -> bool:

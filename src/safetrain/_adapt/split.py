@@ -35,7 +35,6 @@ from safetrain._adapt.progress import Applied, Progress
 from safetrain._adapt.results import copied
 from safetrain._adapt.snapshot import Snapshot
 from safetrain._errors import RankError, UsageError
-from safetrain._memory.contents import Variable
 from safetrain._out_of_memory import is_out_of_memory
 from safetrain._patch import Patch
 from safetrain._step import gradients, piece
@@ -263,12 +262,7 @@ class Run:
         """Whether what this piece computed from weights that had yet to step can outlive it."""
         journal, ahead = self._journal, self._journal.ahead or set()
         rebound = self._round.next_snapshots[self._live].rebound()
-        kept = [*_trees.tensors(result), *filter(journal.origin, rebound)]
-        kept += [
-            t
-            for t in _trees.tensors([values_of(each) for each in self.progress.scope.state])
-            if journal.origin(t)
-        ]
+        kept = [*_trees.tensors(result), *filter(journal.origin, [*rebound, *self.progress.scope.listed_tensors()])]
         return journal.used_old_weights or journal.read_old_weights or not ahead.isdisjoint(map(key_of, kept))
 
     def keeps(self, value: object) -> None:
@@ -421,11 +415,6 @@ class Run:
             self.progress.committed = self._depth > 0
 
 
-def values_of(thing: Any) -> Any:
-    """What one of the `state=` objects holds."""
-    if isinstance(thing, Variable):
-        return [thing.get(), getattr(thing.get(), "__dict__", None)]
-    return None if isinstance(thing, torch.Generator) else thing.state_dict()
 
 
 def current_run() -> Run | None:

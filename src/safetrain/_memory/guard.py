@@ -19,7 +19,7 @@ from safetrain._memory.plan import FIRST_PAUSE, Plan, Plans
 from safetrain._memory.report import IN_A_STEP, OutOfMemoryError, Reporter, Shortage, shortage_behind
 from safetrain._memory.retry import RetryOnOOM, Tally
 from safetrain._signals import HeldSignals
-from safetrain._threads import calling_thread
+from safetrain._threads import Inherited, calling_thread
 from safetrain._torch import modes
 from safetrain._torch.optimizers import after_steps, before_steps
 
@@ -30,6 +30,7 @@ _CALM_STEPS = (
 )
 
 _GUARDS: dict[int, Guard] = {}  # those that are watching, by the id of their mode
+_IS_GUARDED = Inherited(False)  # While it is held, a device thread can find the line that called backward.
 
 
 class Guard:
@@ -79,6 +80,7 @@ class Guard:
             self._home = threading.get_ident(), os.getpid()
             undo.callback(self._leave)
             _GUARDS[id(mode)] = self
+            undo.enter_context(_IS_GUARDED.holding(True))
             undo.enter_context(before_steps(self._before_step))
             undo.enter_context(after_steps(self._after_step))
             mode.install(undo)

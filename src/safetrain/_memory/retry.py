@@ -463,6 +463,7 @@ class RetryOnOOM(modes.Mode):
             if kind != "allocator":  # A freed tensor goes to torch's cache, where no library can get at it.
                 room.empty_cache()
             refused = room.count("num_ooms") if kind == "unsure" else 0
+            room.look()
             try:
                 result = task()
                 break
@@ -482,10 +483,8 @@ class RetryOnOOM(modes.Mode):
         self.recoveries += 1
         if room.held < before and self.is_recording:
             results = _tensors(result if type(result) in (tuple, list) else (result,), _NO_KEYWORDS)
-            room.look()
-            room.learn(
-                max(size, sum(t.nbytes for t in results if is_dense(t) and not any(t is o for o in operands)))
-            )
+            made = sum(t.nbytes for t in results if is_dense(t) and not any(t is each for each in operands))
+            room.learn(max(size, made))
         return result
 
     def _remedies(self, room: Room, kind: str, operands: list[Tensor]) -> Iterator[bool]:

@@ -228,6 +228,6 @@ def _check_trainer(trainer: Any, module: Any) -> None:
         )
     if isinstance(type(module).training_step, Guarded):
         raise UsageError(
-            "@oom_guard on training_step detaches the losses before GANStep gets them. Remove it, and add the "
+            "@oom_guard on training_step ends before GANStep's backward passes begin. Remove it, and add the "
             "OOMGuard() callback, which takes the same options."
         )

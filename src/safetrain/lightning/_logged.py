@@ -82,6 +82,10 @@ class Metrics:
         metric = self._metrics[index]
         return {name: _copied(getattr(metric, name)) for name in metric_attributes(metric)}
 
+    def _held_values(self) -> list[Any]:
+        """The states themselves, which the guard then knows are meant to go on from piece to piece."""
+        return [getattr(metric, name) for metric in self._metrics for name in metric_attributes(metric)]
+
     def state_dict(self) -> Saved:
         return Saved({index: self._copy(index) for index in self._initial})
 

@@ -83,9 +83,9 @@ class OOMGuard(Layer):
     def _watched(self, module: Any) -> AbstractContextManager[None]:
         """Automatic optimization's backward pass and step come after `training_step` has returned."""
         guard = self._runners[TRAINING].guard
-        return (
-            guard.around_a_batch() if module.automatic_optimization or self._options.adapts else nullcontext()
-        )
+        is_tight = guard.mode.is_recording or guard.is_new(0)  # Then even a logged value may not fit.
+        is_watched = module.automatic_optimization or self._options.adapts or is_tight
+        return guard.around_a_batch() if is_watched else nullcontext()
 
     def _close(self) -> None:
         super()._close()
