@@ -45,7 +45,8 @@ demo-vid2vid: $(VENV)/.installed
 
 # Each in its own process, so that none inherits another's heap or hooks.
 bench: $(VENV)/.installed
-	for name in step host memory dials guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in step host memory cpu_rescue guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m tests.standin -m benchmarks.rescue
 
 scoreboard: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.scoreboard

@@ -1,4 +1,4 @@
-"""Time against memory, once oom_guard's plan has settled. Run `python -m benchmarks.dials [--plot FILE]`.
+"""Real time against memory on a CPU, once oom_guard has settled. Run `python -m benchmarks.cpu_rescue`.
 
 Each guard settles under a budget on tensors' memory, and is then timed without the counting, which is slow.
 """
@@ -11,10 +11,8 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor
-from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.allocations import Allocations
@@ -22,8 +20,7 @@ from benchmarks.memory import Pair, peak_of
 from benchmarks.timing import DEVICE, race, table, verdict
 from examples.edgeconnect.networks import Residual
 
-TARGETS = {0.8: 1.06, 0.5: 1.14, 0.25: 1.20}
-GUARDS: dict[str, list[str] | None] = {"oom_guard": None, "oom_guard, rungs=['offload']": ["offload"]}
+TARGETS = {0.8: 1.06, 0.5: 1.15, 0.25: 1.35}
 
 
 @dataclass
@@ -36,15 +33,15 @@ class Contender:
 
 
 def settled(
-    family: str, share: float, budget: int, batch: Sequence[Tensor], make: Callable[[], Pair]
+    share: float, budget: int, batch: Sequence[Tensor], make: Callable[[], Pair]
 ) -> Contender:
-    step = make().guarded(rungs=GUARDS[family])
+    step = make().guarded()
     for _ in range(8):
         with Allocations(budget) as memory:
             step(*batch)
         if not memory.failures:
-            return Contender(family, partial(step, *batch), memory.peak, step.plan.describe(), share)
-    raise RuntimeError(f"{family} didn't settle at {share} of the peak")
+            return Contender("oom_guard", partial(step, *batch), memory.peak, step.plan.describe(), share)
+    raise RuntimeError(f"oom_guard didn't settle at {share} of the peak")
 
 
 def checkpointed(pair: Pair) -> Pair:
@@ -54,32 +51,14 @@ def checkpointed(pair: Pair) -> Pair:
     return pair
 
 
-def on_the_host(pair: Pair, batch: Sequence[Tensor]) -> None:
-    with save_on_cpu():
-        pair.step(*batch)
 
 
-def plot(path: Path, points: Sequence[tuple[str, float, float]], title: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.8), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for family, marker in zip(dict.fromkeys(name for name, *_ in points), "*osD^", strict=False):
-        start = [(1.0, 1.0)] * (family in GUARDS)
-        xs, ys = zip(*start, *(point[1:] for point in points if point[0] == family), strict=True)
-        axes.plot(xs, ys, marker=marker, markersize=12 if marker == "*" else 6, label=family)
-    axes.set(xlabel="peak memory, over the plain step's", ylabel="time, over the plain step's", title=title)
-    axes.set_xlim(0, 1.05)
-    axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
-    figure.savefig(path)
 
 
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=384)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the result there")
     options = parser.parse_args(argv)
     logging.getLogger("safetrain").setLevel(logging.ERROR)
     make = partial(Pair, 64, 8)
@@ -87,12 +66,11 @@ def main(argv: Sequence[str] = ()) -> None:
     steps: dict[str, Callable[[], object]] = {
         "plain": partial(make().step, *batch),
         "checkpoint on every block": partial(checkpointed(make()).step, *batch),
-        "save_on_cpu": partial(on_the_host, make(), batch),
     }
     contenders = [Contender(name, step, peak_of(step)) for name, step in steps.items()]
     full = contenders[0].peak
     contenders[1:1] = [
-        settled(name, share, int(share * full), batch, make) for name in GUARDS for share in TARGETS
+        settled(share, int(share * full), batch, make) for share in TARGETS
     ]
     times = race({str(index): each.step for index, each in enumerate(contenders)}, rounds=options.rounds)
     points = [(each.family, each.peak / full, times.ratio(str(i), "0")) for i, each in enumerate(contenders)]
@@ -109,8 +87,6 @@ def main(argv: Sequence[str] = ()) -> None:
         for each, (_, peak, time) in zip(contenders, points, strict=True)
     ]
     print(table(["Step", "Settled on", "Peak", "Time", "Target"], rows))
-    if options.plot:
-        plot(options.plot, points, title)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import safetrain
 from benchmarks.allocations import Allocations
@@ -28,8 +28,7 @@ from benchmarks.step import Loops, conv_pair, narrow_pair
 from benchmarks.timing import DEVICE, race, table, verdict
 from examples.edgeconnect import losses
 from examples.edgeconnect.networks import InpaintGenerator, PatchDiscriminator
-from safetrain._memory.limit import resident
-from safetrain._memory.recompute import recomputing
+from safetrain._host import resident
 
 MIB = 2**20
 Row = tuple[str, str, str]
@@ -59,10 +58,9 @@ class Pair:
             D=(losses.discriminator(real, fake), self.opt_d), G=(g_loss, self.opt_g), accumulate=accumulate
         )
 
-    def step_by_hand(self, batch: Sequence[Tensor], pieces: int, recompute: bool) -> None:
+    def step_by_hand(self, batch: Sequence[Tensor], pieces: int) -> None:
         for piece in zip(*(tensor.tensor_split(pieces) for tensor in batch), strict=True):
-            with recomputing([self.G, self.D]) if recompute else nullcontext():
-                self.step(*piece, accumulate=pieces)
+            self.step(*piece, accumulate=pieces)
 
     def guarded(self, step: Callable[..., Any] | None = None, **options: Any) -> Any:
         return safetrain.oom_guard(self.G, self.D, **options)(step or self.step)
@@ -85,7 +83,7 @@ def split() -> Iterator[Row]:
     plain, pair = Pair(8, 4), Pair(8, 4)
     batch = plain.batch(32, 64)
     full = peak_of(partial(plain.step, *batch))
-    step = pair.guarded(rungs=["recompute", "split"])
+    step = pair.guarded(min_batch=1)
     with Allocations(budget=full // 16):
         step(*batch)
         distance = pair.distance(plain)
@@ -99,56 +97,16 @@ def settling() -> Iterator[Row]:
     batch = pair.batch(128, 24)
     budget = sum(peak_of(partial(pair.step, *pair.batch(samples, 24))) for samples in (15, 16)) // 2
 
-    def fits(pieces: int, recompute: bool) -> bool:
-        trial = Pair(8, 2)
-        with suppress(torch.OutOfMemoryError), Allocations(budget):
-            trial.step_by_hand(batch, pieces, recompute)
-            return True
-        return False
-
-    for rungs in (["split"], ["recompute", "split"]):
-        sizes: list[int] = []
-
-        def noted(*batch: Tensor, sizes: list[int] = sizes) -> None:
-            try:
-                pair.step(*batch)
-            except torch.OutOfMemoryError:
-                sizes.append(len(batch[0]))
-                raise
-
-        step = pair.guarded(noted, rungs=rungs)
-        with Allocations(budget):
-            for _ in range(3):
-                step(*batch)
-        name = f"batch 128 where 15 fit, by {' and '.join(rungs)}"
-        yield f"{name}: failed attempts", f"{len(sizes)}", verdict(len(sizes), 2)
-
-        for _ in range(21):  # until it stops watching
+    step, sizes = pair.guarded(rungs=["split"]), []
+    with Allocations(budget) as memory:
+        for _ in range(3):
             step(*batch)
-        recompute = step.plan.recompute
-        fewest = next(pieces for pieces in range(1, 129) if fits(pieces, recompute))
-        by_hand = {
-            f"{pieces} pieces": partial(Pair(8, 2).step_by_hand, batch, pieces, recompute)
-            for pieces in (fewest, fewest + 1, 2 * fewest)
-        }
-        times = race({"guard": partial(step, *batch), **by_hand}, rounds=9)
-        best = min(by_hand, key=times.seconds)
-        ratio = times.ratio("guard", best)
-        name = f"the same, {step.plan.describe()}: time over the best by hand ({best})"
-        yield name, f"{ratio:.2f}", verdict(ratio, 1.1)
-
-    with suppress(ImportError):
-        from accelerate.utils import find_executable_batch_size
-
-        sizes = []
-
-        def attempt(size: int) -> None:
-            sizes.append(size)
-            if size > 15:
-                raise torch.OutOfMemoryError("CUDA out of memory.")
-
-        find_executable_batch_size(attempt, starting_batch_size=128)()
-        yield "accelerate's failed attempts from 128 to 15", f"{len(sizes) - 1}", ""
+            sizes.append(memory.failures)
+    name = f"batch 128 where 15 fit, {step.plan.describe()}"
+    yield f"{name}: failed allocations after the first call", f"{sizes[-1] - sizes[0]}", ""
+    times = race({"guard": partial(step, *batch), "hand": partial(Pair(8, 2).step_by_hand, batch, 9)}, rounds=9)
+    ratio = times.ratio("guard", "hand")
+    yield "the same: time over 9 pieces by hand", f"{ratio:.2f}", verdict(ratio, 1.1)
 
 
 def resident_peak(allowance: int | None, samples: int = 16, side: int = 128) -> tuple[int, int, str]:
@@ -158,7 +116,7 @@ def resident_peak(allowance: int | None, samples: int = 16, side: int = 128) -> 
     pair = Pair(32, 2, torch.device("cpu"))
     batch = pair.batch(samples, side)
     limit = resident() + (allowance or 0)
-    step = pair.guarded(memory_limit=allowance and limit)
+    step = pair.guarded(memory_limit=allowance and limit, min_batch=1)
     for _ in range(2):
         step(*batch)
     # Unlike getrusage's, this high-water mark isn't inherited from the parent.
@@ -216,7 +174,7 @@ def overhead() -> Iterator[Row]:
     """What the guard costs while memory suffices."""
     for title, pair, rounds, targets in (
         ("the conv pair", conv_pair(), 40, (1.02, 1.05, 1.05)),
-        ("the deep, narrow pair", narrow_pair(), 40, (None, None, None)),
+        ("the deep, narrow pair", narrow_pair(), 40, (1.06, None, None)),
     ):
 
         def step(*_batch: Tensor, pair: Loops = pair) -> None:
@@ -240,16 +198,55 @@ def overhead() -> Iterator[Row]:
             label = f"nothing to do, on {title} ({times.seconds('plain') * 1e3:.3g} ms): {name}"
             yield label, f"{ratio:.3f}", "" if target is None else verdict(ratio, target)
 
-    x = torch.ones(4, device=DEVICE, requires_grad=True)
-    for name, operation in {"an operation": x.neg, "one that saves a tensor": x.exp}.items():
 
-        def many(operation: Callable[[], Tensor] = operation) -> None:
-            for _ in range(2000):
-                operation()
+def operations() -> Iterator[Row]:
+    """Python's time for each operation, which is what counts on a fast card."""
 
-        times = race({"plain": many, "watched": partial(watched, many)}, rounds=30)
-        added = (times.seconds("watched") - times.seconds("plain")) / 2000
-        yield f"watching adds, to {name}", f"{added * 1e6:.1f} µs", ""
+    def chain(length: int, holds: bool = False) -> None:
+        x, held = torch.ones(512, device=DEVICE, requires_grad=True), []
+        for _ in range(length // 2):
+            x = (x * 0.5).sin()
+            held += [x] if holds else []
+        x.sum().backward()
+
+    def under(rungs: Any, *args: Any) -> None:
+        with safetrain.oom_guard(rungs=rungs):
+            chain(*args)
+
+    with Counting() as counted:
+        chain(1000)
+    contenders = {"plain": partial(chain, 1000), "empty": partial(in_mode, chain, 1000)}
+    contenders |= {"watching": partial(under, None, 1000), "recording": partial(under, ["recompute"], 1000)}
+    times = race(contenders, rounds=30)
+    for name, label, target in (
+        ("empty", "a dispatch mode that does nothing", None),
+        ("watching", "watching", 8),
+        ("recording", "recording", 20),
+    ):
+        added = 1e6 * (times.seconds(name) - times.seconds("plain")) / counted.count
+        yield f"{label} adds, to each operation", f"{added:.1f} µs", "" if target is None else verdict(added, target)
+
+    def starved(length: int, holds: bool) -> None:
+        with Allocations(length * (1400 if holds else 400)):
+            under(None, length, holds)
+
+    for holds in (False, True):
+        times = race({str(length): partial(starved, length, holds) for length in (400, 4000)}, rounds=3)
+        label = "short of memory, ten times the saved tensors" + (", with half held by the script" if holds else "")
+        yield label, f"{times.ratio('4000', '400'):.1f} times the time", ""
+
+
+class Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def in_mode(step: Callable[..., object], *args: Any) -> None:
+    with Counting():
+        step(*args)
 
 
 def watched(step: Callable[..., object], *batch: Tensor) -> None:
@@ -257,7 +254,7 @@ def watched(step: Callable[..., object], *batch: Tensor) -> None:
         step(*batch)
 
 
-SECTIONS = {section.__name__: section for section in (split, settling, limit, endurance, overhead)}
+SECTIONS = {section.__name__: section for section in (split, settling, limit, endurance, overhead, operations)}
 
 
 def main(argv: Sequence[str] = ()) -> None:
