@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -173,8 +174,8 @@ def adversarial_step(
 def overhead() -> Iterator[Row]:
     """What the guard costs while memory suffices."""
     for title, pair, rounds, targets in (
-        ("the conv pair", conv_pair(), 40, (1.02, 1.05, 1.05)),
-        ("the deep, narrow pair", narrow_pair(), 40, (1.06, None, None)),
+        ("the conv pair", conv_pair(), 40, (1.02, 1.05, 1.05, None)),
+        ("the deep, narrow pair", narrow_pair(), 40, (1.06, None, None, None)),
     ):
 
         def step(*_batch: Tensor, pair: Loops = pair) -> None:
@@ -184,10 +185,11 @@ def overhead() -> Iterator[Row]:
         held = resident() if DEVICE.type == "cpu" else torch.cuda.memory_reserved()
         steps: dict[str, Callable[..., object]] = {
             "the decorator, not watching": safetrain.oom_guard(pair.G, pair.D)(step),
-            "the `with` form": partial(watched, step),
+            "the `with` form": partial(inside, safetrain.oom_guard(), step),
             "the decorator, 500 MiB from a limit": safetrain.oom_guard(
                 pair.G, pair.D, memory_limit=held + 500 * MIB
             )(step),
+            "the decorator with min_batch=1": safetrain.oom_guard(pair.G, pair.D, min_batch=1)(step),
         }
         contenders = {
             name: partial(run, *pair.inputs, pair.real) for name, run in {"plain": step, **steps}.items()
@@ -209,26 +211,24 @@ def operations() -> Iterator[Row]:
             held += [x] if holds else []
         x.sum().backward()
 
-    def under(rungs: Any, *args: Any) -> None:
-        with safetrain.oom_guard(rungs=rungs):
-            chain(*args)
-
+    pair = narrow_pair()
     with Counting() as counted:
-        chain(1000)
-    contenders = {"plain": partial(chain, 1000), "empty": partial(in_mode, chain, 1000)}
-    contenders |= {"watching": partial(under, None, 1000), "recording": partial(under, ["recompute"], 1000)}
-    times = race(contenders, rounds=30)
-    for name, label, target in (
-        ("empty", "a dispatch mode that does nothing", None),
-        ("watching", "watching", 8),
-        ("recording", "recording", 20),
-    ):
-        added = 1e6 * (times.seconds(name) - times.seconds("plain")) / counted.count
-        yield f"{label} adds, to each operation", f"{added:.1f} µs", "" if target is None else verdict(added, target)
+        pair.alternating()
+    ways: dict[str, tuple[Any, int | None]] = {
+        "a dispatch mode that does nothing": (Counting(), None),
+        "watching": (safetrain.oom_guard(), 8),
+        "recording": (safetrain.oom_guard(rungs=["recompute"]), 20),
+    }
+    contenders = {name: partial(inside, context, pair.alternating) for name, (context, _) in ways.items()}
+    times = race({"plain": pair.alternating, **contenders}, rounds=30)
+    for name, (_, target) in ways.items():
+        added = 1e6 * (times.ratio(name, "plain") - 1) * times.seconds("plain") / counted.count
+        label = f"{name} adds, to each of the deep, narrow pair's {counted.count:,} operations"
+        yield label, f"{added:.1f} µs", "" if target is None else verdict(added, target)
 
     def starved(length: int, holds: bool) -> None:
-        with Allocations(length * (1400 if holds else 400)):
-            under(None, length, holds)
+        with Allocations(length * (1400 if holds else 400)), safetrain.oom_guard():
+            chain(length, holds)
 
     for holds in (False, True):
         times = race({str(length): partial(starved, length, holds) for length in (400, 4000)}, rounds=3)
@@ -244,13 +244,8 @@ class Counting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def in_mode(step: Callable[..., object], *args: Any) -> None:
-    with Counting():
-        step(*args)
-
-
-def watched(step: Callable[..., object], *batch: Tensor) -> None:
-    with safetrain.oom_guard():
+def inside(context: AbstractContextManager[Any], step: Callable[..., object], *batch: Tensor) -> None:
+    with context:
         step(*batch)
 
 

@@ -41,8 +41,7 @@ _MOST_SIZES = 1024  # that are remembered for one operator
 class Operator:
     def __init__(self, op: Any) -> None:
         self.op, self.schema = op, (schema := schemas.read(op))
-        self.call, self.name = schema.call, (name := schema.name)
-        self.is_view = schema.is_view and name != "lift_fresh"  # That is how `torch.tensor` shows a new storage.
+        self.call, self.name, self.is_view = schema.call, (name := schema.name), schema.is_view
         self.targets, self.in_place, self.draws = schema.targets, schema.in_place, schema.draws
         self.is_layer = name.startswith(_LAYERS)
         self.is_convolution = "conv" in name and "convert" not in name

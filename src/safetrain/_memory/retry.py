@@ -251,8 +251,11 @@ class RetryOnOOM(modes.Mode):
 
     def _carefully(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         tensors = _tensors(args, kwargs)
-        first = tensors[0] if tensors and "device" not in kwargs else None
-        device = first.device if first is not None and not first.is_cpu else device_of(args, kwargs)
+        device = device_of(args, kwargs) if "device" in kwargs else CPU
+        for tensor in tensors if "device" not in kwargs else ():
+            if not tensor.is_cpu:
+                device = tensor.device
+                break
         if modes.is_faking() or is_capturing(device):
             return operator.call(*args, **kwargs)
         if modes.is_tracing():
