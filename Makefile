@@ -5,7 +5,7 @@ REPORT ?= runs/gpu-report.md
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: test test-cpu test-standin sweep gpu lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
+.PHONY: test test-cpu test-standin sweep gpu lint demo demo-edgeconnect demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
 # The tests' tensors are tiny, and some tests run two processes, so more threads only get in the way.
 test: test-cpu test-standin
@@ -38,6 +38,9 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 demo: $(VENV)/.installed
+	$(BIN)/python -m examples.out_of_memory
+
+demo-edgeconnect: $(VENV)/.installed
 	$(BIN)/python -m examples.edgeconnect --preset demo
 
 demo-vid2vid: $(VENV)/.installed

@@ -159,9 +159,10 @@ class Reporter:
         mode = self._mode
         if not (mode.recoveries or mode.where):
             return "memory never ran out."
-        ways = f", {self._ways(self.most)} at most" if mode.where else ""
         count = f"{mode.recoveries} {'recovery' if mode.recoveries == 1 else 'recoveries'} from a failed allocation"
-        return f"{count}{ways}. Making room took {mode.seconds:.2g} s."
+        count = count if mode.recoveries else "no recovery was needed, since it made room in time"
+        ways = f" At most, it was {self._ways(self.most)}." if mode.where else ""
+        return f"{count}.{ways} Making room took {mode.seconds:.2g} s."
 
     def shortage(self, error: BaseException, cause: BaseException, *, in_full: bool = True) -> Shortage:
         """`cause` is the error that ran out of memory. The traceback still has the variables of that moment."""
