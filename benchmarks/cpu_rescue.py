@@ -32,9 +32,7 @@ class Contender:
     budget: float | None = None
 
 
-def settled(
-    share: float, budget: int, batch: Sequence[Tensor], make: Callable[[], Pair]
-) -> Contender:
+def settled(share: float, budget: int, batch: Sequence[Tensor], make: Callable[[], Pair]) -> Contender:
     step = make().guarded()
     for _ in range(8):
         with Allocations(budget) as memory:
@@ -51,10 +49,6 @@ def checkpointed(pair: Pair) -> Pair:
     return pair
 
 
-
-
-
-
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=384)
@@ -69,9 +63,7 @@ def main(argv: Sequence[str] = ()) -> None:
     }
     contenders = [Contender(name, step, peak_of(step)) for name, step in steps.items()]
     full = contenders[0].peak
-    contenders[1:1] = [
-        settled(share, int(share * full), batch, make) for share in TARGETS
-    ]
+    contenders[1:1] = [settled(share, int(share * full), batch, make) for share in TARGETS]
     times = race({str(index): each.step for index, each in enumerate(contenders)}, rounds=options.rounds)
     points = [(each.family, each.peak / full, times.ratio(str(i), "0")) for i, each in enumerate(contenders)]
     title = f"EdgeConnect at {options.side} px, batch 1, on {DEVICE}"

@@ -105,7 +105,9 @@ def settling() -> Iterator[Row]:
             sizes.append(memory.failures)
     name = f"batch 128 where 15 fit, {step.plan.describe()}"
     yield f"{name}: failed allocations after the first call", f"{sizes[-1] - sizes[0]}", ""
-    times = race({"guard": partial(step, *batch), "hand": partial(Pair(8, 2).step_by_hand, batch, 9)}, rounds=9)
+    times = race(
+        {"guard": partial(step, *batch), "hand": partial(Pair(8, 2).step_by_hand, batch, 9)}, rounds=9
+    )
     ratio = times.ratio("guard", "hand")
     yield "the same: time over 9 pieces by hand", f"{ratio:.2f}", verdict(ratio, 1.1)
 
@@ -232,7 +234,9 @@ def operations() -> Iterator[Row]:
 
     for holds in (False, True):
         times = race({str(length): partial(starved, length, holds) for length in (400, 4000)}, rounds=3)
-        label = "short of memory, ten times the saved tensors" + (", with half held by the script" if holds else "")
+        label = "short of memory, ten times the saved tensors" + (
+            ", with half held by the script" if holds else ""
+        )
         yield label, f"{times.ratio('4000', '400'):.1f} times the time", ""
 
 
@@ -249,7 +253,9 @@ def inside(context: AbstractContextManager[Any], step: Callable[..., object], *b
         step(*batch)
 
 
-SECTIONS = {section.__name__: section for section in (split, settling, limit, endurance, overhead, operations)}
+SECTIONS = {
+    section.__name__: section for section in (split, settling, limit, endurance, overhead, operations)
+}
 
 
 def main(argv: Sequence[str] = ()) -> None:

@@ -46,7 +46,9 @@ class Dense(Block):
     """As in ESRGAN, each layer reads all the earlier ones."""
 
     def __init__(self, width: int, growth: int) -> None:
-        super().__init__(*(nn.Conv2d(width + i * growth, growth if i < 4 else width, 3, 1, 1) for i in range(5)))
+        super().__init__(
+            *(nn.Conv2d(width + i * growth, growth if i < 4 else width, 3, 1, 1) for i in range(5))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         maps = [x]
@@ -61,7 +63,9 @@ def _unit(inputs: int, outputs: int) -> list[nn.Module]:
 
 
 def _patches() -> nn.Module:
-    return nn.Sequential(nn.Conv2d(3, 16, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True), nn.Conv2d(16, 1, 4, 2, 1))
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True), nn.Conv2d(16, 1, 4, 2, 1)
+    )
 
 
 def _between_pixels(width: int, *body: nn.Module) -> nn.Module:
@@ -83,7 +87,10 @@ def penalty() -> Game:
 
 
 def transformer() -> Game:
-    layers = [nn.TransformerEncoderLayer(64, 4, 256, 0.0, F.gelu, batch_first=True, norm_first=True) for _ in range(8)]
+    layers = [
+        nn.TransformerEncoderLayer(64, 4, 256, 0.0, F.gelu, batch_first=True, norm_first=True)
+        for _ in range(8)
+    ]
     return Game(nn.Sequential(*map(Block, layers)), nn.Linear(64, 1), (16, 64, 64))
 
 
@@ -100,8 +107,12 @@ def audio() -> Game:
         convs = (nn.utils.parametrizations.weight_norm(nn.Conv1d(32, 32, 3, 1, d, d)) for d in (dilation, 1))
         return Residual(*(layer for conv in convs for layer in (nn.LeakyReLU(0.1), conv)))
 
-    G = nn.Sequential(nn.Conv1d(1, 32, 7, 1, 3), *map(block, (1, 3, 5) * 3), nn.Conv1d(32, 1, 7, 1, 3), nn.Tanh())
-    return Game(G, nn.Sequential(nn.Conv1d(1, 16, 15, 4), nn.LeakyReLU(0.1), nn.Conv1d(16, 1, 3)), (2, 1, 2048))
+    G = nn.Sequential(
+        nn.Conv1d(1, 32, 7, 1, 3), *map(block, (1, 3, 5) * 3), nn.Conv1d(32, 1, 7, 1, 3), nn.Tanh()
+    )
+    return Game(
+        G, nn.Sequential(nn.Conv1d(1, 16, 15, 4), nn.LeakyReLU(0.1), nn.Conv1d(16, 1, 3)), (2, 1, 2048)
+    )
 
 
 GAMES: dict[str, Callable[[], Game]] = {

@@ -80,7 +80,9 @@ def train(make: Callable[[], Game], scale: int, way: str = "plain", room: float 
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     base = torch.cuda.memory_allocated()
-    around: AbstractContextManager[Any] = save_on_cpu(pin_memory=True) if way == SAVE_ON_CPU else nullcontext()
+    around: AbstractContextManager[Any] = (
+        save_on_cpu(pin_memory=True) if way == SAVE_ON_CPU else nullcontext()
+    )
     with ExitStack() as stack:
         stack.enter_context(around if room is None else safetrain.oom_guard(memory_limit=int(base + room)))
         for _ in range(3 if ON_PAPER else 6):
@@ -112,12 +114,16 @@ def measure(make: Callable[[], Game], scale: int) -> tuple[list[str], dict[str, 
     cells = []
     for share, target in TARGETS.items():
         ratio = guarded(share)
-        cells.append("doesn't fit" if ratio is None else f"{ratio:.2f}" + (" MISSED" if ratio > target else ""))
+        cells.append(
+            "doesn't fit" if ratio is None else f"{ratio:.2f}" + (" MISSED" if ratio > target else "")
+        )
     for way in (CHECKPOINT, SAVE_ON_CPU):
         other = train(make, scale, way)
         points[way] = [(share := other.peak / plain.peak, theirs := other.seconds / plain.seconds)]
         ours = guarded(share)
-        cells.append(f"{theirs:.2f} at {share:.2f}; guard " + ("doesn't fit" if ours is None else f"{ours:.2f}"))
+        cells.append(
+            f"{theirs:.2f} at {share:.2f}; guard " + ("doesn't fit" if ours is None else f"{ours:.2f}")
+        )
     return cells, points
 
 
@@ -142,9 +148,13 @@ def plot(path: Path, games: dict[str, dict[str, list[Point]]]) -> None:
 
 
 def main(argv: Sequence[str] = ()) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("games", nargs="*", metavar="NETWORK", help=f"any of {', '.join(GAMES)}")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the batch, so that a real GPU has work")
+    parser.add_argument(
+        "--scale", type=int, default=1, help="multiplies the batch, so that a real GPU has work"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the result there")
     options = parser.parse_args(argv)
     if unknown := set(options.games).difference(GAMES):
@@ -153,7 +163,12 @@ def main(argv: Sequence[str] = ()) -> None:
         parser.error("torch sees no GPU. Start this through `python -m tests.standin`.")
     logging.getLogger("safetrain").setLevel(logging.ERROR)
     results = {name: measure(GAMES[name], options.scale) for name in options.games or GAMES}
-    header = ["Network", *(f"{share} (at most {target:.2f})" for share, target in TARGETS.items()), CHECKPOINT, SAVE_ON_CPU]
+    header = [
+        "Network",
+        *(f"{share} (at most {target:.2f})" for share, target in TARGETS.items()),
+        CHECKPOINT,
+        SAVE_ON_CPU,
+    ]
     print("Time over the plain step's" + (", on paper\n" if ON_PAPER else "\n"))
     print(table(header, [[name, *cells] for name, (cells, _) in results.items()]))
     if options.plot:

@@ -33,7 +33,9 @@ def run(title: str, arguments: list[object], limit: float = float("inf")) -> Run
     print(f"\n== {title}", flush=True)
     found, start = Run(title), time.monotonic()
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    with psutil.Popen([sys.executable, "-m", *map(str, arguments)], env=environment, stderr=subprocess.STDOUT) as child:
+    with psutil.Popen(
+        [sys.executable, "-m", *map(str, arguments)], env=environment, stderr=subprocess.STDOUT
+    ) as child:
         while child.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 if size := child.memory_info().rss:
@@ -52,19 +54,26 @@ def run(title: str, arguments: list[object], limit: float = float("inf")) -> Run
 def compare(path: Path, reference: Path) -> None:
     pairs = zip(*(torch.load(each, weights_only=True) for each in (path, reference)), strict=True)
     gap = max((one - other).abs().max().item() for one, other in pairs)
-    print("The weights are those of the run with plenty, " + (f"to within {gap:.0e}." if gap else "bit for bit."))
+    print(
+        "The weights are those of the run with plenty, "
+        + (f"to within {gap:.0e}." if gap else "bit for bit.")
+    )
 
 
 def draw(path: Path, runs: list[Run], limit: int) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 2.7), dpi=110, layout="constrained")
-    for index, (axes, each) in enumerate(zip(figure.subplots(1, 4, sharex=True, sharey=True), runs, strict=True)):
+    for index, (axes, each) in enumerate(
+        zip(figure.subplots(1, 4, sharex=True, sharey=True), runs, strict=True)
+    ):
         sizes = [size / MIB for size in each.sizes]
         axes.fill_between(each.seconds, sizes, color=f"C{(7, 3, 0, 2)[index]}", alpha=0.7, linewidth=0)
         if index:
             axes.axhline(limit / MIB, color="black", linestyle="--", linewidth=1)
-            axes.annotate("killed" if each.was_killed else "limit", (1, limit / MIB), (0, 3), textcoords="offset points")
+            axes.annotate(
+                "killed" if each.was_killed else "limit", (1, limit / MIB), (0, 3), textcoords="offset points"
+            )
         axes.set(title=each.title, xlabel="seconds", ylabel="" if index else "resident memory, MiB")
         axes.margins(x=0)
     axes.set_ylim(0)
@@ -83,7 +92,9 @@ def main() -> None:
     # On a CPU the guard works from forecasts, so it aims below the point at which a run is killed.
     aim = f"{0.85 * limit / MIB:.0f}MiB"
     runs = [plenty, run("too little", [TRAIN, out / "short.pt"], limit)]
-    runs.append(run("safetrain run", ["safetrain", "run", "--memory-limit", aim, "-m", TRAIN, out / "run.pt"], limit))
+    runs.append(
+        run("safetrain run", ["safetrain", "run", "--memory-limit", aim, "-m", TRAIN, out / "run.pt"], limit)
+    )
     if not runs[-1].was_killed:
         compare(out / "run.pt", out / "plenty.pt")
     runs.append(run("min_batch=1", [ADAPT, out / "adapt.pt", aim], limit))

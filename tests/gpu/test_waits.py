@@ -39,8 +39,6 @@ def test_a_phase_waits_at_most_once(options, each, bad):
         assert waits.count == 2 * each
 
 
-
-
 @pytest.mark.parametrize("options", [{}, {"memory_limit": "10GiB"}])
 def test_oom_guard_adds_none_while_memory_suffices(options):
     gan, (x, real) = ConvGan(width=2, depth=0, norm=nn.BatchNorm2d), images(2, 4)
@@ -50,8 +48,6 @@ def test_oom_guard_adds_none_while_memory_suffices(options):
         with counting_waits() as waits:
             step(x, real)
         assert waits.count == 2
-
-
 
 
 def test_rolling_back_a_skipped_phase_waits_once():

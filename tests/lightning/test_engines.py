@@ -110,7 +110,9 @@ def test_a_strategy_that_runs_backward_itself():
     with pytest.raises(safetrain.UnsupportedError, match="DeepSpeedStrategy"):
         trainer(GANStep(G=0, D=1), strategy=DeepSpeedStrategy()).fit(GAN(), loader(batches()))
     with pytest.raises(safetrain.OutOfMemoryError):  # It is never run again, whatever is allowed.
-        trainer(OOMGuard(min_batch=1), strategy=DeepSpeedStrategy()).fit(Regressor(Tight(4)), loader(batches()))
+        trainer(OOMGuard(min_batch=1), strategy=DeepSpeedStrategy()).fit(
+            Regressor(Tight(4)), loader(batches())
+        )
 
 
 @pytest.mark.gpu

@@ -73,10 +73,6 @@ def test_a_run_that_fits_is_unchanged_to_the_bit():
     assert torch.equal(weights(guarded), weights(plain))
 
 
-
-
-
-
 class Odd(Regressor):
     """A parameter that the module doesn't hold, one with a hook, a sparse one, an unused one and a checkpoint."""
 
@@ -414,8 +410,6 @@ def test_what_a_step_and_its_hooks_change_survives_a_later_phase():
     assert_same(weights(module), by_hand(data, alternate=True, after_step=average))
     assert_same(module.ema, ema)
     assert [optimizer.param_groups[0]["steps"] for optimizer in run.optimizers] == [4, 4]
-
-
 
 
 @pytest.mark.parametrize("how", ["log", "metric"])

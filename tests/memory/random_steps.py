@@ -90,7 +90,11 @@ def network(layer, outputs):
         "spectral norm": nn.utils.spectral_norm,
         "weight norm": nn.utils.parametrizations.weight_norm,
     }.get(layer)
-    middle = {"layer norm": nn.LayerNorm(WIDTH), "batch norm": nn.BatchNorm1d(WIDTH), "dropout": nn.Dropout(0.2)}
+    middle = {
+        "layer norm": nn.LayerNorm(WIDTH),
+        "batch norm": nn.BatchNorm1d(WIDTH),
+        "dropout": nn.Dropout(0.2),
+    }
     return nn.Sequential(
         wrap(first) if wrap else first, middle.get(layer, nn.Identity()), nn.Tanh(), nn.Linear(WIDTH, outputs)
     ).double()
@@ -135,7 +139,9 @@ class Model:
         )
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.opt_g, 0.7)
         self.steps, self.seen, self.weight, self.pool, self.log, self.fake = 0, 0, 1.0, [], [], None
-        self.loader = (torch.full((), 1 + index / 10) for index in range(1000)) if self.has("loader") else None
+        self.loader = (
+            (torch.full((), 1 + index / 10) for index in range(1000)) if self.has("loader") else None
+        )
 
     def has(self, habit):
         return habit in self.recipe.habits
@@ -372,7 +378,9 @@ def adapting_verdict(seed):
     recipe = draw(seed)
     prefix = "" if recipe.on_self else "model."
     state = [prefix + name for name in ("steps", "seen", "pool") if recipe.lists_counters]
-    guard = safetrain.oom_guard(min_batch=1, reduction="sum" if recipe.reduction == "sum" else "mean", state=state)
+    guard = safetrain.oom_guard(
+        min_batch=1, reduction="sum" if recipe.reduction == "sum" else "mean", state=state
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", safetrain.SafeTrainWarning)

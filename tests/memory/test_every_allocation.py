@@ -10,7 +10,6 @@ from tests.memory.games import Pair, batch, seed_all
 SCHEDULES = ["simultaneous", "alternating", "two_calls"]
 
 
-
 def guarded(schedule, *, coupled, plan):
     pair = Pair(coupled=coupled)
     step = safetrain.oom_guard(pair.G, pair.D, rungs=["recompute", "split"])(getattr(pair, schedule))

@@ -62,7 +62,10 @@ def test_forgotten_parentheses_and_generators():
 def test_from_128_to_a_fit_of_15(caplog):
     step, room, calls = probe(min_batch=1)
     room[0] = 15
-    with pytest.warns(safetrain.SplitWarning, match="Nothing was seen to mix") as caught, caplog.at_level(logging.WARNING):
+    with (
+        pytest.warns(safetrain.SplitWarning, match="Nothing was seen to mix") as caught,
+        caplog.at_level(logging.WARNING),
+    ):
         step(torch.zeros(128))
         step(torch.zeros(128))
     assert [(warning.filename) for warning in caught] == [__file__]
@@ -213,7 +216,14 @@ def test_format_1_opens_whole():
     plans = [
         {**plan, "recompute_bytes": None, "offload_bytes": None, "tile": None} for plan in FORMAT_1["plans"]
     ]
-    assert step.state_dict() == {**FORMAT_1, "format": 2, "plans": plans, "size": 0, "other_sizes": [], "dropped": 0}
+    assert step.state_dict() == {
+        **FORMAT_1,
+        "format": 2,
+        "plans": plans,
+        "size": 0,
+        "other_sizes": [],
+        "dropped": 0,
+    }
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,10 @@ def test_garbage_is_collected_before_anything_is_given_up(aged):
 
 @pytest.mark.gpu
 def test_the_cuda_cap_is_set_and_restored():
-    with pytest.raises(safetrain.OutOfMemoryError, match=r"(?s)tensors hold.*The limit is"), limited(limit_for(64 * MIB)):
+    with (
+        pytest.raises(safetrain.OutOfMemoryError, match=r"(?s)tensors hold.*The limit is"),
+        limited(limit_for(64 * MIB)),
+    ):
         torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
     assert torch.cuda.get_per_process_memory_fraction() == 1
     torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")

@@ -90,7 +90,9 @@ def test_the_error_says_what_was_applied_and_puts_back_what_was_not():
     game.check(twin.weights())
 
 
-@pytest.mark.parametrize(("grad", "offered", "other"), [(True, "min_resolution=8", "tile"), (False, "tile", "crop")])
+@pytest.mark.parametrize(
+    ("grad", "offered", "other"), [(True, "min_resolution=8", "tile"), (False, "tile", "crop")]
+)
 def test_it_offers_crops_for_training_and_tiles_for_inference(grad, offered, other):
     with torch.set_grad_enabled(grad), pytest.raises(safetrain.OutOfMemoryError, match=offered) as caught:
         oom_guard()(lambda x: fits(0, x))(torch.zeros(1, 3, 16, 16))
@@ -99,7 +101,9 @@ def test_it_offers_crops_for_training_and_tiles_for_inference(grad, offered, oth
 
 @pytest.mark.filterwarnings("ignore::safetrain.SplitWarning")
 def test_pieces_that_are_planned_ahead_never_leave_batch_norm_one_sample():
-    network = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.BatchNorm1d(256))))
+    network = nn.Sequential(
+        *(layer for _ in range(6) for layer in (nn.Linear(256, 256), nn.BatchNorm1d(256)))
+    )
     step = oom_guard(rungs=["split", "offload"])(lambda x: network(x).mean().item())
     for _ in range(3):
         with memory_of("cpu", 70 * 1024):

@@ -162,4 +162,6 @@ def test_two_optimizers_step_with_room_for_only_one_of_their_states(options):
         return [p.detach().cpu() for each in networks for p in each.parameters()]
 
     # One network's gradients and Adam's two moments take three times its size, and both states five.
-    assert_identical(train(lambda size: oom_guard(memory_limit=limit_for(3.5 * size))), train(lambda _: nullcontext()))
+    assert_identical(
+        train(lambda size: oom_guard(memory_limit=limit_for(3.5 * size))), train(lambda _: nullcontext())
+    )

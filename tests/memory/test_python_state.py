@@ -80,8 +80,6 @@ def test_a_call_leaves_no_cycle_that_holds_its_batch():
         gc.enable()
 
 
-
-
 class Trainer(Game):
     def __init__(self, habit):
         super().__init__()
@@ -204,5 +202,3 @@ def test_another_threads_optimizer_steps_undisturbed():
             stop.set()
             thread.join()
     assert not errors
-
-

@@ -119,24 +119,39 @@ def checkpointed_from_outside(model, context):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    "scenario", [retained, *(pytest.param(each, marks=pytest.mark.sweep) for each in (once, three_passes_then_leave))]
+    "scenario",
+    [retained, *(pytest.param(each, marks=pytest.mark.sweep) for each in (once, three_passes_then_leave))],
 )
 def test_every_model_is_exact(name, scenario):
     assert_exact(MODELS[name], scenario)
 
 
 @pytest.mark.parametrize(
-    "name", ["residual", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("stateful", "unet", "attention"))]
+    "name",
+    [
+        "residual",
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in ("stateful", "unet", "attention")),
+    ],
 )
 @pytest.mark.parametrize(
     "scenario",
-    [three_passes_then_leave, some_inputs, penalty, flags_change, mixed_precision, backward_under_autocast, checkpointed_from_outside],
+    [
+        three_passes_then_leave,
+        some_inputs,
+        penalty,
+        flags_change,
+        mixed_precision,
+        backward_under_autocast,
+        checkpointed_from_outside,
+    ],
 )
 def test_every_way_of_training_is_exact(name, scenario):
     assert_exact(MODELS[name], scenario)
 
 
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(10, 200))])
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(10, 200))]
+)
 def test_random_programs_are_exact(seed):
     moves = [
         lambda layer, a, b: layer(a),
@@ -234,7 +249,9 @@ def test_a_failure_anywhere_in_a_replay_changes_nothing(stride):
         counts.append(memory.count)
 
     def recomputed(fail_at):
-        return outcome(lambda: stateful(1), lambda *given: scenario(*given, fail_at), oom_guard(rungs=["recompute"]))
+        return outcome(
+            lambda: stateful(1), lambda *given: scenario(*given, fail_at), oom_guard(rungs=["recompute"])
+        )
 
     counts = []
     expected = outcome(lambda: stateful(1), scenario, nullcontext())
@@ -342,7 +359,9 @@ def test_sampling_is_unaffected():
 @pytest.mark.parametrize("steps", [300, pytest.param(10_000, marks=pytest.mark.sweep)])
 def test_a_long_run_under_a_cap_leaves_the_record_flat(steps):
     """The state that it carries from step to step is what could chain one step's record to the next."""
-    cell = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU())))
+    cell = nn.Sequential(
+        *(layer for _ in range(3) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()))
+    )
     optimizer, state, sizes = torch.optim.SGD(cell.parameters(), 1e-3), torch.ones(128, 32), []
     with Allocations(7 * state.nbytes) as memory, oom_guard():
         try:

@@ -35,7 +35,11 @@ class FailsOnce(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         def addresses(tree):
-            dense = [t for t in tensors(tree) if t.layout is torch.strided and not (t.is_nested or t._is_zerotensor())]
+            dense = [
+                t
+                for t in tensors(tree)
+                if t.layout is torch.strided and not (t.is_nested or t._is_zerotensor())
+            ]
             return frozenset(t.untyped_storage().data_ptr() for t in dense if t.untyped_storage().nbytes())
 
         result, given = op(*args, **(kwargs or {})), addresses((args, kwargs))
@@ -83,11 +87,18 @@ def differentiate(forward, arguments, layer, between):
     between()
     if loss is not None:
         loss.backward()
-    return found, tensors(leaves), [t.grad for t in (*tensors(leaves), *layer.parameters())], list(layer.buffers())
+    return (
+        found,
+        tensors(leaves),
+        [t.grad for t in (*tensors(leaves), *layer.parameters())],
+        list(layer.buffers()),
+    )
 
 
 def operator_cases(info):
-    if torch.float32 not in info.supported_dtypes("cpu") or info.name.startswith(("empty", "new_empty", "resize_")):
+    if torch.float32 not in info.supported_dtypes("cpu") or info.name.startswith(
+        ("empty", "new_empty", "resize_")
+    ):
         return []  # The results of those three are whatever was in memory.
     learns = info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
     return [
@@ -120,7 +131,10 @@ def optimizer_cases(info):
         if info.only_supports_sparse_grads:
             network, x = nn.Embedding(9, 8, sparse=True), torch.randint(9, (6,))
         else:
-            network, x = nn.Sequential(nn.Linear(5, 8, bias=False), nn.Dropout(0.2), nn.Tanh()), torch.randn(6, 5)
+            network, x = (
+                nn.Sequential(nn.Linear(5, 8, bias=False), nn.Dropout(0.2), nn.Tanh()),
+                torch.randn(6, 5),
+            )
         optimizer = info.optim_cls(network.parameters(), **copy.deepcopy(sample.kwargs))
 
         def closure():
@@ -196,7 +210,9 @@ def main(stride):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     chosen = list(entries().items())[::stride]
-    with oom_guard():  # This imports what the guard needs, before the collector is told to leave it all alone.
+    with (
+        oom_guard()
+    ):  # This imports what the guard needs, before the collector is told to leave it all alone.
         gc.freeze()
     count, wrong, under_any_mode = 0, [], set()
     for name, make in chosen:
@@ -206,7 +222,11 @@ def main(stride):
             count += (found := differences(case)) is not None
             under_any_mode.update(name for way in found or () if way == "any mode")
             wrong += [f"{name}: {way}" for way in found or () if way != "any mode"]
-    print(f"{count} samples of {len(chosen)} entries. These differ under any mode: {sorted(under_any_mode)}", *wrong, sep="\n")
+    print(
+        f"{count} samples of {len(chosen)} entries. These differ under any mode: {sorted(under_any_mode)}",
+        *wrong,
+        sep="\n",
+    )
     return bool(wrong) or count < len(chosen)
 
 

@@ -144,7 +144,10 @@ def install():
         # Memory
         empty_cache=lambda: library.standin_empty_cache(),
         mem_get_info=lambda device=None: (TOTAL - library.standin_reserved(), TOTAL),
-        memory_stats=lambda device=None: {"num_ooms": stats.refusals, "num_alloc_retries": library.standin_flushes()},
+        memory_stats=lambda device=None: {
+            "num_ooms": stats.refusals,
+            "num_alloc_retries": library.standin_flushes(),
+        },
         memory_allocated=lambda device=None: stats.used,
         memory_reserved=lambda device=None: library.standin_reserved(),
         max_memory_allocated=lambda device=None: stats.peak,

@@ -139,9 +139,8 @@ class Call:
 
     def _attempts(self) -> list[tuple[Any, int]]:
         guard, knowledge = self.guard, self.knowledge
-        todo: deque[Span | None] = deque(
-            [None]
-        )  # A function that steps itself goes through its pieces one by one.
+        # A function that steps itself goes through its pieces one by one.
+        todo: deque[Span | None] = deque([None])
         results: list[tuple[Any, int]] = []
         handled = sys.exception()
         while todo:
@@ -204,9 +203,8 @@ class Call:
         return 1
 
     def _span(self) -> Span:
-        if (
-            self.progress.span is None and self._runs
-        ):  # a failed attempt may have taken things out of the batch
+        # A failed attempt may have taken things out of the batch.
+        if self.progress.span is None and self._runs:
             self.arguments.restore()
         return self.progress.span or (0, self.given.size)
 
@@ -417,7 +415,8 @@ class Call:
                         self._at(smaller)
                     return replace(plan, resolution=smaller)
             elif rung == "tile" and not self._no_tiles:
-                if side := tiles.smaller(plan.tile, tiles.image_size(self._at(plan.resolution)[0]), options):
+                side = tiles.smaller(plan.tile, tiles.image_size(self._at(plan.resolution)[0]), options)
+                if side:
                     return replace(plan, tile=side)
         return None
 
@@ -440,9 +439,8 @@ class Call:
     def _abandon(self, error: BaseException) -> None:
         progress, ranks = self.progress, self.knowledge.ranks
         try:
-            with contextlib.suppress(
-                RuntimeError, MemoryError
-            ):  # The device may be beyond use, and `error` says why.
+            # The device may be beyond use, and `error` says why.
+            with contextlib.suppress(RuntimeError, MemoryError):
                 progress.undo(for_good=True)
             once.attach_report(error, progress.report, was_stepping=progress.committed)
             if isinstance(error, Exception) and not isinstance(error, OutOfMemoryError):

@@ -65,9 +65,8 @@ class Backup:
         if optimizer not in self._optimizers:
             names = (name for name, each in self._scope.optimizers if each is optimizer)
             self._optimizers[optimizer] = next(names, f"optimizer {len(self._optimizers) + 1}")
-            for weight in map(
-                local, parameters_of(optimizer).values()
-            ):  # A fused kernel may write them unseen.
+            # A fused kernel may write them unseen.
+            for weight in map(local, parameters_of(optimizer).values()):
                 self._journal.before_write(weight)
             tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values()]
             for table in tables + optimizer.param_groups:
@@ -110,9 +109,8 @@ class Noise:
     def after(self, operator: Operator, args: Args, kwargs: Kwargs, _: list[Tensor], result: Any) -> None:
         if not operator.is_random(args, kwargs):
             return
-        is_dropout = (
-            operator.name == "native_dropout"
-        )  # An accelerator's, which gives the result and the mask.
+        # An accelerator's, which gives the result and the mask.
+        is_dropout = operator.name == "native_dropout"
         drawn = result[1] if is_dropout else result
         if (run := current_run()) is not self._run:
             self._run, self._index = run, 0

@@ -19,6 +19,7 @@ from safetrain._memory.once import takes_batch_statistics
 from safetrain._memory.operators import Args, Kwargs, Operator
 from safetrain._step.report import StepReport
 from safetrain._torch import modes, storages
+from safetrain._torch.calls import eager
 
 _LINEAR = frozenset("add add_ sub sub_ rsub neg mul mul_ div div_ clone _to_copy".split())  # noqa: SIM905
 _PAIRWISE = frozenset({"mm", "addmm", "_cdist_forward", "_euclidean_dist"})
@@ -52,7 +53,7 @@ class Inspection:
                     hooks.enter_context(layer.register_forward_pre_hook(self._before_batch_norm))
             yield
 
-    @torch.compiler.disable
+    @eager
     def _before_batch_norm(self, layer: nn.Module, _: object) -> None:
         if takes_batch_statistics(layer):
             self._findings.mixing(f"{type(layer).__name__} in {self._scope.network_of(layer)}")

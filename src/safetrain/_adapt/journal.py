@@ -124,7 +124,7 @@ class Journal:
             self.on_collective()
         if operator.draws and (generator := own_generator(args, kwargs)) is not None:
             self.before_change(generator)
-        for target in operator.written(args, kwargs) if operator.targets else ():
+        for target in operator.written(args, kwargs):
             if self._is_the_functions(key_of(target)):
                 self.before_write(target, args[1] if "index_put" in operator.name else None)
 
@@ -208,7 +208,7 @@ class Journal:
             origin |= origins.get(key, 0)
         is_ahead = self.ahead is not None and not self.ahead.isdisjoint(keys)
         self.read_old_weights |= is_ahead and operator.name == "_local_scalar_dense"
-        for target in operator.written(args, kwargs) if operator.targets else ():
+        for target in operator.written(args, kwargs):
             if (key := key_of(target)) in self._made:
                 made.append(key)
             elif self._is_the_functions(key) and not (self.in_step and storages.backward_number() == -1):

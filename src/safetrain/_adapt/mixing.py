@@ -178,7 +178,9 @@ def _factor(node: Node, graph: Graph) -> Factor | None:
         saved = nodes.saved_option(node, "self" if edges[0][0] is None else "other")
         number = float(saved)
         computed = 1 if _was_a_python_number(saved) else number
-        return Factor(number, 1, 1, number == 1) if name == "Mul" else Factor(1, number, computed, number == 1)
+        return (
+            Factor(number, 1, 1, number == 1) if name == "Mul" else Factor(1, number, computed, number == 1)
+        )
     return None
 
 

@@ -245,7 +245,7 @@ def _noting_gradients(values: Values, backup: Backup) -> Iterator[None]:
         if calling_thread() == home:
             name = backup.before_step(optimizer)
             counts[name] = counts.get(name, 0) + 1
-            name += f", step {counts[name]}" * (counts[name] > 1)
+            name = name if counts[name] == 1 else f"{name}, step {counts[name]}"
             groups = optimizer.param_groups
             gradients = [local(p.grad) for g in groups for p in g["params"] if p.grad is not None]
             with modes.without_dispatch():  # This copy is no part of the call's peak.

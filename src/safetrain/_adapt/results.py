@@ -114,9 +114,8 @@ class Merger:
         if all(isinstance(value, Real | Tensor) for value in values):
             return self._average(parts)
         self.how[path] = "taken from the last piece"
-        if isinstance(last, tuple | list) and all(
-            value is last for value in values
-        ):  # passed whole, and returned
+        # An argument that was passed whole has been returned.
+        if isinstance(last, tuple | list) and all(value is last for value in values):
             return last
         samples = all(is_list_of_samples(value, count, self._dims[0]) for value, count in parts)
         samples = samples and self._has_samples(parts, path, 0)

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from safetrain import _trees
 from safetrain._adapt.journal import key_of
 from safetrain._memory.contents import Contents, Variable, walk
-from safetrain._memory.state import owner_of, variables_of
+from safetrain._memory.state import Slot, owner_of, variables_of
 from safetrain._step.optimizers import parameters_of
 from safetrain._warn import is_library_module
 
@@ -49,14 +49,14 @@ class Scope:
         self.optimizers: list[tuple[str, Optimizer]] = self._of_kind(Optimizer)
         layers = {id(layer): layer for _, network in self.networks for layer in network.modules()}
         self.layers = list(layers.values())
-        self.slots = [
+        self.slots: list[Slot] = [
             (table, name)
             for layer in self.layers
             for table in (layer._parameters, layer._buffers)
             for name, tensor in table.items()
             if tensor is not None
         ]
-        self.parameters = {
+        self.parameters: dict[int, Tensor] = {
             id(p): p for layer in self.layers for p in layer._parameters.values() if p is not None
         }
         for _, optimizer in self.optimizers:

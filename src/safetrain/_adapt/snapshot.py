@@ -52,8 +52,9 @@ class Snapshot:
                 self._put_back(journal.is_carried, torch.Generator)
                 self.log.tensors.clear()  # It has served, and may hold a copy of the weights.
                 once_from._put_back(lambda key: not journal.is_carried(key), LRScheduler)
-            for put, state in self._random if random else ():
-                put(state)
+            if random:
+                for put, state in self._random:
+                    put(state)
 
     def _put_back(self, wanted: Callable[[int | None], bool], kinds: Any) -> None:
         for table, name, tensor, data in self._bindings:
@@ -149,7 +150,7 @@ class HeldGradients:
 
     def forget(self, parameters: Sequence[Tensor]) -> None:
         """gan_step has discarded these parameters' gradients for good."""
-        for parameter in parameters if self._values else ():
+        for parameter in parameters:
             self._values.pop(id(parameter), None)
 
     def changed(self) -> bool:

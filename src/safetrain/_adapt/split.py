@@ -262,7 +262,10 @@ class Run:
         """Whether what this piece computed from weights that had yet to step can outlive it."""
         journal, ahead = self._journal, self._journal.ahead or set()
         rebound = self._round.next_snapshots[self._live].rebound()
-        kept = [*_trees.tensors(result), *filter(journal.origin, [*rebound, *self.progress.scope.listed_tensors()])]
+        kept = [
+            *_trees.tensors(result),
+            *filter(journal.origin, [*rebound, *self.progress.scope.listed_tensors()]),
+        ]
         return journal.used_old_weights or journal.read_old_weights or not ahead.isdisjoint(map(key_of, kept))
 
     def keeps(self, value: object) -> None:
@@ -413,8 +416,6 @@ class Run:
         if piece.current.get() is self and self._depth:
             self._depth -= 1
             self.progress.committed = self._depth > 0
-
-
 
 
 def current_run() -> Run | None:

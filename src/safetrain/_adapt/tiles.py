@@ -316,9 +316,8 @@ class Tiler:
                 if not start:
                     shape = list(part.shape)
                     shape[dim] += int(starts[-1] * scale)
-                    joined[path] = part.new_zeros(
-                        shape
-                    )  # Not `empty`, which a CPU wouldn't count until it is used.
+                    # Not `empty`, which a CPU wouldn't count until it is used.
+                    joined[path] = part.new_zeros(shape)
                 place = joined[path].narrow(dim, int(start * scale), length)
                 shared = length - int((start - before) * scale) if start else 0
                 if start and shared < 1:
@@ -338,13 +337,15 @@ class Tiler:
             cause = (
                 f"its {type(layer).__name__} takes statistics over each tile, and not over the whole image"
             )
-            cause += ". Call .eval() on the network" * (getattr(layer, "running_mean", None) is not None)
+            if getattr(layer, "running_mean", None) is not None:
+                cause += ". Call .eval() on the network"
         elif self._worst:
             cause = (
                 f"neighbouring tiles differ by up to {self._worst:.2g} of the largest value. It may use the whole "
                 "image's statistics, random numbers, or pixels further away than the tiles overlap"
             )
-            cause += ". Raise overlap=, or leave it out" * (knowledge.options.overlap is not None)
+            if knowledge.options.overlap is not None:
+                cause += ". Raise overlap=, or leave it out"
             cause += ". If the network's total stride isn't a small power of two, pass it as multiple_of"
         if cause is not None:
             knowledge.findings.say(

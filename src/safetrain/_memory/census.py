@@ -55,9 +55,8 @@ class Census:
             "optimizer state": self._size(_trees.tensors([list(each.state.values()) for each in optimizers])),
         }
         self._variables: Counter[str] = Counter()
-        self._by_step: dict[str, Counter[int]] = defaultdict(
-            Counter
-        )  # with what has been moved, and with graphs
+        # Each variable's bytes by the step that made them, with what has been moved and what its graphs hold.
+        self._by_step: dict[str, Counter[int]] = defaultdict(Counter)
         self._with_graphs: set[str] = set()
         visited: set[nodes.Node] = set()
         for name, tensor in found:
@@ -123,10 +122,11 @@ def _line(title: str, sizes: Counter[str]) -> str:
 
 def _variables(frames: Sequence[FrameType]) -> Iterator[tuple[str, object]]:
     """Outermost first, since the loop's own names are the ones that the user knows."""
+    # Frames in installed code belong to a launcher, or to a notebook's kernel.
     installed = (
         sysconfig.get_path("stdlib"),
         sysconfig.get_path("purelib"),
-    )  # a launcher, or a notebook's kernel
+    )
     for frame in [each for each in frames if not each.f_code.co_filename.startswith(installed)] or frames:
         yield from variables_of(frame).items()
         yield from list(frame.f_globals.items())

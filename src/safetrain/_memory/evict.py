@@ -123,7 +123,12 @@ class Store:
             ]
         try:
             noted = [self._noted(each, operands) for each in args]
-            return Call(operator, noted, {name: self._noted(each, operands) for name, each in kwargs.items()}, operands)
+            return Call(
+                operator,
+                noted,
+                {name: self._noted(each, operands) for name, each in kwargs.items()},
+                operands,
+            )
         except RuntimeError:  # also for a tensor without a storage, such as a sparse one
             return None
 
@@ -131,7 +136,12 @@ class Store:
         if isinstance(argument, Tensor):
             storage = argument.untyped_storage()
             block = self._ledger.blocks.get(id(storage)) or self._ledger.add(storage)
-            if block.kind == EXPORTED or not storage.resizable() or argument.is_complex() or argument.is_neg():
+            if (
+                block.kind == EXPORTED
+                or not storage.resizable()
+                or argument.is_complex()
+                or argument.is_neg()
+            ):
                 raise NotImplementedError
             operands.append(operand := Operand(argument, self.value_in(block, argument), storage))
             return operand

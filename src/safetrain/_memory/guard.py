@@ -85,9 +85,8 @@ class Guard:
             undo.enter_context(after_steps(self._after_step))
             mode.install(undo)
             store.may_recompute = store.may_offload = True
-        elif (
-            self._active is self and modes.current_mode() is not mode
-        ):  # Its record can't serve a second thread.
+        elif self._active is self and modes.current_mode() is not mode:
+            # Its record can't serve a second thread.
             undo.enter_context(Guard(self.name, self.options).watching())
             return
         elif self._active is not self and self.options.memory_limit is not None:
@@ -154,9 +153,8 @@ class Guard:
             mode.stop_recording()
         if not any(room.fits < math.inf for room in mode.rooms.values()):
             self._relax_at = mode.ledger.step + self._pause
-        elif (
-            mode.ledger.step >= self._relax_at
-        ):  # Whatever took the memory may have gone. One refusal will tell.
+        elif mode.ledger.step >= self._relax_at:
+            # Whatever took the memory may have gone. One refusal will tell.
             self._pause *= 2
             self._relax_at = mode.ledger.step + self._pause
             for room in mode.rooms.values():

@@ -175,9 +175,8 @@ class Card(Room):
         return self._backend.get_per_process_memory_fraction(self.device.index)
 
     def _set_fraction(self, fraction: float) -> None:
-        if self._fraction() == (
-            self._before if self._ours is None else self._ours
-        ):  # or the script has set its own
+        # If the script has set a cap of its own meanwhile, that one stays.
+        if self._fraction() == (self._before if self._ours is None else self._ours):
             self._backend.set_per_process_memory_fraction(fraction, self.device.index)
             self._ours = self._fraction()
 

@@ -117,9 +117,13 @@ class Calls:
             # An outer guard's phases are its own.
             own = piece.current.holding(call) if piece.current.get() is None else contextlib.nullcontext()
             try:
-                with guard.explaining(
-                    lambda shortage: self._error(shortage, call, arguments, networks, is_watched)
-                ), own, after_steps(call.after_step):
+                with (
+                    guard.explaining(
+                        lambda shortage: self._error(shortage, call, arguments, networks, is_watched)
+                    ),
+                    own,
+                    after_steps(call.after_step),
+                ):
                     result = task()
             except BaseException as error:
                 self._abandon(call, networks, error)
@@ -132,9 +136,8 @@ class Calls:
 
     def _abandon(self, call: Once, networks: Sequence[nn.Module], error: BaseException) -> None:
         try:
-            with contextlib.suppress(
-                RuntimeError, MemoryError
-            ):  # The device may be beyond use, and `error` says why.
+            # The device may be beyond use, and `error` says why.
+            with contextlib.suppress(RuntimeError, MemoryError):
                 if call.checkpoints is not None:
                     call.checkpoints.restore()
             attach_report(error, call.applied, was_stepping=call.is_stepping)

@@ -13,7 +13,8 @@ from safetrain._torch import modes, schemas
 from safetrain._torch.calls import is_dense, leaves, substitute, tensors_in
 
 Undo = Callable[[], None]
-Args, Kwargs = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
 CPU = torch.device("cpu")
 
@@ -71,7 +72,7 @@ class Operator:
         return args[names.index(name)] if name in names[: len(args)] else kwargs.get(name)
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
-        if self.is_batch_norm and not self.argument("training", args, kwargs):
+        if not self.targets or (self.is_batch_norm and not self.argument("training", args, kwargs)):
             return []
         found: list[Tensor] = []
         for name in self.targets:
@@ -125,9 +126,8 @@ class Operator:
             # A CPU goes through the list one by one, and allocates on the way if it has to convert.
             lists = [[t for t in tensors_in(each) if t.is_cpu] for each in args if isinstance(each, list)]
             return all(len({t.dtype for t in row}) == 1 for row in zip(*lists, strict=False))
-        return (
-            self.schema.namespace != "c10d"
-        )  # A collective that starts twice no longer pairs with the others.
+        # A collective that starts twice no longer pairs with the others.
+        return self.schema.namespace != "c10d"
 
     def on_meta(self, args: Args, kwargs: Kwargs) -> int:
         """The bytes of its results, found by a call on the meta device, where tensors have shapes and no data."""

@@ -95,9 +95,8 @@ class Parking:
             yield from self._state_of(self.stepping, room)
 
     def _state_of(self, optimizer: Optimizer, room: Room) -> Iterator[tuple[Block, bool]]:
-        if any(
-            group.get("capturable") for group in optimizer.param_groups
-        ):  # a CUDA graph has their addresses
+        # A CUDA graph may have their addresses.
+        if any(group.get("capturable") for group in optimizer.param_groups):
             return
         for tensor in [each for state in optimizer.state.values() for each in _values(state)]:
             if (

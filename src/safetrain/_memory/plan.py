@@ -53,7 +53,7 @@ class Plan:
         parts = {
             f"recomputing {_amount(self.recompute_bytes)}activations": self.recompute,
             f"offloading {_amount(self.offload_bytes)}activations": self.offload,
-            f"{self.micro_batch} sample{'s' * (self.micro_batch != 1)} at a time": self.micro_batch,
+            f"{self.micro_batch} {'sample' if self.micro_batch == 1 else 'samples'} at a time": self.micro_batch,
             "at {}x{}".format(*(self.resolution or (0, 0))): self.resolution,
             f"in tiles of up to {self.tile} pixels": self.tile,
         }

@@ -81,9 +81,8 @@ class Reporter:
         self._said = sys.maxsize if is_quiet else 0  # the bytes that the log last spoke of
         self._has_named_leak = self._has_named_cudnn = False
         self._since = time.perf_counter(), 0.0
-        self._totals: deque[int] = deque(
-            maxlen=32
-        )  # the bytes alive after each of the latest steps, wherever
+        # The bytes that were alive after each of the latest steps, on the device or away.
+        self._totals: deque[int] = deque(maxlen=32)
 
     @property
     def rank(self) -> str:
@@ -172,11 +171,7 @@ class Reporter:
         ]
         # The failure knows the line that called backward, which a device thread's traceback lacks.
         place = (
-            failure.where
-            if failure
-            else f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}"
-            if lines
-            else ""
+            failure.where if failure else f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}" if lines else ""
         )
         message = str(cause).strip().partition("\n")[0] or type(cause).__name__
         message += "" if cause is error else f" It became {error!r}."

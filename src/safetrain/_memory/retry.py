@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -46,6 +47,7 @@ from safetrain._warn import user_line
 R = TypeVar("R")
 
 _STRIDED, _NO_KEYWORDS = torch.strided, dict[str, Any]()
+_IS_CPU = attrgetter("is_cpu")
 _WATCHING: list[RetryOnOOM] = []  # on all threads
 
 
@@ -161,7 +163,7 @@ class RetryOnOOM(modes.Mode):
                 room.look()
 
     @modes.uncompiled
-    def pack(self, tensor: Tensor) -> Saved:  # type: ignore[override]
+    def pack(self, tensor: Tensor) -> Saved:
         saved = Saved(tensor)
         if type(whole := viewed(tensor)) is Parameter:
             self._layer = id(whole)
@@ -182,7 +184,7 @@ class RetryOnOOM(modes.Mode):
         return saved
 
     @modes.uncompiled
-    def unpack(self, saved: Saved) -> Tensor:  # type: ignore[override]
+    def unpack(self, saved: Saved) -> Tensor:
         if saved.outline is None:
             return saved.unpack()
         with self._moving():
@@ -241,7 +243,11 @@ class RetryOnOOM(modes.Mode):
             if size < SMALL or (room is not self.host and (tensor.is_meta or is_capturing(room.device))):
                 continue
             storage = tensor.untyped_storage()
-            if id(storage) not in self.ledger.blocks and storages.holders_of(storage) == 1 and not tensor._is_zerotensor():
+            if (
+                id(storage) not in self.ledger.blocks
+                and storages.holders_of(storage) == 1
+                and not tensor._is_zerotensor()
+            ):
                 block = self.ledger.add(
                     storage, room, kind := _kind_made_from(args) if kind is None else kind
                 )
@@ -251,11 +257,7 @@ class RetryOnOOM(modes.Mode):
 
     def _carefully(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         tensors = _tensors(args, kwargs)
-        device = device_of(args, kwargs) if "device" in kwargs else CPU
-        for tensor in tensors if "device" not in kwargs else ():
-            if not tensor.is_cpu:
-                device = tensor.device
-                break
+        device = CPU if "device" not in kwargs and all(map(_IS_CPU, tensors)) else device_of(args, kwargs)
         if modes.is_faking() or is_capturing(device):
             return operator.call(*args, **kwargs)
         if modes.is_tracing():
@@ -318,7 +320,7 @@ class RetryOnOOM(modes.Mode):
         is_wanted = trains and operator.is_replayable and store.may_recompute and torch.is_grad_enabled()
         if is_wanted and operator.repeats_exactly(args, kwargs, room.device):
             call = store.record(operator, args, kwargs)
-        for target in operator.written(args, kwargs) if operator.targets else ():
+        for target in operator.written(args, kwargs):
             if (block := self._block_of(target)) is not None:
                 store.before_write(block)
         return call
@@ -332,9 +334,8 @@ class RetryOnOOM(modes.Mode):
         if operator.expands:
             key = key, *[tuple(each) for each in args if type(each) is list and each and type(each[0]) is int]
         if (size := operator.sizes.get(key)) is None:
-            is_tiny = (
-                operator.is_layer and sum(sizes) < self.host.room >> 10
-            )  # It would have to grow a thousandfold.
+            # It would have to grow a thousandfold.
+            is_tiny = operator.is_layer and sum(sizes) < self.host.room >> 10
             if operator.expands and room is self.host and room.is_enforced and not is_tiny:
                 size = operator.on_meta(args, kwargs)
             else:  # A result is seldom larger than its operands. But an operand may be a whole data set.

@@ -65,9 +65,8 @@ def let_go(saved: Sequence[Saved], storage: torch.UntypedStorage) -> bool:
     """
     originals = []
     for each in saved:
-        if (
-            each.tensor is not None and each.tensor.untyped_storage() is storage
-        ):  # unless `.data` was assigned
+        # It has another storage by now if its `.data` was assigned.
+        if each.tensor is not None and each.tensor.untyped_storage() is storage:
             originals.append((each, weakref.ref(each.tensor)))
             each.tensor = storages.alias(each.tensor)
     is_ours = storages.holders_of(storage) == len(originals)

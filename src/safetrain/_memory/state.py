@@ -146,9 +146,8 @@ def _flat_copy(group: list[Tensor]) -> Tensor:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-    return torch.cat(
-        [tensor.cpu().flatten() for tensor in group]
-    )  # A step that fits mustn't fail for our copy.
+    # A step that fits mustn't fail for our copy.
+    return torch.cat([tensor.cpu().flatten() for tensor in group])
 
 
 def assign(tensor: Tensor, value: Tensor) -> None:

@@ -124,10 +124,10 @@ class Logs:
     def _record(self, hook: str, name: str, value: Any, **options: Any) -> None:
         _keeps(value)
         run = current_run()
-        entries = (
-            self._final if run and run.progress.committed else self._entries
-        )  # A step is never run again.
-        entries.append(_Entry(hook, name, value, options, run and run.span, run and run.report))
+        # A step is never run again.
+        entries = self._final if run and run.progress.committed else self._entries
+        span, report = (run.span, run.report) if run else (None, None)
+        entries.append(_Entry(hook, name, value, options, span, report))
 
     def state_dict(self) -> Saved:
         return Saved(tuple(self._entries))

@@ -110,10 +110,11 @@ class OOMGuard(Layer):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # First, a dry run.
         for runners in (
             {name: Runner(name, self._options) for name in STEPS},
             self._runners,
-        ):  # First, a dry run.
+        ):
             for name, runner in runners.items():
                 runner.guard.plans.load_state_dict(current(state_dict).get(name, {}))
 
