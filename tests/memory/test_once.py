@@ -1,6 +1,7 @@
 """By default a guarded function runs once, and its arguments, results and Python objects are left alone."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -109,3 +110,25 @@ def test_pieces_that_are_planned_ahead_never_leave_batch_norm_one_sample():
         with memory_of("cpu", 70 * 1024):
             step(torch.randn(5, 256))
     assert step.plan.micro_batch == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"rungs": ["recompute"]}, {"rungs": ["recompute", "split"]}])
+def test_the_last_error_is_ours_and_frees_the_failed_call_without_the_collector(options):
+    network = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU())))
+
+    @oom_guard(**options)
+    def step(x):
+        loss = network(x).mean()
+        memory.budget = 1
+        return loss + torch.ones(2**20)
+
+    gc.disable()
+    try:
+        with memory_of("cpu") as memory:
+            try:
+                step(torch.ones(1, 64, 64))
+            except safetrain.OutOfMemoryError:
+                assert memory.live
+            assert not memory.live
+    finally:
+        gc.enable()

@@ -37,7 +37,7 @@ class Snapshot:
         # `p.data = ...` and `self.buffer = ...` are no operations, so the journal doesn't see them.
         with modes.without_dispatch():
             held = ((table, name, table[name]) for table, name in scope.slots if name in table)
-            self._bindings = [
+            self._bindings: list[tuple[Any, str, Tensor, Tensor]] = [
                 (table, name, t, t.data) for table, name, t in held if t is not None and is_dense(t)
             ]
 

@@ -197,7 +197,7 @@ class Run:
         self.span: Span | None = None
         self.report: StepReport | None = None
         """That of the live phase, once this piece is through it. Only the last piece's is complete."""
-        self._phase = self._backward_passes = 0
+        self._phase = self._terms = self._backward_passes = 0
         self._depth = 0  # of the function's own optimizer steps, which can nest
         self._is_rerun = self.progress.runs > 0
 
@@ -297,7 +297,8 @@ class Run:
         if self._first and not self.is_alone:
             self._judge([(f"the loss of {name!r}", graph) for name, graph in losses])
         if self._phase >= self._live:
-            self._look(self._phase)
+            self._terms += 1
+            self._look((self._phase, self._terms))
 
     def next_term(self) -> None:
         self._journal.in_step = False

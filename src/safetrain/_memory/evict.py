@@ -25,6 +25,7 @@ from safetrain._memory.offload import Copy, Full, Places
 from safetrain._memory.operators import Args, Kwargs, Operator
 from safetrain._memory.record import CPU, GPU, Call, Operand, Recipe, Speeds, Value, replay
 from safetrain._memory.saved import Saved, let_go
+from safetrain._out_of_memory import is_out_of_memory
 from safetrain._torch.shortcuts import version
 from safetrain._torch.storages import view_of
 
@@ -349,8 +350,9 @@ class Store:
             self.copied -= size
         else:
             raise StaleGraphError(
-                "A custom Function has overwritten a tensor from which oom_guard meant to compute an activation "
-                "again. Give that Function a copy, `x.clone()`, or leave 'recompute' out of rungs."
+                "oom_guard meant to compute an activation again, but has lost a tensor that it is made from. Either a "
+                "custom Function overwrote that, or there was no room to keep it when the guard ended. Give such a "
+                "Function a copy, `x.clone()`, run backward inside the guard, or leave 'recompute' out of rungs."
             )
         self._settle(hold, storage)
 
@@ -359,10 +361,15 @@ class Store:
         sources = {source for hold in self.holds for source in hold.sources if source.storage is not None}
         for source in sources:
             saved = [each for reference in source.saved if (each := reference()) is not None]
-            if (storage := source.storage) is not None and (
-                source.room is None or not let_go(saved, storage)
-            ):
-                self.before_write(source.value.block)  # type: ignore[arg-type]
+            if (storage := source.storage) is None or (source.room is not None and let_go(saved, storage)):
+                continue
+            block: Any = source.value.block
+            try:
+                self.before_write(block)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._replace(block, source.value, None)  # A backward pass that needs it will raise.
         for block in list(self._ledger.blocks.values()):
             if (value := block.value) is not None:
                 value.call = None

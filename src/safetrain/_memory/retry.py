@@ -39,7 +39,7 @@ from safetrain._memory.saved import Saved
 from safetrain._out_of_memory import HOST_OUT_OF_MEMORY, is_out_of_memory, may_be_a_full_card
 from safetrain._patch import Patch
 from safetrain._torch import modes, storages
-from safetrain._torch.calls import is_dense
+from safetrain._torch.calls import is_dense, tensors_in
 from safetrain._torch.optimizers import STEP_IN_CHUNKS
 from safetrain._torch.shortcuts import version, viewed
 from safetrain._warn import user_line
@@ -486,7 +486,7 @@ class RetryOnOOM(modes.Mode):
                     raise
         self.recoveries += 1
         if room.held < before and self.is_recording:
-            results = _tensors(result if type(result) in (tuple, list) else (result,), _NO_KEYWORDS)
+            results = tensors_in(result)
             made = sum(t.nbytes for t in results if is_dense(t) and not any(t is each for each in operands))
             room.learn(max(size, made))
         return result
