@@ -138,7 +138,7 @@ def print_traceback(error: BaseException) -> None:
     """As Python would print it, without the frames that the watching adds."""
     added = (
         ("_torch", "watching.py"),
-        ("safetrain", "_guards", "device.py"),
+        ("safetrain", "_guards", "calls.py"),
         ("safetrain", "_threads.py"),
         ("safetrain", "_memory", "retry.py"),
         ("safetrain", "_memory", "script.py"),

@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from safetrain import DeviceError, device_guard
 from safetrain._guards.base import watching
-from safetrain._guards.device import DeviceWatch, device_fault
+from safetrain._guards.calls import CallCheckMode
+from safetrain._guards.device_rules import device_fault
 
 JOINS = ["cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "row_stack", "column_stack"]
 CALLS = {
@@ -124,7 +125,7 @@ def test_rules_for_gpus(func, args, fault):
 
 def test_a_watch_records_and_torchs_error_gains_a_note():
     found = []
-    with watching(DeviceWatch(found.append)), pytest.raises(RuntimeError) as caught:
+    with watching(CallCheckMode(found.append)), pytest.raises(RuntimeError) as caught:
         torch.cat([torch.ones(2), torch.ones(2, device="meta")])
     assert [type(finding) for finding in found] == [DeviceError]
     assert not isinstance(caught.value, DeviceError) and "tensors[1]  meta" in caught.value.__notes__[0]

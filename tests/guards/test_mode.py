@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from safetrain import ModeError, UsageError, evaluating, mode_guard
-from safetrain._guards import mode_rules
+from safetrain._guards import pending
 from safetrain._guards.mode_rules import ModeWatch
 from tests.guards.support import assert_same, batch, footprint, net
 
@@ -30,9 +30,9 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def _no_findings_from_other_tests():
     yield
-    for pending in list(mode_rules._PENDING.values()):
-        pending.drop()
-    mode_rules.tidy()
+    for each in list(pending._PENDING.values()):
+        each.drop()
+    pending.tidy()
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole model", "one layer"])

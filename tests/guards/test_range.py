@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from safetrain import RangeError, UsageError, check_labels, device_guard, range_guard
 from safetrain._guards.base import watching
-from safetrain._guards.range import RangeWatch
+from safetrain._guards.calls import CallCheckMode
 from tests.guards.support import footprint
 
 
@@ -98,7 +98,7 @@ def test_under_vmap_and_grad():
 
 def test_a_watch_records_and_lets_torch_go_on():
     found = []
-    with watching(RangeWatch(found.append)), pytest.raises(IndexError):
+    with watching(CallCheckMode(found.append, ranges=True)), pytest.raises(IndexError):
         torch.zeros(2)[torch.tensor([2])]
     assert [type(finding) for finding in found] == [RangeError]
 

@@ -195,9 +195,8 @@ def _judge(
     verdicts = [verdict for verdict, _ in judged]
     verdict: Verdict = "fault" if "fault" in verdicts else "note" if "note" in verdicts else "ok"
     names = [str(code) for code in sorted(frozenset().union(*units))]
-    return Result(
-        kind, subject, verdict, "; ".join(text for _, text in judged), fix * (verdict == "fault"), names
-    )
+    message = "; ".join(text for _, text in judged)
+    return Result(kind, subject, verdict, message, fix if verdict == "fault" else "", names)
 
 
 def _judge_for_gpu(units: Sequence[frozenset[Code]], target: int) -> tuple[Verdict, str]:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -80,29 +80,17 @@ def kind_of(value: object) -> str:
     )
 
 
-class CallWatch(UserCodeMode):
-    """While entered, judges torch calls before they run, and hands each finding to `report`."""
-
-    def __init__(self, report: Report = fail) -> None:
-        self.report = report
-
-
-_WATCHES: Inherited[tuple[CallWatch, ...]] = Inherited(())
+_WATCHES: Inherited[tuple[UserCodeMode, ...]] = Inherited(())
 
 
 @contextmanager
-def watching(watch: CallWatch) -> Iterator[None]:
+def watching(watch: UserCodeMode) -> Iterator[None]:
     """Enter `watch` on this thread and on those that DataParallel starts from it."""
     with _WATCHES.holding((*_WATCHES.get(), watch)), _INTO_THREADS, watch:
         yield
 
 
-def innermost_report(kind: type[CallWatch]) -> Report:
-    """Where findings go from compiled code, which has no watch at hand."""
-    return next((watch.report for watch in reversed(_WATCHES.get()) if isinstance(watch, kind)), fail)
-
-
-def _run_watched(watches: Sequence[CallWatch], replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _run_watched(watches: Sequence[UserCodeMode], replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for watch in watches:
             if watch not in _WATCHES.get():  # A lone replica runs on the caller's thread.
@@ -121,9 +109,7 @@ _INTO_THREADS: Patch = Patch(nn.DataParallel, "parallel_apply", _parallel_apply)
 
 
 class CallGuard(Scope):
-    """Runs a `CallWatch` on the steps that are due. A step is one outermost entry or decorated call."""
-
-    _watch: ClassVar[type[CallWatch]]
+    """Checks the torch calls of the steps that are due. A step is one outermost entry or decorated call."""
 
     def __init__(self, *misplaced: object, first: int | None = None, every: int | None = None) -> None:
         super().__init__()
@@ -152,7 +138,10 @@ class CallGuard(Scope):
         if not outermost or backward_id() is not None:
             return nullcontext()
         self._steps += 1
-        return watching(self._watch()) if self._due(self._steps) else nullcontext()
+        return self._checking() if self._due(self._steps) else nullcontext()
+
+    def _checking(self) -> AbstractContextManager[object]:
+        raise NotImplementedError
 
 
 def call_name(func: Callable[..., Any]) -> str:

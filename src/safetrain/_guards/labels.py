@@ -115,9 +115,8 @@ def account(values: Tensor, bad: Tensor) -> str:
     values, bad = values.cpu(), bad.cpu()
     wrong = _wide(values)[bad]
     distinct = wrong[~wrong.isnan()].unique()
-    shown = ["NaN"] * bool(wrong.isnan().any()) + [
-        _number(v, values) for v in distinct[:_MAX_VALUES].tolist()
-    ]
+    shown = ["NaN"] if wrong.isnan().any() else []
+    shown += [_number(value, values) for value in distinct[:_MAX_VALUES].tolist()]
     if len(distinct) > _MAX_VALUES:
         shown[-1] = f"... {_number(distinct[-1].item(), values)}"
     first = bad.flatten().byte().argmax()

@@ -167,10 +167,11 @@ def _hidden_layers(found: _Things) -> Iterator[tuple[str, str]]:
                         if _is_unregistered(leaf, owner, found)
                     ]
     if hidden:
-        rows = hidden[:MAX_ROWS] + [f"  and {len(hidden) - MAX_ROWS} more"] * (len(hidden) > MAX_ROWS)
+        if len(hidden) > MAX_ROWS:
+            hidden[MAX_ROWS:] = [f"  and {len(hidden) - MAX_ROWS} more"]
         yield (
             "These sit in a plain list or dict, where .to(), .parameters() and .state_dict() don't find them, so "
-            "they never move, train or get saved:\n" + "\n".join(rows),
+            "they never move, train or get saved:\n" + "\n".join(hidden),
             "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList. If one is hidden on purpose, pass it to "
             "check_devices as well.",
         )

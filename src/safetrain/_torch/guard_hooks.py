@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.utils import _pytree as pytree
 from torch.utils._contextlib import context_decorator
 
 __all__ = ["DropoutBase", "NormBase", "OptimizedModule", "context_decorator"]
@@ -64,6 +65,21 @@ def never_compile_alone(function: F) -> F:
     """
     skip_code(function.__code__)
     return function
+
+
+def tensors_among(arguments: object) -> list[Tensor]:
+    """The tensors in a torch call's nested arguments. torch.compile can trace this."""
+    return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def with_tensor_replaced(arguments: Any, old: Tensor, new: Tensor) -> Any:
+    """A copy of a torch call's nested arguments. torch.compile can trace this."""
+    return pytree.tree_map(lambda leaf: new if isinstance(leaf, Tensor) and leaf is old else leaf, arguments)
+
+
+def current_function_mode() -> object:
+    """The `TorchFunctionMode` on top of this thread's stack, or None."""
+    return torch.overrides._get_current_function_mode()
 
 
 def identity(module: nn.Module) -> int:
