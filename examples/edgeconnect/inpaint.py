@@ -180,7 +180,9 @@ def inpaint(painter: Painter, photo: Path, mask_file: Path, target: Path) -> str
     with saving.atomic(target) as file:
         kind = Image.registered_extensions()[target.suffix.lower()]
         Image.fromarray(pixels).save(file, kind, icc_profile=profile, quality=95)
-    return f"Wrote {target}" + f", with its holes painted at --scale {scale:.2g}" * (scale < 1)
+    return (
+        f"Wrote {target}, with its holes painted at --scale {scale:.2g}" if scale < 1 else f"Wrote {target}"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -68,7 +68,7 @@ def without_strays(files: Sequence[Path]) -> list[Path]:
 
 def _name_strays(strays: Sequence[Path]) -> None:
     if strays:
-        more = f" and {len(strays) - _MOST_NAMED} more" * (len(strays) > _MOST_NAMED)
+        more = f" and {len(strays) - _MOST_NAMED} more" if len(strays) > _MOST_NAMED else ""
         warn(f"Not part of a clip, and passed over: {', '.join(map(str, strays[:_MOST_NAMED]))}{more}.")
 
 

@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> evaluation.Errors:
             step,
             preview=lambda: evaluation.evaluate(model, test_video, animation),
             how_to_use=f"{GENERATE} {shlex.quote(str(options.out))} VIDEO"
-            + " --labels FOLDER" * bool(options.labels),
+            + (" --labels FOLDER" if options.labels else ""),
         )
         world.say(f"Training on {world.device}. Clips: {len(training)}, and {len(held_out)} held out.")
         world.say(memory.allowed(options))

@@ -95,10 +95,13 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with each tensor changed. Containers in which nothing changes are the same objects."""
     if isinstance(value, Tensor):
         return change(value)
+    return map_children(lambda item: map_tensors(change, item), value)
+
+
+def map_children(change: Callable[[Any], Any], value: Any) -> Any:
+    """A container with each of its own items changed. Anything else is returned as it is."""
     items = children(value)
-    if not items:
-        return value
-    return replace(value, {key: map_tensors(change, item) for key, item in items.items()})
+    return replace(value, {key: change(item) for key, item in items.items()}) if items else value
 
 
 def replace(container: Any, items: dict[Any, Any]) -> Any:

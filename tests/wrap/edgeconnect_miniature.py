@@ -42,6 +42,8 @@ class Dataset:
         ]
 
     def load_mask(self, grey, index):
+        if not self.mask_data:
+            return np.eye(*grey.shape, dtype=bool)
         path = self.mask_data[index % len(self.mask_data)]
         return self.resize(imread(path), *grey.shape, centerCrop=False) > 0
 

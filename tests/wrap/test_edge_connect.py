@@ -243,31 +243,40 @@ def test_a_loop_that_asks_for_another_update_is_refused(tmp_path, configure, old
 
 @everywhere
 @pytest.mark.parametrize(
-    ("changes", "remedy"),
+    ("changes", "advice", "cure"),
     [
-        ({"TRAIN_FLIST": "./nowhere"}, "gives no images"),
-        ({"BATCH_SIZE": 8}, "Set BATCH_SIZE: 4"),
-        ({"TRAIN_FLIST": "{}/one"}, "Set BATCH_SIZE: 1"),
-        ({"SAMPLE_INTERVAL": 5, "SAMPLE_SIZE": 12}, "Set SAMPLE_SIZE: 4"),
-        ({"INPUT_SIZE": 30}, "multiple of 4"),
-        ({"TRAIN_MASK_FLIST": "./nowhere"}, "set MASK: 1"),
-        ({"EDGE": 2}, "TRAIN_EDGE_FLIST .* or set EDGE: 1"),
-        ({"EDGE": 2, "TRAIN_EDGE_FLIST": "{}/one"}, "4 images but 1 edge maps: .*image1.png has no partner"),
-        ({"MODEL": 3}, r"no .*EdgeModel_gen\.pth.* --model 1 first"),
-        ({"MODEL": 5}, "MODEL .* one of 1, 2, 3, 4, not 5"),
-        ({"GAN_LOSS": "wgan"}, "GAN_LOSS .* one of nsgan"),
-        ({"BATCH_SIZE": 0}, "BATCH_SIZE .* a whole number from 1 up"),
-        ({"LR": "fast"}, "LR .* a number"),
-        ({"BETA2": 1}, "less than 1"),
-        ({"GPU": 0}, "must be a list"),
+        ({"TRAIN_FLIST": "./nowhere"}, "gives no images", {"TRAIN_FLIST": "{}/images"}),
+        ({"BATCH_SIZE": 8}, "Set BATCH_SIZE: 4", {"BATCH_SIZE": 4}),
+        ({"TRAIN_FLIST": "{}/one"}, "Set BATCH_SIZE: 1", {"BATCH_SIZE": 1}),
+        ({"SAMPLE_INTERVAL": 5, "SAMPLE_SIZE": 12}, "Set SAMPLE_SIZE: 4", {"SAMPLE_SIZE": 4}),
+        ({"INPUT_SIZE": 30}, "multiple of 4", {"INPUT_SIZE": 28}),
+        ({"TRAIN_MASK_FLIST": "./nowhere"}, "set MASK: 1", {"MASK": 1}),
+        ({"EDGE": 2}, "TRAIN_EDGE_FLIST .* or set EDGE: 1", {"EDGE": 1}),
+        (
+            {"EDGE": 2, "TRAIN_EDGE_FLIST": "{}/one"},
+            "4 images but 1 edge maps: .*image1.png has no partner",
+            {"TRAIN_EDGE_FLIST": "{}/images"},
+        ),
+        ({"MODEL": 3}, r"no .*EdgeModel_gen\.pth.* --model 1 first.* --model 4", {"MODEL": 4}),
+        ({"MODEL": 5}, "MODEL .* one of 1, 2, 3, 4, not 5", {"MODEL": 1}),
+        ({"GAN_LOSS": "wgan"}, "GAN_LOSS .* one of nsgan", {"GAN_LOSS": "nsgan"}),
+        ({"BATCH_SIZE": 0}, "BATCH_SIZE .* a whole number from 1 up", {"BATCH_SIZE": 1}),
+        ({"LR": "fast"}, "LR .* a number", {"LR": 1e-4}),
+        ({"BETA2": 1}, "less than 1", {"BETA2": 0.99}),
+        ({"GPU": 0}, r"must be a list, as in `GPU: \[0\]`", {"GPU": [0]}),
     ],
 )
-def test_settings_that_cannot_train_are_refused(tmp_path, checkout, configure, changes, remedy):
-    changes = {
-        name: value.format(tmp_path) if isinstance(value, str) else value for name, value in changes.items()
-    }
-    with pytest.raises(safetrain.UsageError, match=remedy):
-        wrap.main([*checkout, *configure(**changes)])
+def test_settings_that_cannot_train_are_refused_and_the_advice_works(
+    tmp_path, checkout, configure, capsys, changes, advice, cure
+):
+    def train(settings):
+        paths = {name: value.format(tmp_path) for name, value in settings.items() if isinstance(value, str)}
+        wrap.main([*checkout, *configure(**{"MODEL": 1, "MAX_ITERS": 1} | settings | paths)])
+
+    with pytest.raises(safetrain.UsageError, match=advice):
+        train(changes)
+    train(changes | cure)
+    assert (tmp_path / "EdgeModel_gen.pth").exists() and "warning" not in capsys.readouterr().err
 
 
 @everywhere
@@ -553,6 +562,13 @@ def test_an_edit_to_backward_that_would_be_ignored_is_refused(tmp_path, configur
     with pytest.raises(safetrain.UnsupportedError, match=rf"backward` in .* has been edited: {named}"):
         wrap.main([*checkout, *configure(MODEL=1)])
     assert not list(tmp_path.glob("*.pth"))
+
+
+def test_an_edit_that_is_moved_to_process_as_advised_is_used(tmp_path, configure, spy):
+    spy.judge = True  # The oracle takes its losses from the edited `process`.
+    edited = miniature(tmp_path / "edited", "return made, gen_loss,", "return made, 2 * gen_loss,")
+    wrap.main([*edited, *configure()])
+    assert max(spy.errors) < 1e-5
 
 
 def test_an_edit_to_backward_that_leaves_the_update_alone_runs(tmp_path, configure, capsys):

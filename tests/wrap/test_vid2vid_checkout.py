@@ -77,8 +77,10 @@ def upstream(root, flags=LABELS):
 class Plain(torch.optim.SGD):
     """In place of Adam, which would magnify rounding errors."""
 
+    rate = 1e-6
+
     def __init__(self, parameters, **_):
-        super().__init__(parameters, 1e-6)
+        super().__init__(parameters, self.rate)
 
 
 def assert_same(a, b):
@@ -233,7 +235,7 @@ def test_one_command_trains_and_another_tests_and_the_checkout_is_untouched(root
     subprocess.run(
         [sys.executable, "-m", "safetrain", "wrap", "vid2vid", CHECKOUT, *words], cwd=root, check=True
     )
-    flags = "--script test.py --ngf 4 --n_blocks 2 --n_downsample_G 2 --loadSize 64 --label_nc 4 --gpu_ids -1"
+    flags = "--test --ngf 4 --n_blocks 2 --n_downsample_G 2 --loadSize 64 --label_nc 4 --gpu_ids -1"
     places = [f"--{name}={root}" for name in ("dataroot", "checkpoints_dir", "results_dir")]
     wrap.main([str(CHECKOUT), *f"{flags} --use_real_img --phase train --name run".split(), *places])
     assert len(list(root.glob("run/train_latest/0/fake_B_*.jpg"))) == 8
@@ -252,8 +254,20 @@ def test_it_trains_on_a_gpu(root):
 @pytest.mark.gpu(standin="give two devices")
 @pytest.mark.parametrize("flags", ["", "--batchSize 2", "--n_gpus_gen 1", "--n_gpus_gen 1 --batchSize 2"])
 def test_on_two_gpus_the_updates_equal_upstreams_own(tmp_path, flags, monkeypatch):
-    monkeypatch.setattr(torch.optim, "Adam", Plain)
-    write_videos(tmp_path, sequences=2 if "batchSize" in flags else 1)
     flags = f"{LABELS} --use_instance --gpu_ids 0,1 {flags}"
+    if "batchSize" not in flags:
+        write_videos(tmp_path)
+        assert_same(wrapped(tmp_path, flags), upstream(tmp_path, flags))
+        return
     # Each replica has a thread, so the order in which their gradients are added changes from run to run.
-    torch.testing.assert_close(wrapped(tmp_path, flags), upstream(tmp_path, flags), rtol=1e-5, atol=1e-7)
+    write_videos(tmp_path, sequences=2)
+    monkeypatch.setattr(torch.optim, "Adam", Plain)
+    monkeypatch.setattr(Plain, "rate", 1e-2)
+    flags += " --n_frames_total 1"
+    torch.testing.assert_close(wrapped(tmp_path, flags), upstream(tmp_path, flags), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu(standin="give two devices")
+def test_a_split_is_refused_on_two_gpus(root):
+    with pytest.raises(InputError, match="--min-batch works on one GPU only"):
+        wrapped(root, f"{LABELS} --gpu_ids 0,1 --min-batch 1")

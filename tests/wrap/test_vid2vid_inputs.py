@@ -133,6 +133,36 @@ def test_a_mistake_is_named_before_the_first_step(run, monkeypatch, mistake, fla
 
 @everywhere
 @pytest.mark.parametrize(
+    ("mistake", "advice", "cure"),
+    [
+        ("--dataroot clips/train_A", "Set --dataroot to the folder that holds train_A", "--dataroot clips"),
+        ("--input_nc 6", "pass --input_nc 3", "--input_nc 3"),
+        ("--loadSize 32", "at least 64. Change --loadSize", "--loadSize 64"),
+        (
+            "--n_frames_total 4 --max_frames_per_gpu 4",
+            "--max_frames_per_gpu needs 6",
+            "--max_frames_per_gpu 1",
+        ),
+        ("--output_nc 1", "must be 3", "--output_nc 3"),
+        ("--batchSize 0", "must be at least 1", "--batchSize 1"),
+        ("--niter 0", "add up to no epochs", "--niter 1"),
+        (
+            "--checkpoints_dir clips/train_A/0/0.png",
+            "Choose another --checkpoints_dir",
+            "--checkpoints_dir b",
+        ),
+        ("--fp16", "Drop it", ""),
+        ("--fg", "leave out --fg", ""),
+    ],
+)
+def test_the_advice_on_a_flag_works(run, mistake, advice, cure):
+    with pytest.raises(InputError, match=advice):
+        run(f"{TRAIN} {mistake}")
+    assert run(f"{TRAIN} {mistake} {cure}" if cure else TRAIN) == ""
+
+
+@everywhere
+@pytest.mark.parametrize(
     ("pixels", "message"),
     [
         (np.full((64, 64, 3), (128, 64, 128), np.uint8), "4.png is an RGB image"),
@@ -161,6 +191,7 @@ def test_other_flags_neither_load_nor_overwrite_a_checkpoint(run):
         for command in (f"{TRAIN} --continue_train --niter 2", f"{TEST} --use_real_img"):
             with pytest.raises(InputError, match=cure):
                 run(f"{command} {flags}")
+        assert run(f"{TEST} --use_real_img {flags} {cure.partition(' ')[2]}") == ""
     with pytest.raises(InputError, match=r"latest_net_D\.pth doesn't fit .* pass --ndf 2"):
         run(f"{TRAIN} --continue_train --niter 2 --ndf 4")
     assert "raise --niter" in run(f"{TRAIN} --continue_train")

@@ -220,10 +220,8 @@ class Phase:
                     gradients.scale(self.gradients[adapter], 1 / (adapter.record.count + 1))
         factors, recent = self._clipping(due, overflowed) if self.options.limits else ({}, [])
         is_watched = self.options.nonfinite != "ignore"
-        for adapter in due if is_watched else ():
-            if self.sizes[adapter] > nonfinite.SAFE_NORM and self._overflows(
-                adapter, factors.get(adapter), sync
-            ):
+        for adapter in due:
+            if is_watched and self._overflows(adapter, factors.get(adapter), sync):
                 update = self._blame(adapter)
                 return nonfinite.overflow_fault(update, self.turns[update.name], adapter, self.sizes[adapter])
 
@@ -290,6 +288,8 @@ class Phase:
 
     def _overflows(self, adapter: OptimizerAdapter, factor: Tensor | None, sync: PhaseSync | None) -> bool:
         """Whether the clipped gradient would overflow the optimizer's state. It waits only if the norm says it may."""
+        if self.sizes[adapter] <= nonfinite.SAFE_NORM:
+            return False
         limit, is_float16 = nonfinite.largest_gradient(adapter)
         if self.sizes[adapter] <= limit or (factor is None and not is_float16):
             return self.sizes[adapter] > limit

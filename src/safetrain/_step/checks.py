@@ -16,7 +16,16 @@ from safetrain._errors import (
     UnsupportedError,
 )
 from safetrain._step import gradients
-from safetrain._step.graph import Graph, LossGraph, is_glue, node_of, parameters_in
+from safetrain._step.graph import (
+    RESHAPINGS,
+    SCALINGS,
+    SUMS,
+    Graph,
+    LossGraph,
+    describe_term,
+    node_of,
+    parameters_in,
+)
 from safetrain._step.nonfinite import last_nodes
 from safetrain._step.optimizers import (
     RECORDS,
@@ -106,7 +115,7 @@ def steps_after(graph: Graph, *, only_users: bool = False) -> Iterator[tuple[str
     step in every alternating loop, so it has to be quick.
     """
     ages = list(map(nodes.age, graph.operations))
-    for stepped, moved, moved_at in steps_since(min(ages)) if ages else ():
+    for stepped, moved, moved_at in steps_since(min(ages, default=nodes.now())):
         old = set(itertools.compress(graph.operations, map(moved_at.__gt__, ages)))
         if only_users and not graph.leaves.keys().isdisjoint(moved) and not _uses(graph, old, moved):
             continue
@@ -130,7 +139,7 @@ def _from_other_threads(graph: Graph, old: set[Node], since: range) -> set[Node]
     found = graph.above(todo) & old if todo else set()
     todo = list(found)
     for node in todo:
-        joined = old.intersection(child for child, _ in graph.edges[node]) - found
+        joined = old.intersection(graph.operands(node)) - found
         found |= joined
         todo += joined
     return found
@@ -157,7 +166,9 @@ def _reruns_frozen_weights(
         node: [each] for node in filter(graph.is_frozen_layer, old) if (each := nodes.checkpoint_of(node))
     }
     code.update((node, nodes.code_kept(node)) for node in old.intersection(graph.custom))
-    kept = {id(each): each for node in (needed().intersection(code) if code else ()) for each in code[node]}
+    if not code:
+        return False
+    kept = {id(each): each for node in needed().intersection(code) for each in code[node]}
     return any(keys and keys <= moved for keys in parameters_in(kept.values()))
 
 
@@ -207,7 +218,7 @@ def examine(graphs: Sequence[LossGraph], later: Set[int]) -> list[Summary]:
     shape = 0
     for graph in graphs:
         update = graph.update
-        terms = [(term, value.requires_grad) for term, value in graph.terms.items()] if graph.terms else ()
+        terms = [(term, value.requires_grad) for term, value in graph.terms.items()]
         shape = hash(
             (shape, update.name, len(update.passes), *terms, *update.parameters, *graph.leaves, graph.shape)
         )
@@ -233,7 +244,10 @@ def _summarise(graph: LossGraph, phase: Sequence[LossGraph]) -> Summary:
         )
     casts = (place for place, kind in enumerate(kinds) if kind == "ToCopyBackward0")
     cast = next((place for place in casts if nodes.dtype_of(graph.operations[place]).itemsize == 2), None)
-    sorts = sorted(kind for kind in set(kinds) if not is_glue(kind))
+    glue = (
+        SUMS | SCALINGS | RESHAPINGS
+    )  # A loss is of the same kind however its terms are weighted and added.
+    sorts = sorted({type(node).__name__ for node in graph.operations if describe_term(node) not in glue})
     kind = zlib.crc32(ascii((graph.update.name, sorted(graph.terms), sorts, len(graph.leaves))).encode())
     return Summary(kind, cast, last_nodes(graph), addends_of(graph, phase))
 
@@ -277,8 +291,10 @@ def _chained_generators(graphs: Sequence[LossGraph], later: Set[int]) -> bool:
         if any(record.passed_through for record in own):
             continue
         judges = {sink for source, sink in flow if source in own} - own
+        if not judges:
+            continue
         earlier = {source for source, sink in flow if sink in own} - own - judges
-        for record in sorted(earlier, key=lambda record: record.name) if judges else ():
+        for record in sorted(earlier, key=lambda record: record.name):
             # Its loss may yet pass through this network, even if it didn't in pretraining.
             if not record.examined or (graph in new and not later.isdisjoint(owners[record])):
                 settled = False

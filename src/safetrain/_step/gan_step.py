@@ -362,7 +362,7 @@ def _stepped_later(graphs: list[LossGraph], rest: Sequence[list[Update]]) -> set
     later: set[int] = set()
     for (waiting,) in rest:
         later.update(waiting.parameters)
-    for graph in graphs if later else ():
+    for graph in graphs:
         later.difference_update(graph.update.parameters)
     return later
 

@@ -19,8 +19,7 @@ from safetrain._torch.nodes import Custom, Leaf, Node
 
 # A weight is still that weight after these.
 _TRANSPARENT = frozenset(
-    f"{name}Backward0"
-    for name in (
+    {
         "T",
         "Transpose",
         "Permute",
@@ -30,8 +29,9 @@ _TRANSPARENT = frozenset(
         "Unsqueeze",
         "Squeeze",
         "ToCopy",
-    )
-) | {"BroadcastBackward"}
+        "Broadcast",
+    }
+)
 
 # Which operand is the weight.
 _WEIGHT_SLOT = {"ConvolutionBackward0": 1, "AddmmBackward0": 2, "MmBackward0": 1}
@@ -89,6 +89,10 @@ class Graph:
             self._parents = parents
         return self._parents
 
+    def operands(self, node: Node) -> list[Node]:
+        """The nodes that made those of this node's operands which need a gradient."""
+        return [child for child, _ in self.edges[node] if child is not None]
+
     def leaves_of(self, parameters: Collection[int]) -> list[Node]:
         return [node for key, node in self.leaves.items() if key in parameters]
 
@@ -133,13 +137,13 @@ class Graph:
 
     def _normalises(self, node: Node, weights: set[Node]) -> bool:
         """Spectral norm, weight norm, or an equalised learning rate."""
-        kind, operands = type(node).__name__, [child for child, _ in self.edges[node] if child is not None]
+        kind, operands = type(node).__name__, self.operands(node)
         scales = kind.startswith("MulBackward") and len(operands) == 1
         return operands[0] in weights and (scales or kind.startswith(("DivBackward", "WeightNorm")))
 
 
 def _is_transparent(node: Node) -> bool:
-    return type(node).__name__ in _TRANSPARENT
+    return describe_term(node) in _TRANSPARENT
 
 
 class LossGraph(Graph):
@@ -194,11 +198,13 @@ class LossGraph(Graph):
         return self._needed
 
 
-_SUMS = frozenset({"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"})
-_SCALINGS = frozenset({"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "NegBackward0"})
-_JOINS = frozenset({"StackBackward0", "CatBackward0"})
-_REDUCTIONS = frozenset({"SumBackward0", "MeanBackward0", "SumBackward1", "MeanBackward1"})
-_RESHAPINGS = ("ToCopy", "Clone", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze")
+# The operations that are linear in an operand, by the names that `describe_term` gives.
+SUMS = frozenset({"Add", "Sub", "Rsub"})
+SCALINGS = frozenset({"Mul", "Div", "Neg"})
+JOINS = frozenset({"Stack", "Cat"})
+REDUCTIONS = frozenset({"Sum", "Mean"})
+RESHAPINGS = frozenset({"ToCopy", "Clone", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"})
+LINEAR = SUMS | SCALINGS | JOINS | REDUCTIONS | RESHAPINGS
 
 
 def terms_of(graph: Graph, root: Node | None = None) -> list[Node]:
@@ -218,31 +224,21 @@ def terms_of(graph: Graph, root: Node | None = None) -> list[Node]:
 
 def parts_of(graph: Graph, node: Node) -> list[Node]:
     """What a node adds up or merely passes on. Nothing, if it ends a term."""
-    kind, operands = type(node).__name__, _operands(graph, node)
-    if kind in _SUMS or _passes_on(graph, node):
+    kind, operands = describe_term(node), graph.operands(node)
+    if kind in SUMS or _passes_on(graph, node):
         return operands
-    if kind not in _REDUCTIONS:
+    if kind not in REDUCTIONS:
         return []
     inner, position = graph.edges[node][0]
     if tuple(nodes.shape_of(inner, position)) in ((), (1,)):
         return operands
     while _passes_on(graph, inner):
-        (inner,) = _operands(graph, inner)
-    return _operands(graph, inner) if type(inner).__name__ in _JOINS else []
-
-
-def is_glue(kind: str) -> bool:
-    """Whether a node of this kind only adds, scales or reshapes."""
-    return kind in _SUMS or kind in _SCALINGS or kind.startswith(_RESHAPINGS)
-
-
-def _operands(graph: Graph, node: Node) -> list[Node]:
-    return [child for child, _ in graph.edges[node] if child is not None]
+        (inner,) = graph.operands(inner)
+    return graph.operands(inner) if describe_term(inner) in JOINS else []
 
 
 def _passes_on(graph: Graph, node: Node) -> bool:
-    kind = type(node).__name__
-    return (kind in _SCALINGS or kind.startswith(_RESHAPINGS)) and len(_operands(graph, node)) == 1
+    return describe_term(node) in SCALINGS | RESHAPINGS and len(graph.operands(node)) == 1
 
 
 def describe_term(node: Node) -> str:
@@ -269,8 +265,10 @@ def _referents(thing: Any) -> list[object]:
         return [thing.__self__]
     if isinstance(thing, functools.partial):
         return [thing.func, *thing.args, *thing.keywords.values()]
+    if not inspect.isfunction(thing):
+        return []
     parts = []
-    for cell in (thing.__closure__ or ()) if inspect.isfunction(thing) else ():
+    for cell in thing.__closure__ or ():
         with contextlib.suppress(ValueError):  # an empty cell
             parts.append(cell.cell_contents)
     return parts

@@ -52,9 +52,12 @@ def probe_forward(graph: LossGraph, turn: Turn) -> None:
         is_suspect = not math.isfinite(graph.loss.item())
     else:
         is_suspect = (update.name, None) in update.adapters[0].record.skips
-    for node in sorted(graph.operations, key=nodes.age) if is_suspect else ():
-        kind = describe_term(node)
-        for tensor in nodes.saved_here(node) if "Attention" not in kind else ():  # masks hold -inf on purpose
+    if not is_suspect:
+        return
+    for node in sorted(graph.operations, key=nodes.age):
+        if "Attention" in (kind := describe_term(node)):  # Its masks hold -inf on purpose.
+            continue
+        for tensor in nodes.saved_here(node):
             if _is_plain(tensor) and tensor.is_floating_point() and tensor.numel():
                 turn.activations += ((kind, tensor.dtype, tensor.detach().abs().amax()),)
 

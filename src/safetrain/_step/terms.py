@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from safetrain._errors import DeadTermWarning, LossError
-from safetrain._step.graph import LossGraph, describe_term, parts_of, terms_of
+from safetrain._step.graph import LINEAR, LossGraph, describe_term, parts_of, terms_of
 from safetrain._step.report import add_scalars
 from safetrain._step.updates import TERMS_SHAPE, Update, check_scalar, label, read_terms
 from safetrain._torch import nodes
@@ -129,19 +129,18 @@ def _is_minimax(real: Addend, fake: Addend) -> bool:
 _CONCAVE = frozenset({"Log", "Log1P", "LogSigmoid", "ClampMax", "Minimum"})
 _CONVEX = frozenset({"Softplus", "Relu", "Clamp", "ClampMin", "Maximum"})
 _WITH_TARGET = frozenset({"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "MseLoss", "NllLoss", "Pow"})
-_LINEAR = frozenset({"Mean", "Sum", "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "View", "Squeeze", "ToCopy"})
 
 
 def _bend(graph: LossGraph, node: Node, sign: int) -> tuple[int, int]:
     """A term's curvature and slope, read from the operations between its end and the network's last layer."""
     curvature = 0
-    while len(operands := [child for child, _ in graph.edges[node] if child is not None]) == 1:
+    while len(operands := graph.operands(node)) == 1:
         kind = describe_term(node)
         if kind in _WITH_TARGET:
             return curvature or sign, 0
         if kind in _CONCAVE or kind in _CONVEX:
             curvature = curvature or (sign if kind in _CONVEX else -sign)
-        elif kind not in _LINEAR:
+        elif kind not in LINEAR:
             break
         node, sign = operands[0], sign * _sign(graph, node, operands[0])
     return curvature, sign

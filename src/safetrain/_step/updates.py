@@ -214,7 +214,7 @@ def label(name: str, terms: Collection[str]) -> str:
     """How a message starts: `'G'`, or `'G', term 'pixels'`."""
     if not terms:
         return repr(name)
-    return f"{name!r}, term{'s' * (len(terms) > 1)} {' and '.join(map(repr, terms))}"
+    return f"{name!r}, {'terms' if len(terms) > 1 else 'term'} {' and '.join(map(repr, terms))}"
 
 
 def _describe(value: object) -> str:

@@ -33,9 +33,7 @@ def restore_old_names(patches: ExitStack) -> None:
             patches.enter_context(Patch(np, kind.__name__, kind))
     patches.enter_context(Patch.around(np, "linspace", _linspace))
     patches.enter_context(Patch(fractions, "gcd", math.gcd))
-    patches.enter_context(
-        stand_ins.module("scipy.misc", imread=imread, imresize=imresize, imsave=imsave, toimage=toimage)
-    )
+    patches.enter_context(stand_ins.module("scipy.misc", imread=imread, imresize=imresize, toimage=toimage))
     if stand_ins.importable("yaml"):
         patches.enter_context(Patch.around(importlib.import_module("yaml"), "load", _yaml_load))
 
@@ -79,7 +77,3 @@ def imresize(pixels: NDArray[Any], size: float | Sequence[int], interp: str = "b
         factor = size / 100 if isinstance(size, int) else size
         size = (int(image.height * factor), int(image.width * factor))
     return np.array(image.resize((int(size[1]), int(size[0])), _FILTERS[interp]))
-
-
-def imsave(name: str | Path, pixels: NDArray[Any]) -> None:
-    toimage(pixels).save(name)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import safetrain
+from safetrain import _trees
 from safetrain._patch import Patch
 from safetrain._wrap import adapting
 from safetrain._wrap.edits import Calls
@@ -136,21 +137,14 @@ def _check_backward(loss_backward: object, opt: object) -> None:
 
 
 def _pack(value: Any) -> Any:
-    """A detached copy, with each list as a dict: the guard would split `[None, None]` in a batch of two."""
+    """`value` detached, with each list as a dict: the guard would split `[None, None]` in a batch of two."""
     if isinstance(value, list):
         return {_LIST: _pack(tuple(value))}
-    if isinstance(value, dict):
-        return {key: _pack(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_pack, value))
-    return value.detach() if isinstance(value, Tensor) else value
+    return value.detach() if isinstance(value, Tensor) else _trees.map_children(_pack, value)
 
 
 def _unpack(value: Any) -> Any:
     """Undoes `_pack`, with the tensors laid out as the script's `.view` calls need."""
-    if isinstance(value, dict):
-        items = {key: _unpack(item) for key, item in value.items()}
-        return list(items[_LIST]) if _LIST in items else items
-    if isinstance(value, tuple):
-        return tuple(map(_unpack, value))
-    return value.contiguous() if isinstance(value, Tensor) else value
+    if isinstance(value, dict) and _LIST in value:
+        return list(_unpack(value[_LIST]))
+    return value.contiguous() if isinstance(value, Tensor) else _trees.map_children(_unpack, value)

@@ -46,9 +46,8 @@ _COUNTS += ["display_freq", "print_freq", "save_latest_freq", "save_epoch_freq"]
 
 def main(argv: Sequence[str]) -> None:
     parser = parser_for("vid2vid", VID2VID)
-    parser.add_argument("--script", choices=["train.py", "test.py"], help="test.py is the same as --test")
     options, checkout, arguments = parse_command(parser, VID2VID, argv)
-    testing = options.test or options.script == "test.py"
+    testing = options.test
     places = Places(checkout)
     features = vgg.load(options.vgg) if options.vgg else None
     runs: list[Weights] = []
