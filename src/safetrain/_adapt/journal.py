@@ -105,7 +105,7 @@ class Journal:
         return self.origins.get(key_of(tensor), 0) if self.origins else 0
 
     def begin_run(self) -> None:
-        self._made, self.once, self.ahead = set(), {}, None
+        self._made, self.carried, self.once, self.ahead = set(), {}, {}, None
         self.in_step = self.used_old_weights = self.read_old_weights = False
 
     def _is_the_functions(self, key: int | None) -> bool:
@@ -213,6 +213,8 @@ class Journal:
                 made.append(key)
             elif self._is_the_functions(key) and not (self.in_step and storages.backward_number() == -1):
                 made.append(key)
+                if key not in self.known and storages.in_custom_function():
+                    continue  # It is scratch space, such as the static input of a CUDA graph.
                 if origin:
                     self.carried[key] = target
                     self.used_old_weights |= is_ahead
