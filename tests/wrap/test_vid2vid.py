@@ -69,7 +69,7 @@ def run(folder, script=SCRIPT, wrapped=True, **flags):
             run_training(folder / "train.py", ["out.pt"], Namespace(**vars(NO_LIMITS) | flags))
         else:
             run_script(folder / "train.py", ["out.pt"])
-    return torch.load(folder / "out.pt", weights_only=True)
+    return torch.load(folder / "out.pt", "cpu", weights_only=True)
 
 
 def test_the_wrapped_loop_equals_the_plain_one(tmp_path):
@@ -101,13 +101,18 @@ def test_a_split_chunk_starts_from_the_old_history_and_the_users_own_state(tmp_p
 
 
 @pytest.mark.gpu(standin="give two devices")
-def test_on_two_gpus_the_wrapped_loop_equals_the_plain_one(tmp_path):
+def test_on_two_gpus_a_replica_that_runs_out_of_memory_goes_on(tmp_path, caplog):
     script = (
         SCRIPT.replace("types.SimpleNamespace(module=net)", "nn.DataParallel(net.cuda(), [0, 1])")
-        .replace("torch.rand(1, 3, 1, 8, 8)", "torch.rand(2, 3, 1, 8, 8).cuda()")
+        .replace("nn.Tanh()", "*[nn.Tanh() for _ in range(12)]")
+        .replace("torch.rand(1, 3, 1, 8, 8)", "torch.rand(2, 3, 1, 256, 256).cuda()")
         .replace(".module(f", "(f")
     )
-    torch.testing.assert_close(run(tmp_path, script), run(tmp_path, script, wrapped=False), rtol=0, atol=0)
+    torch.cuda.reset_peak_memory_stats()
+    expected = run(tmp_path, script, wrapped=False)
+    found = run(tmp_path, script, memory_limit=int(0.6 * torch.cuda.max_memory_allocated()))
+    assert "ran out of memory" in caplog.text
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_what_follows_the_updates_sees_the_stepped_weights(tmp_path):

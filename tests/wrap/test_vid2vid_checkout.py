@@ -254,16 +254,11 @@ def test_it_trains_on_a_gpu(root):
 @pytest.mark.gpu(standin="give two devices")
 @pytest.mark.parametrize("flags", ["", "--batchSize 2", "--n_gpus_gen 1", "--n_gpus_gen 1 --batchSize 2"])
 def test_on_two_gpus_the_updates_equal_upstreams_own(tmp_path, flags, monkeypatch):
-    flags = f"{LABELS} --use_instance --gpu_ids 0,1 {flags}"
-    if "batchSize" not in flags:
-        write_videos(tmp_path)
-        assert_same(wrapped(tmp_path, flags), upstream(tmp_path, flags))
-        return
-    # Each replica has a thread, so the order in which their gradients are added changes from run to run.
-    write_videos(tmp_path, sequences=2)
+    # Backward has a thread for each device, so the order in which gradients are added changes from run to run.
     monkeypatch.setattr(torch.optim, "Adam", Plain)
-    monkeypatch.setattr(Plain, "rate", 1e-2)
-    flags += " --n_frames_total 1"
+    monkeypatch.setattr(Plain, "rate", 1e-3)
+    write_videos(tmp_path, sequences=2 if "batchSize" in flags else 1)
+    flags = f"{LABELS} --use_instance --n_frames_total 3 --gpu_ids 0,1 {flags}"
     torch.testing.assert_close(wrapped(tmp_path, flags), upstream(tmp_path, flags), rtol=1e-4, atol=1e-5)
 
 

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from safetrain._patch import Patch
@@ -113,8 +113,20 @@ def inside(checkout: Path) -> Iterator[ExitStack]:
         patches.enter_context(Patch(sys, "dont_write_bytecode", True))
         patches.enter_context(Patch.around(DataLoader, "__init__", _patched_loader))
         patches.enter_context(Patch.around(Image, "open", _open_and_decode))
+        patches.enter_context(Patch(nn.DataParallel, "parallel_apply", _replicas_in_turn))
         importlib.invalidate_caches()
         yield patches
+
+
+def _replicas_in_turn(self: Any, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any) -> list[Any]:
+    """DataParallel gives each GPU's replica a thread, where `oom_guard` can't make room. A lone one gets no thread.
+
+    The GPUs still work side by side, except where a forward pass waits for its own results.
+    """
+    return [
+        nn.parallel.parallel_apply([replica], [given], [named], [device])[0]
+        for replica, given, named, device in zip(replicas, inputs, kwargs, self.device_ids, strict=False)
+    ]
 
 
 def _open_and_decode(original: Callable[..., Image.Image], fp: Any, *args: Any, **kwargs: Any) -> Image.Image:

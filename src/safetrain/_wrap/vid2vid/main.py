@@ -47,18 +47,19 @@ _COUNTS += ["display_freq", "print_freq", "save_latest_freq", "save_epoch_freq"]
 def main(argv: Sequence[str]) -> None:
     parser = parser_for("vid2vid", VID2VID)
     options, checkout, arguments = parse_command(parser, VID2VID, argv)
-    testing = options.test
-    places = Places(checkout)
+    testing, places = options.test, Places(checkout)
     features = vgg.load(options.vgg) if options.vgg else None
     runs: list[Weights] = []
 
     def prepare(opt: Namespace) -> None:
         opt.isTrain = not testing
         check_flags(opt)
-        if (
-            options.min_batch and "," in opt.gpu_ids
-        ):  # It pads each batch to --batchSize, and would misread a piece.
+        # With several GPUs it pads each batch to --batchSize, and would misread a piece of one.
+        can_split = "," not in opt.gpu_ids
+        if options.min_batch and not can_split:
             raise InputError("--min-batch works on one GPU only. Leave it out, and lower --batchSize.")
+        if not testing and opt.batchSize > 1:
+            ways.extend(adapting.ways_to_split(options) if can_split else ["lower --batchSize"])
         runs.append(Weights(patches, opt))
         repair_data(patches, opt)
         results = Path(opt.results_dir, opt.name).absolute() if testing else runs[0].folder
@@ -70,8 +71,7 @@ def main(argv: Sequence[str]) -> None:
 
     ways = ["lower --loadSize"]
     if not testing:
-        ways += ["lower --max_frames_per_gpu or --ngf", *adapting.ways_to_split(options)]
-        ways += memory.ways_to_crop(options, SIZE_MULTIPLE)
+        ways += ["lower --max_frames_per_gpu or --ngf", *memory.ways_to_crop(options, SIZE_MULTIPLE)]
     with inside(checkout) as patches, memory.advising(options, ways):
         restore_old_names(patches)
         provide_torchvision(patches, None if features is None else lambda: features)
