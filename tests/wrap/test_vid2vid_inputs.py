@@ -266,6 +266,27 @@ def test_frames_and_sequences_are_put_in_natural_order_and_keypoints_are_read(tm
         lister.sequences(str(root))
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "bad"),
+    [
+        *[
+            ("openpose/0.json", '{"people": [{"pose_keypoints_2d": [%s, 2, 1]}]}', x)
+            for x in ("NaN", "null", '"1"')
+        ],
+        ("keypoints/0.txt", "1,2\n" * 67 + "%s,2\n", "nan"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_keypoint_that_is_no_number_is_named(tmp_path, name, text, bad):
+    (path := tmp_path / f"train_{name}").parent.mkdir()
+    lister = frames.Frames(Namespace(isTrain=False, n_frames_G=1))
+    path.write_text(text % bad)
+    with pytest.raises(InputError, match=path.name):
+        lister.sequences(str(path.parent))
+    path.write_text(text % 0)
+    assert lister.sequences(str(path.parent)) == [[str(path)]]
+
+
 def test_a_gap_in_one_folder_is_refused():
     pictures, labels = ([[f"{number}.png" for number in numbers]] for numbers in ("0123", "0134"))
     frames.check_partners(labels, labels)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import re
 from argparse import Namespace
 from collections import Counter
@@ -37,7 +38,7 @@ def repair_data(patches: ExitStack, opt: Namespace) -> None:
 
     patches.enter_context(Patch.around(np, "loadtxt", _load_numbers))
     if opt.dataset_mode == "pose":
-        patches.enter_context(Patch(import_module("data.keypoint2img"), "open", _open_text))
+        patches.enter_context(Patch(import_module("data.keypoint2img"), "open", _open_pose))
 
     def create(original: Callable[[Namespace], Any], opt: Namespace) -> Any:
         dataset = original(opt)
@@ -55,14 +56,32 @@ def repair_data(patches: ExitStack, opt: Namespace) -> None:
     )
 
 
-def _open_text(file: str | Path, **_: object) -> io.StringIO:
-    """Keypoints and iter.txt, in whichever encoding and with whichever line ends they were saved."""
-    return io.StringIO(files.read_text(Path(file)), newline=None)
+def _open_pose(file: str | Path, **_: object) -> io.StringIO:
+    """Stands for `open` where the checkout reads OpenPose's results, which it takes on trust."""
+    with images.reading(file):
+        found = json.loads(text := files.read_text(Path(file)))
+        if "people" not in found:
+            raise InputError(f'{file} has no "people", so OpenPose didn\'t write it.')
+        for person in found["people"]:
+            for name, points in person.items():
+                if name.endswith("_2d") and not all(
+                    type(x) in (int, float) and math.isfinite(x) for x in points
+                ):
+                    raise InputError(
+                        f"{name} in {file} must hold only numbers. Write 0, 0, 0 for a missing point."
+                    )
+    return io.StringIO(text)
 
 
 def _load_numbers(original: Callable[..., Any], file: Any, *args: Any, **named: Any) -> Any:
-    is_text = isinstance(file, str | Path) and Path(file).suffix.lower() == ".txt"
-    return original([line for line in _open_text(file) if line.strip()] if is_text else file, *args, **named)
+    """Stands for `np.loadtxt`, for a face's points and iter.txt in whichever encoding they were saved."""
+    if not isinstance(file, str | Path) or Path(file).suffix.lower() != ".txt":
+        return original(file, *args, **named)
+    with images.reading(file):
+        numbers = original(list(filter(str.strip, files.read_text(Path(file)).splitlines())), *args, **named)
+        if not np.isfinite(numbers).all():
+            raise InputError(f"{file} holds NaN or infinity. Put a number there.")
+    return numbers
 
 
 class Frames:
@@ -214,11 +233,7 @@ def _instances(image: Image.Image) -> Image.Image:
 
 
 def _check_keypoints(path: Path) -> None:
-    with images.reading(path):
-        if path.suffix.lower() == ".json":
-            if "people" not in json.loads(files.read_text(path)):
-                raise InputError(f'{path} has no "people", so OpenPose didn\'t write it.')
-        elif np.loadtxt(path, delimiter=",").shape != (_FACE_POINTS, 2):
-            raise InputError(
-                f"{path} must have {_FACE_POINTS} lines of `x,y`, one for each point of the face."
-            )
+    if path.suffix.lower() == ".json":
+        _open_pose(path)
+    elif _load_numbers(np.loadtxt, path, delimiter=",").shape != (_FACE_POINTS, 2):
+        raise InputError(f"{path} must have {_FACE_POINTS} lines of `x,y`, one for each point of the face.")
