@@ -179,3 +179,14 @@ def test_a_model_that_owns_its_optimizer_is_freed():
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_a_large_codebook_stays_sound():
+    net = nn.Linear(1100, 1100)
+    net.register_buffer("codebook", torch.zeros(1000, 1100))
+    optimizer = sgd(net)
+    for size in (1.0, math.nan):
+        before, codes = net.codebook.clone(), net(size * torch.randn(2, 1100))
+        net.codebook.data.lerp_(codes.detach()[0], 0.1)
+        gan_step(net=(codes.mean(), optimizer))
+    assert before.any() and torch.equal(net.codebook, before)

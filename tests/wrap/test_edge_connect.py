@@ -306,10 +306,14 @@ def test_a_config_that_is_no_yaml_is_named(tmp_path, checkout, text, problem):
         wrap.main([*checkout, "--checkpoints", str(tmp_path)])
 
 
-def test_a_misspelled_setting_is_named_and_a_fork_s_own_is_not(checkout, configure, capsys):
-    wrap.main([*checkout, *configure(SAVE_INTERVALL=1, TV_LOSS_WEIGHT=1, LR="1e-4")])
-    (warning,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
-    assert "SAVE_INTERVALL" in warning and "Did you mean SAVE_INTERVAL?" in warning
+def test_a_misspelled_setting_is_refused_and_a_fork_s_own_is_not(tmp_path, checkout, configure):
+    with pytest.raises(safetrain.UsageError, match=r"SAVE_INTERVALL .* Write SAVE_INTERVAL, or remove it"):
+        wrap.main([*checkout, *configure(SAVE_INTERVALL=1)])
+    fork = miniature(
+        tmp_path / "fork", "made, gen_loss, dis", "made, self.config.L2_LOSS_WEIGHT * gen_loss, dis"
+    )
+    wrap.main([*fork, *configure(SAVE_INTERVAL=1, L2_LOSS_WEIGHT=1, NOTE="mine", LR="1e-4")])
+    assert (tmp_path / "EdgeModel_gen.pth").exists()
 
 
 @everywhere

@@ -17,11 +17,13 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from safetrain._torch import guard_hooks as internals
 
-# A larger buffer is nearly always a constant, such as an attention mask, and too dear to copy on every step.
-MOST_VALUES = 1_000_000
+# A buffer is copied if it has no more values than this, or than the optimizer's weights. A larger one is nearly always
+# data or a constant, and copying it would cost more than the step.
+_ALWAYS_COPIED = 1_000_000
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64})
 
 Place: TypeAlias = tuple[int, str, torch.Size]  # which of the layers, and the buffer's name and shape
@@ -34,6 +36,8 @@ class BufferCopy:
 
     parameter_count: int = 0
     """How many parameters the optimizer had when the layers were looked for."""
+    most_values: int = 0
+    """The size of the largest buffer that is copied."""
     layers: tuple[weakref.ref[nn.Module], ...] = ()
     """They are held weakly, because a model may own its optimizer, and both must still be freed."""
     values: Mapping[Group, tuple[list[Place], Tensor]] = field(default_factory=dict)
@@ -43,10 +47,11 @@ class BufferCopy:
         """This copy, or one with the right layers if the optimizer is new or has gained parameters."""
         if len(parameters) == self.parameter_count:
             return self
-        new = BufferCopy(len(parameters), tuple(map(weakref.ref, _layers_with_buffers(parameters))))
-        new.restore(
-            all_statistics=False
-        )  # A batch that was skipped before this network's first turn ran through it.
+        weights = sum(parameter.numel() for parameter in parameters.values() if not is_lazy(parameter))
+        layers = tuple(map(weakref.ref, _layers_with_buffers(parameters)))
+        new = BufferCopy(len(parameters), max(_ALWAYS_COPIED, weights), layers)
+        # A batch that was skipped before this network's first turn may have run through it.
+        new.restore(all_statistics=False)
         return new
 
     def updated(self) -> BufferCopy:
@@ -88,7 +93,7 @@ class BufferCopy:
         for index, reference in enumerate(self.layers):
             if (layer := reference()) is not None:
                 for name, buffer in internals.own_buffers(layer):
-                    if _can_be_copied(buffer):
+                    if _can_be_copied(buffer) and buffer.numel() <= self.most_values:
                         place = index, name, buffer.shape
                         groups.setdefault((buffer.device, buffer.dtype), {})[place] = buffer
         return groups
@@ -108,7 +113,7 @@ class BufferCopy:
 
 def _can_be_copied(buffer: Tensor) -> bool:
     is_plain = type(buffer) is Tensor and buffer.layout is torch.strided and not buffer.is_nested
-    return is_plain and buffer.dtype in _DTYPES and buffer.numel() < MOST_VALUES and buffer.is_contiguous()
+    return is_plain and buffer.dtype in _DTYPES and buffer.is_contiguous()
 
 
 def _is_sound(values: Tensor) -> Tensor:
@@ -165,9 +170,8 @@ def _layers_with_buffers(parameters: Mapping[int, Tensor]) -> list[nn.Module]:
 
 def _all_modules(parameters: set[int]) -> list[nn.Module]:
     objects = gc.get_objects()
-    if gc.get_freeze_count() and parameters.isdisjoint(
-        map(id, objects)
-    ):  # `gc.freeze()` has hidden the networks.
+    if gc.get_freeze_count() and parameters.isdisjoint(map(id, objects)):
+        # `gc.freeze()` has hidden the networks.
         gc.unfreeze()
         objects = gc.get_objects()
         gc.freeze()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import difflib
 import math
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from safetrain._wrap import files
-from safetrain._wrap.shared.terminal import InputError, warn
+from safetrain._wrap.shared.terminal import InputError
 
 EDGE, INPAINT, EDGE_INPAINT, JOINT = 1, 2, 3, 4  # Its MODEL.
 TRAINING, TESTING = 1, 2  # Its MODE.
@@ -52,12 +53,23 @@ def read(original: Callable[[Any, str], None], config: Any, path: str) -> None:
         (copy := Path(folder, file.name)).write_text(yaml.safe_dump(given, sort_keys=False), encoding="ascii")
         original(config, str(copy))
     config.PATH = type(config.PATH)(file.parent)  # It took the copy's folder for the run's.
-    for name in given:
-        # A name that is like none of the published ones may be a fork's own.
-        meant = difflib.get_close_matches(str(name).upper(), _KNOWN, 1, cutoff=0.9)
-        if meant and meant[0] not in given:
-            warn(f"{name} in {file} is not a setting of edge-connect. Did you mean {meant[0]}?")
+    _refuse_misspelled(given, file)
     _check(config)
+
+
+def _refuse_misspelled(given: Collection[object], file: Path) -> None:
+    """A name that the checkout's code never mentions does nothing, and the setting that was meant keeps its default.
+
+    The checkout is the working folder. A fork's own settings are in its code.
+    """
+    code = b"".join(path.read_bytes() for pattern in ("*.py", "src/*.py") for path in Path().glob(pattern))
+    mentioned = set(re.findall(rb"\w+", code))
+    for name in map(str, given):
+        meant = difflib.get_close_matches(name.upper(), _KNOWN, 1, cutoff=0.9)
+        if meant and meant[0] not in given and not (name.isupper() and name.encode() in mentioned):
+            raise InputError(
+                f"{name} in {file} is not a setting of edge-connect. Write {meant[0]}, or remove it."
+            )
 
 
 def where(config: Any) -> str:
