@@ -5,7 +5,7 @@ REPORT ?= runs/gpu-report.md
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: test test-cpu test-standin sweep gpu lint demo demo-vid2vid bench scoreboard test-versions test-oldest test-newest
+.PHONY: test test-cpu test-standin sweep gpu lint demo demo-edgeconnect demo-vid2vid bench scoreboard test-versions test-oldest test-newest
 
 # The tests' tensors are tiny, and some tests run two processes, so more threads only get in the way.
 test: test-cpu test-standin
@@ -38,6 +38,9 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 demo: $(VENV)/.installed
+	$(BIN)/python -m examples.out_of_memory
+
+demo-edgeconnect: $(VENV)/.installed
 	$(BIN)/python -m examples.edgeconnect --preset demo
 
 demo-vid2vid: $(VENV)/.installed
@@ -45,7 +48,8 @@ demo-vid2vid: $(VENV)/.installed
 
 # Each in its own process, so that none inherits another's heap or hooks.
 bench: $(VENV)/.installed
-	for name in step host memory dials guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in step host memory cpu_rescue guards lightning check; do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m tests.standin -m benchmarks.rescue
 
 scoreboard: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.scoreboard
@@ -54,7 +58,7 @@ scoreboard: $(VENV)/.installed
 test-versions: test-oldest test-newest
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.6.0 pytorch-lightning==2.5.0.post0 lightning==2.5.0.post0"
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.9.0 pytorch-lightning==2.5.0.post0 lightning==2.5.0.post0"
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest PINS="'torch==2.14.*'"

@@ -81,9 +81,8 @@ class Reporter:
         self._said = sys.maxsize if is_quiet else 0  # the bytes that the log last spoke of
         self._has_named_leak = self._has_named_cudnn = False
         self._since = time.perf_counter(), 0.0
-        self._totals: deque[int] = deque(
-            maxlen=32
-        )  # the bytes alive after each of the latest steps, wherever
+        # The bytes that were alive after each of the latest steps, on the device or away.
+        self._totals: deque[int] = deque(maxlen=32)
 
     @property
     def rank(self) -> str:
@@ -159,9 +158,10 @@ class Reporter:
         mode = self._mode
         if not (mode.recoveries or mode.where):
             return "memory never ran out."
-        ways = f", {self._ways(self.most)} at most" if mode.where else ""
         count = f"{mode.recoveries} {'recovery' if mode.recoveries == 1 else 'recoveries'} from a failed allocation"
-        return f"{count}{ways}. Making room took {mode.seconds:.2g} s."
+        count = count if mode.recoveries else "no recovery was needed, since it made room in time"
+        ways = f" At most, it was {self._ways(self.most)}." if mode.where else ""
+        return f"{count}.{ways} Making room took {mode.seconds:.2g} s."
 
     def shortage(self, error: BaseException, cause: BaseException, *, in_full: bool = True) -> Shortage:
         """`cause` is the error that ran out of memory. The traceback still has the variables of that moment."""
@@ -171,11 +171,7 @@ class Reporter:
         ]
         # The failure knows the line that called backward, which a device thread's traceback lacks.
         place = (
-            failure.where
-            if failure
-            else f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}"
-            if lines
-            else ""
+            failure.where if failure else f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}" if lines else ""
         )
         message = str(cause).strip().partition("\n")[0] or type(cause).__name__
         message += "" if cause is error else f" It became {error!r}."
