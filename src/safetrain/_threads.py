@@ -117,9 +117,10 @@ def _hand_over(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
 
     try:
         with ExitStack() as hooks:
-            for output in outputs if len(values) > 1 else ():
-                if (node := output.node if hasattr(output, "node") else output.grad_fn) is not None:
-                    hooks.enter_context(node.register_prehook(file))
+            if len(values) > 1:  # There is more to hand over than the caller's id.
+                for output in outputs:
+                    if (node := output.node if hasattr(output, "node") else output.grad_fn) is not None:
+                        hooks.enter_context(node.register_prehook(file))
             run = functools.partial(_engine_patch().original, outputs, *args, **kwargs)
             if not _HANDLERS:
                 return run()

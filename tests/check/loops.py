@@ -49,6 +49,13 @@ def d_loss(real, fake):
 G, D = mlp(4, 6), mlp(6, 1)
 """
 OPTIMIZERS = "opt_g, opt_d = adam(G), adam(D)"
+TWO_HEADS = """
+class Heads(nn.ModuleList):
+    def forward(self, x):
+        features = self[0](x)
+        return self[1](features), self[2](features)
+D = Heads([mlp(6, 8), nn.Linear(8, 1), nn.Linear(8, 4)])
+"""
 
 
 def script(body, setup=OPTIMIZERS):

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from tests.check.loops import OPTIMIZERS, checked, marked_lines, script
+from tests.check.loops import OPTIMIZERS, TWO_HEADS, checked, marked_lines, script
 from tests.docs.pages import ROOT
 
 D_STEP = "update(d_loss(real, G(z).detach()), opt_d)\n"
@@ -114,6 +114,59 @@ PROGRAMS = {
     "a term made into a leaf": in_g_loss("F.l1_loss(fake, real)[[.detach().requires_grad_()|]]"),
     "a frozen network given a detached fake": in_g_loss(
         "F.l1_loss(vgg(fake[[.detach()|]]), vgg(real))", FROZEN
+    ),
+    "a loaded network that isn't frozen, given a detached fake": in_g_loss(
+        "F.l1_loss(vgg(fake[[.detach()|]]), vgg(real).detach())", f"vgg = mlp(6, 5).eval(); {OPTIMIZERS}"
+    ),
+    "a term that is detached on a later line": in_g_loss("near = F.l1_loss(G(-z), real)\nnear[[.data|]]"),
+    "a forgotten loss on a second head": (
+        "dead-term",
+        "Add it to the loss",
+        "score, code = D(real)\nother = F.mse_loss(code, z)  # <-\n"
+        "update(bce(score, 1)[[| + other]], opt_d)\nother.item()",
+        f"{TWO_HEADS}{ONLY_D}",
+    ),
+    "one label for both, under feature matching": (
+        "same-direction",
+        "different labels",
+        "update(bce(D(real), 1) + bce(D(G(z).detach()), [[1|0]]), opt_d)  # <-\n"
+        "update(F.mse_loss(D[:2](G(z)), D[:2](real)), opt_g)",
+    ),
+    "a critic that scores real data low": (
+        "same-direction",
+        "the loss of D may be the reversed one",
+        "update([[|-]](D(real).mean() - D(G(z).detach()).mean()), opt_d)\nupdate(-D(G(z)).mean(), opt_g)  # <-",
+    ),
+    "8-bit pixels beside a condition": (
+        "image-range",
+        "`x / 127.5 - 1`",
+        "loss = bce(D(torch.cat([z.tanh(), torch.rand(8, 6) * 255[[| / 127.5 - 1]]], 1)), 1)  # <-\n"
+        "fake = torch.cat([z.tanh(), G(z)], 1)\n"
+        "update(loss + bce(D(fake.detach()), 0), opt_d)\nupdate(bce(D(fake), 1), opt_g)",
+        f"G.append(nn.Tanh()); D = mlp(10, 1); {OPTIMIZERS}",
+    ),
+    "the two losses are added": (
+        "rival-gradient",
+        "Call `backward(inputs=...)` on each of the two losses",
+        """
+        opt_g.zero_grad(), opt_d.zero_grad()
+        loss_d, loss_g = d_loss(real, G(z).detach()), bce(D(G(z)), 1)
+        [[(loss_d + loss_g).backward()|loss_d.backward(inputs=list(D.parameters()))]]  # <-
+        [[|loss_g.backward(inputs=list(G.parameters()))]]
+        opt_g.step(), opt_d.step()
+        """,
+    ),
+    "one optimizer holds both": (
+        "rival-gradient",
+        "Give each its own optimizer",
+        "update(d_loss(real, G(z).detach()), opt_d)\nopt_g.zero_grad()\nbce(D(G(z)), 1).backward()  # <-\nopt_g.step()",
+        "[[opt_g = opt_d = adam(G, D)|opt_g, opt_d = adam(G), adam(D)]]",
+    ),
+    "D steps after G's pass too": (
+        "rival-gradient",
+        "Remove that step of opt_d",
+        D_STEP + "opt_g.zero_grad(), opt_d.zero_grad()\nbce(D(G(z)), 1).backward()  # <-\n"
+        "opt_g.step()[[, opt_d.step()|]]",
     ),
     "a frozen network under no_grad": in_g_loss(
         "with torch.[[no|enable]]_grad(): features = vgg(fake)  # <-\nF.l1_loss(features, vgg(real))", FROZEN

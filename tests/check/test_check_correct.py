@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.check.loops import OPTIMIZERS, checked, script
+from tests.check.loops import OPTIMIZERS, TWO_HEADS, checked, script
 
 D_STEP = "update(d_loss(real, G(z).detach()), opt_d)\n"
 G_STEP = "update(bce(D(G(z)), 1), opt_g)\n"
@@ -16,12 +16,11 @@ REVERSAL = f"""
 """
 GUARDED = f"""
     {WITH_NORM}
-    calls = iter(range(10**6))
-    def fail(module, args, output):
-        if next(calls) in (2, 5):  # The third call of D, in the first attempt and in its repeat.
+    def fail(module, args):
+        if len(args[0]) > {{}}:
             raise torch.OutOfMemoryError("CUDA out of memory")
-    D.register_forward_hook(fail)
-    @safetrain.oom_guard(G, D, rungs=["{{}}"])
+    G.register_forward_pre_hook(fail)
+    @safetrain.oom_guard(G, D, min_batch={{}})
     def train(z, real):
         {{}}
 """
@@ -303,6 +302,21 @@ CORRECT = {
         TUTORIAL + "update(bce(D(S(z)), 1), opt_s)",
         f"S = mlp(4, 6); opt_s = adam(S); {OPTIMIZERS}",
     ),
+    "a second result that is only logged": (
+        "fake, blend = G(z)\nerror = F.mse_loss(blend, real)\nupdate(F.l1_loss(fake, real), opt_g)\nerror.item()",
+        """
+        class Blending(nn.Sequential):
+            def forward(self, x):
+                fake = super().forward(x)
+                return fake, fake * 0.5 + 0.1
+        G = Blending(*G); del D; opt_g = adam(G)
+        """,
+    ),
+    "a second head's loss, logged again after its backward pass": (
+        "score, code = D(real)\nopt_d.zero_grad()\n(bce(score, 1) + F.l1_loss(code, z)).backward()\n"
+        "error = F.mse_loss(code, z)\nopt_d.step()\nerror.item()",
+        f"{TWO_HEADS}del G; opt_d = adam(D)",
+    ),
     "a validation in every step": (
         "held_out = F.mse_loss(G(-z), real)\n" + TUTORIAL + "print(f'{held_out:.2f}')",
     ),
@@ -410,11 +424,11 @@ CORRECT = {
         f"import warnings; warnings.filterwarnings('ignore'); {OPTIMIZERS}",
     ),
     "gan_step, accumulating": (GAN_STEP.format(", accumulate=2, clip_norm=1.0"),),
-    "oom_guard, recomputing": ("train(z, real)", GUARDED.format("recompute", GAN_STEP.format(""))),
-    "oom_guard, splitting": ("train(z, real)", GUARDED.format("split", GAN_STEP.format(""))),
+    "oom_guard, with room": ("train(z, real)", GUARDED.format(8, None, GAN_STEP.format(""))),
+    "oom_guard, splitting": ("train(z, real)", GUARDED.format(4, 2, GAN_STEP.format(""))),
     "oom_guard around plain steps": (
         "train(z, real)",
-        GUARDED.format("split", f"{D_STEP.strip()}; {G_STEP.strip()}"),
+        GUARDED.format(4, 2, f"{D_STEP.strip()}; {G_STEP.strip()}"),
     ),
     "mode_guard's frozen part and cured RNN": (
         "with safetrain.mode_guard(G, rnn, frozen=[G[1]]):\n"

@@ -62,9 +62,8 @@ class check:
         self._steps, self._wait = steps, wait
 
     def __enter__(self) -> Report:
-        from safetrain._check.watch import (
-            TrainingObserver,
-        )  # It imports torch, which the command leaves to the script.
+        # It imports torch, which the command leaves to the script.
+        from safetrain._check.watch import TrainingObserver
 
         caller = sys._getframe(1)
         watch = TrainingObserver(self._steps, self._wait, self._stop, caller.f_back, _WORDS)

@@ -145,9 +145,8 @@ class BackwardWatcher:
             recording.reversed |= union(loss.reach[n] for n, data in tags.items() if data.get(HOOK_REVERSED))
             if by_gan_step:
                 record.applied = record.filled
-                recording.passes.append(
-                    record
-                )  # Only now: had the pass failed, gan_step would have said why.
+                # It is added only now: had the pass failed, gan_step would have said why.
+                recording.passes.append(record)
                 # It computes no gradient for a network that is in no optimizer, but one is due.
                 for key in graph.leaves.keys() & recording.weights.keys() - recording.holders.keys():
                     recording.weights[key].had_gradient = True

@@ -22,9 +22,8 @@ from safetrain._torch.watching import unobserved
 
 KIND = "clipping"
 _FEWEST = 3  # Calls. A GradScaler skips the first steps.
-_SCALED = (
-    0.01  # A limit above this share of the scaler's factor may have been multiplied by it, which is correct.
-)
+# A limit above this share of the scaler's factor may have been multiplied by it, which is correct.
+_SCALED = 0.01
 
 
 class Clipping:

@@ -27,6 +27,7 @@ from safetrain._check.paths import (
     operands,
     operation,
     sources_of,
+    weights_of,
 )
 from safetrain._check.recording import NetworkOutput, Recording, Stack, here
 from safetrain._check.report import Finding, Line
@@ -41,6 +42,7 @@ _OUTER = "safetrain.outer"  # A finding for (N, 1) against (N,), which what foll
 _EVAL_RNN = "safetrain.eval_rnn"
 _ONCE_ONLY = "safetrain.once_only"  # A `_Refusal`: this node has no second derivative in the real run.
 _SCALAR = "safetrain.scalar"
+_FEEDS = "safetrain.feeds"  # The scalars for which this node is one of the last trained layers.
 
 _TAKE_LOGITS = frozenset({"binary_cross_entropy_with_logits", "cross_entropy", "softplus", "log_sigmoid"})
 _DISTANCES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
@@ -74,6 +76,7 @@ class _Scalar:
     is_loss_function: bool
     differentiated: bool = False
     is_mean_score: bool = False
+    shares_layers: bool = False  # A backward pass went through one of the last trained layers before it.
     read_with: set[_Scalar] = field(default_factory=set)  # All that are in a number for the log with it.
     is_read_at_once: bool = False  # Only its value is kept, by the very statement that computes it.
     ticks: set[int] = field(default_factory=set)
@@ -97,9 +100,8 @@ class LossRules:
         self._recording = recording
         self._scalars: dict[Stack, _Scalar] = {}
         self._refusals: dict[Line, _Refusal] = {}
-        self._inputs: dict[
-            int, tuple[nn.Module, dict[bool, _Inputs]]
-        ] = {}  # By network, and whether generated.
+        # For each network's id, the network and its inputs, by whether they were generated.
+        self._inputs: dict[int, tuple[nn.Module, dict[bool, _Inputs]]] = {}
 
     def called(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         """A torch call has made `result`, which has a graph."""
@@ -139,6 +141,12 @@ class LossRules:
             scalar.outputs += [next(iter(below.metadata[OUTPUTS])) for below in tagged]
             scalar.is_mean_score = set(map(operation, formula)) <= LINEAR | {"Sigmoid"}
             scalar.ticks.add(recording.tick)
+            scalar.shares_layers |= any(output.differentiated for output in scalar.outputs[-len(tagged) :])
+            if is_loss_function and not scalar.shares_layers:
+                layers, _ = descend([node], lambda below: weights_of(recording, below) & recording.held)
+                scalar.shares_layers = not layers
+                for layer in layers:
+                    layer.metadata.setdefault(_FEEDS, set()).add(scalar)
 
     def read(self, number: Tensor) -> None:
         """The script takes this tensor's value, with `item()`, `detach()` or the like."""
@@ -189,6 +197,8 @@ class LossRules:
         """A backward pass or `autograd.grad` goes through a node with these tags."""
         if _SCALAR in tags:
             tags[_SCALAR].differentiated = True
+        for scalar in tags.get(_FEEDS, ()):
+            scalar.shares_layers = True
 
     def penalty(self, line: Line, passed: list[dict[str, Any]]) -> None:
         """`autograd.grad(create_graph=True)` went through nodes with these tags."""
@@ -214,7 +224,7 @@ class LossRules:
                 report = partial(table.setdefault, (finding.kind, finding.file, finding.line), finding)
                 hooks.enter_context(node.register_prehook(partial(_call, report)))
 
-    def judge(self, penalties_used: set[Line], *, complete: bool) -> Iterator[tuple[Finding, bool]]:
+    def judge(self, penalties_used: set[Line], *, finds_forgotten: bool) -> Iterator[tuple[Finding, bool]]:
         """Each finding, and whether it is sure."""
         recording = self._recording
         for line, (what, fix, network, is_sure) in self._refusals.items():
@@ -228,15 +238,16 @@ class LossRules:
         for network, sources in self._inputs.values():
             if len(sources) == 2:
                 yield from _judge_ranges(recording.names.of(network), sources[False], sources[True])
-        for scalar in self._scalars.values() if complete else ():
-            if not scalar.differentiated and scalar.stack:
+        for scalar in self._scalars.values():
+            if finds_forgotten and not scalar.differentiated and scalar.stack:
                 yield from self._judge_scalar(scalar)
 
     def _judge_scalar(self, scalar: _Scalar) -> Iterator[tuple[Finding, bool]]:
         """A loss that is never differentiated looks much like a number for the log. These tell them apart.
 
-        A forgotten loss is computed before the step and in every iteration, and is the only use of a forward pass.
-        A validation may be all that too, but it is logged, and has nothing in common with the real loss.
+        A forgotten loss is computed before the step and in every iteration, and is the only use of a forward pass, or
+        of one head of it. A validation may be all that too, but it is logged, and has nothing in common with the
+        real loss.
         """
         recording = self._recording
         waiting = [
@@ -249,6 +260,7 @@ class LossRules:
             return
         unused = [output for output in scalar.outputs if not output.differentiated]
         is_only_use = len(unused) >= len(scalar.ticks) and any(output.mask for output in unused)
+        is_only_use |= scalar.is_loss_function and not scalar.shares_layers
         if scalar.is_read_at_once or not (is_only_use or scalar.is_loss_function):
             return
         is_related = any(other.differentiated for other in scalar.read_with)
@@ -358,7 +370,8 @@ def _rnn_finding(name: str, line: Line) -> Finding:
 def _judge_ranges(name: str, real: _Inputs, fake: _Inputs) -> Iterator[tuple[Finding, bool]]:
     """It is sure only if the data is in another usual range for images, which the generator can't reach."""
     low, high = _BOUNDS.get(fake.activation or "", (None, None))
-    is_pixels = real.low >= 0 and _PIXELS < real.high <= 255 and fake.high < real.high / _PIXELS
+    # A condition from -1 to 1 may be joined to the pixels.
+    is_pixels = real.low >= -1 and _PIXELS < real.high <= 255 and fake.high < real.high / _PIXELS
     if low is None or high is None:
         if not (is_pixels and real.is_image):
             return

@@ -20,11 +20,11 @@ _FEWEST = 3  # Steps, if the whole run has fewer than that.
 
 @dataclass
 class Verdict:
+    """What the rules have found so far. Any `unseen` note makes the exit status 2."""
+
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
-    unseen: list[Finding] = field(
-        default_factory=list
-    )  # Notes about training that didn't happen while it watched.
+    unseen: list[Finding] = field(default_factory=list)  # Notes about training that check didn't see.
     explained: int = 0  # The parameters of the optimizers that the findings are about.
 
 
@@ -337,9 +337,7 @@ def judge_untrained(recording: Recording, result: Verdict, last_line: Line, *, h
         (result.notes if has_ended and not holders else result.unseen).append(note)
 
 
-def judge_schedulers(
-    recording: Recording, result: Verdict, schedulers: list[SeenScheduler], *, epochs: int
-) -> None:
+def judge_schedulers(recording: Recording, result: Verdict, schedulers: list[SeenScheduler]) -> None:
     """Note the schedulers that haven't stepped. It is never surely a fault, since many start after some epochs."""
     # A SequentialLR steps its parts when their turn comes, so one of each optimizer's schedulers will do.
     moving = {
@@ -351,7 +349,7 @@ def judge_schedulers(
         seen = recording.optimizers.get(id(scheduler.optimizer))
         if seen is None or not seen.steps or id(seen.optimizer) in moving:
             continue
-        span = count(seen.steps, "step") + (f" and {count(epochs, 'epoch')}" if epochs else "")
+        span = count(seen.steps, "step")
         message = f"The {type(scheduler).__name__} of {recording.label(seen)} didn't step in {span}."
         fix = (
             "Unless it steps later, call the scheduler's `step()` after each epoch or each step. Under manual "

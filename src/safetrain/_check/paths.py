@@ -100,7 +100,7 @@ def descend(starts: Iterable[Node], stops_at: Callable[[Node], object]) -> tuple
     return stops, seen.difference(stops)
 
 
-def _weights_of(recording: Recording, node: Node) -> int:
+def weights_of(recording: Recording, node: Node) -> int:
     """The parameters that this node takes as operands. A node that has any is a *layer*."""
     pairs = node.next_functions
     if len(pairs) < 2:  # Weight decay is no layer.
@@ -129,7 +129,7 @@ def last_layers(recording: Recording, node: Node) -> int:
 
     def is_layer(candidate: Node) -> bool:
         nonlocal found
-        found |= (weights := _weights_of(recording, candidate))
+        found |= (weights := weights_of(recording, candidate))
         return weights != 0
 
     descend([node], is_layer)
@@ -204,7 +204,7 @@ class LossReader:
         # A penalty runs through the network backwards, so its "last layers" say nothing about whose loss it is.
         if node not in self._heads:
             is_penalty = PENALTY in self._tags.get(node, ())
-            self._heads[node] = 0 if is_penalty else _weights_of(self._recording, node)
+            self._heads[node] = 0 if is_penalty else weights_of(self._recording, node)
         return self._heads[node] != 0 or PENALTY in self._tags.get(node, ())
 
     def _users(self, node: Node) -> set[Node]:

@@ -57,7 +57,7 @@ class RankComparison:
         step = len(own)
         own[step] = [_sum(parameter) for parameter in seen.parameters()]
         waits = step + 1 == self._waits_at and not self._is_alone
-        deadline = time.monotonic() + _WAIT_SECONDS * waits
+        deadline = time.monotonic() + (_WAIT_SECONDS if waits else 0)
         with suppress(RuntimeError):  # The rank that hosts the store may have ended.
             store.set(f"{prefix}/{rank}/{step}", json.dumps(own[step]))
             while len(other) <= step:

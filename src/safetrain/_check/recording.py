@@ -204,9 +204,7 @@ class Pass:
     paths: list[Path] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     constants: list[Cut] = field(default_factory=list)  # Summands of the loss that have no graph.
-    leaves: list[Cut] = field(
-        default_factory=list
-    )  # Those whose graph was started anew, and has no parameter.
+    leaves: list[Cut] = field(default_factory=list)  # Summands whose graph was started anew.
 
 
 class Update(NamedTuple):
@@ -235,9 +233,7 @@ class Recording:
         self.unrelated: set[int] = set()  # A notebook's modules that the checked cell doesn't name.
         self.overwritten = 0  # Those whose gradients the script has replaced with other values.
         self.reversed = 0  # Those whose gradient has its sign flipped on the way, as by gradient reversal.
-        self.gradients_read: set[Line] = (
-            set()
-        )  # Cuts that were made into leaves, whose gradient the script takes.
+        self.gradients_read: set[Line] = set()  # Cuts that became leaves whose gradient the script reads.
         self.passes: deque[Pass] = deque(maxlen=_REMEMBERED)
         self.findings: dict[Hashable, Finding] = {}  # Those that are certain at once, by cause.
         self.notes: dict[Hashable, Finding] = {}

@@ -303,12 +303,15 @@ def _same_aims(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
         generator = route.trains
         if route.trains_judge or not generator or (generator | route.head) & recording.reversed:
             continue
-        own = [r for r in routes if r.head == route.head and r.trains_judge and not r.trains & generator]
+        learning = [r for r in routes if r.reach & route.head and r.trains_judge and not r.trains & generator]
+        # Under feature matching, the generator's loss ends at one of the judge's inner layers.
+        same_head = [r for r in learning if r.head == route.head]
+        own = same_head or learning
         fakes = [r for r in own if r.cut_from & generator]
         data = [r for r in own if r.shows_data(generator)]
         if not fakes or not any(r.aim for r in data):
             continue
-        judge = route.reach & ~generator & recording.held
+        judge = fakes[0].reach & ~generator & recording.held
         judge_name, name = _whole(recording, judge, generator), _whole(recording, generator, judge)
         if all(differ(a.aim, b.aim) is False for a in fakes for b in data):
             message = (
@@ -317,15 +320,16 @@ def _same_aims(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
             )
             fix = "Give real and generated samples different labels, or opposite signs."
             yield Finding.at(fakes[0].line, "same-direction", judge_name, message, fix)
-        elif all(differ(route.aim, r.aim) is False for r in fakes):
+        elif same_head and all(differ(route.aim, r.aim) is False for r in fakes):
             message = (
                 f"The loss of {name} pulls this score the same way as the loss of {judge_name} does at "
                 f"{fakes[0].line}. So {name} is trained to look fake, and helps its rival."
             )
-            fix = (
-                f"In the loss of {name}, use the label or the sign that real data has at {data[0].line}: "
-                "`bce(D(fake), ones)`, or `-D(fake).mean()`."
-            )
+            fix = f"In the loss of {name}, use the label or the sign that real data has at {data[0].line}"
+            if all(r.aim is None or r.aim.target > 0.5 for r in data):
+                fix += ": `bce(D(fake), ones)`, or `-D(fake).mean()`."
+            else:
+                fix += f". That asks for a low score, which is unusual: the loss of {judge_name} may be the reversed one."
             yield Finding.at(route.line, "same-direction", name, message, fix)
 
 

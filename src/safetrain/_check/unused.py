@@ -50,11 +50,10 @@ def dead_terms(recording: Recording, explained: int) -> Iterator[Finding]:
 
 
 def _is_excused(recording: Recording, term: Term, record: Pass, applied: int) -> bool:
-    if (
-        term.reach & ~recording.held or not term.reach
-    ):  # Whether those ought to be trained is another rule's question.
-        return True
     is_cut = any(path.origins & applied for path in term.paths)
+    # Whether weights outside every optimizer ought to be trained is another rule's question.
+    if not term.reach or (term.reach & ~recording.held and not is_cut):
+        return True
     # A minimax loss has a term for real data, constant for the generator, beside the one that trains it.
     has_twin = any(path.head & term.reach and path.reach & applied for path in record.paths)
     return (has_twin or not is_cut) if term.is_per_sample else (has_twin and not is_cut)
@@ -69,12 +68,14 @@ def _dead_term(recording: Recording, record: Pass, term: Term, applied: int) -> 
     source = (
         f"that comes from this call of {recording.names.of(output.network)}" if output else "of this loss"
     )
+    fate, fix = "which no optimizer holds", REATTACH
+    if term.reach & recording.held:
+        fate = "whose gradients are cleared unused"
+        fix += f" If it is meant for {reached}, step that optimizer before its gradients are cleared."
     message = (
         f"The term {source} (it ends in {term.operation}) doesn't reach {trained}, which the backward pass "
-        f"at {record.line} is for. It reaches only {reached}, whose gradients are cleared unused, so it "
-        "trains nothing."
+        f"at {record.line} is for. It reaches only {reached}, {fate}, so it trains nothing."
     )
-    fix = f"{REATTACH} If it is meant for {reached}, step that optimizer before its gradients are cleared."
     return Finding.at(output.line if output else record.line, KIND, trained, message, fix)
 
 

@@ -28,7 +28,6 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
 
 from safetrain._check import constants, optimizers, rivals, unused
 from safetrain._check.backward import BackwardWatcher
@@ -40,17 +39,10 @@ from safetrain._check.names import variables
 from safetrain._check.ranks import RankComparison
 from safetrain._check.recording import Recording, SeenOptimizer, here, union
 from safetrain._check.report import Crash, Ending, Finding, Report, Words
-from safetrain._errors import (
-    DeviceError,
-    SafeTrainError,
-    SafeTrainWarning,
-    SplitWarning,
-    UsageError,
-)
+from safetrain._errors import DeviceError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
 from safetrain._guards import mode_rules
 from safetrain._guards.base import watching
 from safetrain._patch import Patch
-from safetrain._text import count
 from safetrain._threads import EngineCall, calling_thread, frames, intercepting_engine
 from safetrain._torch.watching import compiling_off, unobserved, warnings_at_their_lines
 from safetrain._warn import is_library, overhearing
@@ -59,7 +51,6 @@ _FEWEST_STEPS = 3  # Of every optimizer. The second shows a gradient that is reu
 _PATIENCE = 6  # Times the steps asked for. WGAN starts with 100 critic steps to the generator's one.
 _MOST_PASSES = 1000  # With no step between them.
 _ACTIVE: list[TrainingObserver] = []
-_ANNOUNCEMENTS = (SplitWarning,)  # They say what oom_guard does. Our other warnings are faults.
 _OTHER_PROCESSES = (
     "{} trains in other processes, which check can't see, so it was stopped. Run it on one device, "
     "or start each rank under check: `torchrun --nproc-per-node 2 -m safetrain check train.py`."
@@ -88,11 +79,9 @@ class TrainingObserver:
         self._clipping = Clipping(recording, self._sources)
         self._ranks = RankComparison(recording, min(steps, _FEWEST_STEPS))
         self._schedulers: list[optimizers.SeenScheduler] = []
-        self._epochs: dict[int, set[int]] = {}  # For each DataLoader, the ticks at which it was started.
         self._previous: SeenOptimizer | None = None
-        self._closing: SeenOptimizer | None = (
-            None  # Whose step ends the iteration in which the count was reached.
-        )
+        # The optimizer whose step ends the iteration in which the count was reached.
+        self._closing: SeenOptimizer | None = None
         self._deadline: float | None = None
         self._is_done = False
         self.stepping: set[int] = set()
@@ -119,7 +108,6 @@ class TrainingObserver:
             stack.enter_context(_followed_by(Optimizer, "__init__", self._built))
             stack.enter_context(_followed_by(LRScheduler, "__init__", self._scheduled))
             stack.enter_context(_followed_by(ReduceLROnPlateau, "__init__", self._scheduled))
-            stack.enter_context(_followed_by(DataLoader, "__iter__", self._epoch_began))
             stack.enter_context(_followed_by(nn.Module, "load_state_dict", self._loaded))
             stack.enter_context(self._clipping.installed())
             stack.enter_context(overhearing(self._warned))
@@ -153,9 +141,6 @@ class TrainingObserver:
             optimizers.SeenScheduler(scheduler, here(), getattr(scheduler, "last_epoch", None))
         )
 
-    def _epoch_began(self, loader: object) -> None:
-        self._epochs.setdefault(id(loader), set()).add(self._recording.tick)
-
     def _loaded(self, module: nn.Module, *_: Any, **__: Any) -> None:
         self._recording.loaded.update(map(id, module.parameters()))
 
@@ -167,7 +152,8 @@ class TrainingObserver:
 
     def _warned(self, category: type[SafeTrainWarning], message: str) -> None:
         """The script's own `gan_step` has found something, so the run isn't clean."""
-        is_fault = not (issubclass(category, _ANNOUNCEMENTS) or _is_silenced_by_name(category, message))
+        # A SplitWarning only says what oom_guard does.
+        is_fault = not (issubclass(category, SplitWarning) or _is_silenced_by_name(category, message))
         table = self._recording.findings if is_fault else self._recording.notes
         table.setdefault(message, Finding.at(here(), category.__name__, "", message))
 
@@ -327,14 +313,15 @@ class TrainingObserver:
             is_long = recording.most_steps() >= self._steps * _PATIENCE
             verdict = optimizers.judge(recording, is_over=is_over, is_long=is_long)
         verdict.findings[:0] = [*recording.findings.values(), *unused.stale_graphs(recording)]
-        verdict.findings += [
-            *rivals.findings(recording),
-            *self._kept.findings(),
-            *constants.dead_terms(recording),
-        ]
+        cut_terms = list(constants.dead_terms(recording))
+        verdict.findings += [*rivals.findings(recording), *self._kept.findings(), *cut_terms]
+        # A term that is detached also looks forgotten, and the advice to add it to the loss would be wrong.
+        finds_forgotten = is_complete and not cut_terms
+        if finds_forgotten and self._previous is not None:
+            verdict.findings += unused.unused_penalties(backward.penalties, backward.penalties_used)
         verdict.notes[:0] = recording.notes.values()
         judged = [
-            *self._losses.judge(backward.penalties_used, complete=is_complete),
+            *self._losses.judge(backward.penalties_used, finds_forgotten=finds_forgotten),
             *self._ranks.judge(),
             *self._clipping.judge(),
         ]
@@ -348,19 +335,16 @@ class TrainingObserver:
         self, verdict: optimizers.Verdict, last: SeenOptimizer, *, has_ended: bool
     ) -> optimizers.Verdict:
         """For a run that has trained, and wasn't cut short. `last` is the optimizer that stepped last."""
-        recording, backward = self._recording, self._backward
+        recording = self._recording
         verdict.findings += unused.dead_terms(recording, verdict.explained)
-        verdict.findings += unused.unused_penalties(backward.penalties, backward.penalties_used)
         fewest_steps = 1 if has_ended else min(self._steps, _FEWEST_STEPS - 1)
         optimizers.judge_idle(recording, verdict, fewest_steps=fewest_steps)
         optimizers.judge_stopped_weights(recording, verdict)
         last_line = last.stepped or last.built
         optimizers.judge_untrained(recording, verdict, last_line, has_ended=has_ended)
-        epochs = max(map(len, self._epochs.values()), default=1) - (not has_ended or not self._epochs)
-        optimizers.judge_schedulers(recording, verdict, self._schedulers, epochs=epochs)
+        optimizers.judge_schedulers(recording, verdict, self._schedulers)
         if not has_ended and self._missed_validation():
-            span = f"in {count(epochs, 'epoch')}" if epochs else "and no end of an epoch"
-            message = f"check saw no validation {span}. One may leave a network in eval mode."
+            message = "check saw no validation. One may leave a network in eval mode."
             fix = f"To see one, use a few samples, or raise {recording.words.steps}."
             verdict.notes.append(Finding.at(last_line, "no-validation", "", message, fix))
         return verdict
@@ -418,9 +402,10 @@ def _is_nested_step() -> bool:
 
 
 def _followed_by(home: Any, name: str, action: Callable[..., None]) -> Patch:
+    """A patch that calls `action` with the same arguments after each call of a method."""
     original = getattr(home, name)
 
-    @functools.wraps(original)
+    @functools.wraps(original)  # Lightning and others read the signatures.
     def followed(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         action(*args, **kwargs)
