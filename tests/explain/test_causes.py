@@ -5,6 +5,7 @@ import io
 import itertools
 import pickle
 import random
+import re
 import traceback
 import warnings
 
@@ -411,3 +412,52 @@ def test_its_own_error_wins_over_torch_s_behind_it_and_its_warnings_are_survived
     assert safetrain.explain("a.py:3: NonFiniteWarning: The loss is NaN").id == "safetrain.NonFiniteWarning"
     other_rank = log("safetrain._errors.RankError: Rank 1 failed.", FORWARD)
     assert safetrain.explain(other_rank + old_oom(*FULL)).id == "device-memory"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "words"),
+    [
+        ("RuntimeError: size mismatch (got input: [2], target: [64])", "target-shape", "ones_like"),
+        ("RuntimeError: weight must be contiguous", "not-contiguous", ".contiguous()"),
+        (
+            "RuntimeError: The size of tensor a (8) must match the size of tensor b (0)",
+            "operand-shapes",
+            "too short",
+        ),
+        ("soundfile.LibsndfileError: Error opening 'a.wav'", "bad-audio", "ffmpeg"),
+        ("AttributeError: 'NoneType' object has no attribute 'shape'", "unread-image", "imread"),
+        ("TypeError: unsupported operand type(s) for |: 'type' and 'NoneType'", "old-python", "newer Python"),
+        ("TypeError: Broadcast function not implemented for CPU tensors", "device-mismatch", "then wrap it"),
+        (
+            log(
+                "ImportError: cannot import name 'amp'",
+                ("train.py", "<module>", "from torch.cuda import amp"),
+            ),
+            "library-version",
+            "pip list",
+        ),
+    ],
+)
+def test_messages_with_several_causes_are_known_and_not_certain(text, expected, words):
+    found = safetrain.explain(text)
+    assert (found.id, words in found.fix, found.certain) == (expected, True, False)
+
+
+def test_a_name_that_the_user_s_own_module_lacks_is_no_library_s_fault():
+    error = "ImportError: cannot import name 'Net'"
+    assert safetrain.explain(log(error, ("train.py", "<module>", "from models import Net"))) is None
+
+
+@pytest.mark.parametrize(("function", "dim", "room"), [("train", 0, 2), ("validate", 2, 100)])
+def test_the_guard_that_the_advice_spells_out_gets_past_running_out_of_memory(function, dim, room):
+    fix = safetrain.explain(log("RuntimeError: CUDA out of memory", ("train.py", function, "G(x)"))).fix
+    G, x = nn.Conv2d(1, 1, 1), torch.randn(4, 1, 256, 256)
+    guard = eval(re.search("`@(.*?)`", fix)[1], {"safetrain": safetrain, "G": G, "D": nn.Identity()})
+
+    def generate(x):
+        if x.shape[dim] > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return G(x)
+
+    with torch.no_grad():
+        torch.testing.assert_close(guard(generate)(x), G(x))

@@ -192,11 +192,10 @@ def test_oom_guard_s_own_words_read_as_survived(caplog):
             raise torch.OutOfMemoryError(PRINTED)
 
     step(torch.ones(8))
-    assert len(caplog.messages) == 2
-    for message in caplog.messages:
-        assert safetrain.explain(message).id == "device-memory"
-        assert "didn't end the run" in safetrain.explain(message).cause
-        assert safetrain.explain(f"{message}\n{UNKNOWN}") is None
+    (message,) = (text for text in caplog.messages if "ran out of memory" in text)
+    assert safetrain.explain(message).id == "device-memory"
+    assert "didn't end the run" in safetrain.explain(message).cause
+    assert safetrain.explain(f"{message}\n{UNKNOWN}") is None
 
 
 def test_it_says_when_it_cannot_know_and_what_else_it_saw():

@@ -48,9 +48,7 @@ _JSON_ESCAPES = {
 _HTML_ESCAPES = {b"&gt;": b">", b"&lt;": b"<", b"&quot;": b'"', b"&#39;": b"'", b"&amp;": b"&"}
 
 _TRACEBACK = b"Traceback (most recent call last)"
-_WARNING = re.compile(
-    r"(?i)warn(?:ing)?\b|\[W\d* |skipping|retrying|recover|trying (?:again|once more)|\); now "
-)
+_WARNING = re.compile(r"(?i)warn(?:ing)?\b|\[W\d* |skipping|retrying|recover|trying again|\); now ")
 _PROGRESS = re.compile(rb"(?i)\b(?:epoch|iter|iteration|step|batch|loss)[ :#\[]{1,3}\d|\dit/s")
 
 

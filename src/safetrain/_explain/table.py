@@ -585,8 +585,8 @@ _SHAPES = (
         ),
         cause="Two operands differ in shape. In dimension 0 it is usually a short last batch beside noise "
         "or labels of a fixed size. In dimension 1 it is the channels. In a later one it is an image's side "
-        "or a clip's length, which didn't come back to its size after halving and doubling, or a wrong "
-        "scale factor.",
+        "or a clip's length: it didn't come back to its size after halving and doubling, or the scale factor, "
+        "sample rate or hop length isn't the network's.",
         fix=f"Size noise and labels by `len(real)`, or pass `drop_last=True`. {_MULTIPLE} Check that inputs "
         "and targets have the channels and the scale that the network was built for. If it fails while "
         "resuming, build the model with the checkpoint's options.",
@@ -605,6 +605,13 @@ _SHAPES = (
                 cause="The checkpoint's layers have other sizes than this model's.",
                 fix="Build the model with the options of the run that saved the checkpoint: its resolution, "
                 "width and classes. In StyleGAN3 that includes `--cfg` and `--cbase`.",
+            ),
+            Case(
+                "One of the sizes is 0",
+                says(r"(?:existing size|tensor [ab]) \(0\)"),
+                cause="One operand is empty. Usually a slice began past the end: a clip is shorter than the "
+                "segment, or cached features no longer match their files.",
+                fix="Remove or pad the samples that are too short, and extract cached features again.",
             ),
             Case(
                 "The sizes are 3 against 1 or 4 channels",
@@ -687,6 +694,13 @@ _SHAPES = (
         certain=True,
     ),
     Known(
+        "not-contiguous",
+        "RuntimeError: input must be contiguous",
+        ("must be contiguous", "must be a contiguous tensor", "tensor has to be contiguous"),
+        cause="A compiled operation needs contiguous memory, and got a transposed, sliced or channels-last tensor.",
+        fix="Call `.contiguous()` on the tensors that it gets, in a custom function's `backward` too.",
+    ),
+    Known(
         "dimensions",
         "Expected 3D (unbatched) or 4D (batched) input to conv2d",
         (
@@ -711,6 +725,7 @@ _SHAPES = (
             "Target and input must have the same number of elements",
             "Expected input batch_size ... to match target batch_size",
             "multi-target not supported",
+            "size mismatch (got input",
         ),
         cause="A loss's prediction and target differ in shape: (N, 1) against (N,), a short last batch, or "
         "a discriminator that gives a grid of scores because its input is larger than it was built for. "
@@ -759,7 +774,12 @@ _SHAPES = (
     Known(
         "too-many-elements",
         "Input tensor must fit into 32-bit index math",
-        ("must fit into 32-bit index math", "with less than INT_MAX elements", "canUse32BitIndexMath"),
+        (
+            "must fit into 32-bit index math",
+            "with less than INT_MAX elements",
+            "canUse32BitIndexMath",
+            "sizes too large for THCDeviceTensor",
+        ),
         cause="This kernel can't handle a tensor of more than 2**31 elements.",
         fix="Use a smaller batch, or process the input in tiles or chunks.",
         certain=True,
@@ -993,9 +1013,20 @@ _FILES = (
         "unread-image",
         "OpenCV: !_src.empty() in function 'cvtColor'",
         ("_src.empty() in function", "ssize.empty() in function"),
-        cause="OpenCV got an empty image. `cv2.imread` returns `None`, with no error, for a wrong path or a "
-        "damaged file.",
-        fix="Print the path where `cv2.imread(path) is None`.",
+        patterns=(
+            r"'NoneType' object has no attribute '(?:shape|astype)'",
+            r"for [*/]: 'NoneType' and 'float'",
+        ),
+        cause="Something is empty, or `None`, where an array is expected. Often it is an image: `cv2.imread` "
+        "returns `None`, with no error, for a wrong path or a damaged file.",
+        fix="Print the path where `cv2.imread(path) is None`. If no image is read there, look for an unset option.",
+    ),
+    Known(
+        "bad-audio",
+        "Failed to load audio",
+        ("Failed to load audio", "LibsndfileError", "NoBackendError", "File format ... not understood"),
+        cause="A file in the dataset is missing, damaged or isn't audio, or its format needs `ffmpeg`.",
+        fix="Load each file once, and remove those that fail. If all fail, check the path and install `ffmpeg`.",
     ),
     Known(
         "crop-too-large",
@@ -1199,13 +1230,15 @@ _DEVICES = (
             "expected type torch.cuda.FloatTensor but got torch.FloatTensor",
             "and weight type ... should be the same",
             "but found at least two devices",
+            "Broadcast function not implemented for CPU tensors",
         ),
         when=either(unless(says(r"(?:Input|weight|of) type (?!cuda|cpu)")), clues.names_two_devices),
         cause="One operand is on another device. At a concat, it is usually labels or noise made on the CPU. "
-        "In a layer, that layer sits in a plain list or dict, which `.to()` doesn't see. In "
+        "In a layer, the model wasn't moved, or that layer sits in a plain list or dict, which `.to()` doesn't "
+        "see. Under DataParallel, it is a tensor that is neither a parameter nor a buffer. In "
         "`optimizer.step()`, the optimizer's state was loaded before the model moved.",
-        fix="Create tensors with `device=x.device`. Keep layers in `nn.ModuleList` or `nn.ModuleDict`. Move "
-        "the model first, then build the optimizer, then load its state.",
+        fix="Create tensors with `device=x.device`. Keep layers in `nn.ModuleList` or `nn.ModuleDict`, and "
+        "constants in `register_buffer`. Move the model first, then wrap it, build the optimizer and load its state.",
         prevent="`safetrain.check_devices(model, optimizer, batch)` and `safetrain.cat` name the stray "
         "tensor; `with safetrain.device_guard():` checks every call.",
     ),
@@ -1498,9 +1531,9 @@ _LESS_MEMORY = (
 )
 _MOVE_ACTIVATIONS = (
     "Start the script as `safetrain run train.py`, or put `with safetrain.oom_guard():` around the loop. Both make "
-    "room and retry the operation that failed, with the same result. If that isn't enough, put "
-    "`@safetrain.oom_guard(G, D, min_batch=1)` on the training step, which may also split the batch, or pass "
-    "`min_resolution=256`, which may also shrink images."
+    "room and retry the operation that failed, so your code runs once, with the same result. If that isn't enough, "
+    "put `@safetrain.oom_guard(G, D, min_batch=1)` on a function of one batch, which allows it to split the batch. "
+    "For images, `min_resolution=256` allows crops. These two can change what is learned."
 )
 _KEPT_GRAPHS = "`safetrain check train.py` finds graphs that are kept from step to step."
 _HUGE = Case(
@@ -1515,7 +1548,7 @@ _HUGE = Case(
 )
 _RECOVERED = Case(
     "It is a line from oom_guard that says how it goes on",
-    says(r"ran out of memory.*\); (?:trying once more|now )"),
+    says(r"ran out of memory.*\); now "),
     cause="A step ran out of memory, and `oom_guard` went on. This didn't end the run.",
     fix="Nothing is needed. A batch that fits as it is may be faster.",
     certain=True,
@@ -1570,9 +1603,9 @@ _PROCESSES = (
                 clues.in_optimizer,
                 cause="There is no room for the optimizer. Adam keeps twice the weights' size from its "
                 "first step on, and by default needs their size again during each step.",
-                fix="Build the optimizer with `fused=True` or `foreach=False`. Drop `retain_graph=True`, "
-                "which keeps activations through the step. If that isn't enough, use a smaller model or "
-                "shard it with FSDP.",
+                fix="Build the optimizer with `fused=True` or `foreach=False`, and drop `retain_graph=True`, "
+                "which keeps activations through the step. `safetrain run train.py` also moves an idle "
+                "optimizer's state away. If that isn't enough, use a smaller model or shard it with FSDP.",
             ),
             Case(
                 "It came from validation or inference",
@@ -1582,7 +1615,8 @@ _PROCESSES = (
                 cause="Validation or inference ran out of memory. It often uses whole images or recordings "
                 "where training uses crops, or builds a graph that it doesn't need.",
                 fix="Run it under `torch.no_grad()`, with a smaller batch, and process large inputs in "
-                "tiles or chunks.",
+                'tiles or chunks. `@safetrain.oom_guard(G, rungs=["tile"])` does that for a function from '
+                "images to images.",
             ),
             Case(
                 "Much more is reserved than allocated",
@@ -1936,6 +1970,13 @@ _OLD_CODE = (
         certain=True,
     ),
     Known(
+        "old-python",
+        "TypeError: 'type' object is not subscriptable",
+        ("'type' object is not subscriptable", "unsupported operand type(s) for |: 'type'"),
+        cause="Usually the code is for a newer Python: `tuple[int]` needs 3.9, and `int | None` needs 3.10.",
+        fix="Use a newer Python, or start that file with `from __future__ import annotations`.",
+    ),
+    Known(
         "old-generator",
         "RuntimeError: generator raised StopIteration",
         ("generator raised StopIteration",),
@@ -1955,7 +1996,9 @@ _OLD_CODE = (
         "library-version",
         "Module 'torch' has no attribute, or cannot import name from it",
         ("has no attribute", "cannot import name", "No module named", "unexpected keyword argument"),
-        when=on_line(_LIBRARY_CHANGED),
+        when=either(
+            on_line(_LIBRARY_CHANGED), both(on_line("cannot import"), inside(rf"from {_LIBRARY}\b.*\s*$"))
+        ),
         cause="The code uses a name that this version of the library doesn't have. It was written for an "
         "older or a newer one.",
         fix="Compare `pip list` with the project's requirements, and install those versions in a fresh "
