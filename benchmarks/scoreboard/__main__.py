@@ -1,4 +1,4 @@
-"""Runs every fault under every tool, and writes docs/scoreboard.md."""
+"""Runs every fault under every tool, and writes docs/scoreboard.md and the README beside this file."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ def main() -> None:
                 outcomes[rows[name], column] = outcome
                 reason = " ".join(message.split()) if options.verbose else ""
                 print(f"  {column.strip('`'):16} {outcome:10} {reason}".rstrip(), flush=True)
-    page.PATH.write_text(page.render(outcomes), encoding="utf-8")
-    print(f"Wrote {page.PATH}")
+    for path, text in page.render(outcomes).items():
+        path.write_text(text, encoding="utf-8")
+        print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

@@ -148,8 +148,9 @@ class Safetrain(Plain):
     def run(self) -> None:
         game = self.game
         game.join = lambda tensors: safetrain.cat(tensors, 1, device="cpu")
-        self.guarded_step = safetrain.oom_guard(game)(self.train_step)
-        self.guarded_sample = safetrain.oom_guard(game)(game.generate)
+        # Lightning and accelerate get their batch-size finders in these rows, so the guard may split.
+        guard = safetrain.oom_guard(game, min_batch=1 if game.memory else None)
+        self.guarded_step, self.guarded_sample = guard(self.train_step), guard(game.generate)
         if extension := getattr(game, "extension", None):
             from safetrain._doctor.doctor import examine
 

@@ -10,7 +10,6 @@ from benchmarks.scoreboard.game import Game
 from benchmarks.scoreboard.judge import Outcome
 
 
-
 # Rows with two processes are slow to start, and tests/ranks covers their faults.
 @pytest.mark.parametrize("row", [row for row in page.ROWS if row.ranks == 1], ids=lambda row: row.__name__)
 def test_a_row_is_as_published(row):
@@ -29,7 +28,8 @@ def test_the_page_is_the_scripts():
     assert set(outcomes) == {
         (r, column) for r in page.ROWS for column in judge.COLUMNS if judge.applies(r, column)
     }
-    assert without_versions(page.render(outcomes)) == without_versions(page.PATH.read_text(encoding="utf-8"))
+    for path, text in page.render(outcomes).items():
+        assert without_versions(text) == without_versions(path.read_text(encoding="utf-8"))
 
 
 def test_the_judge_notices_a_slightly_wrong_update():

@@ -258,8 +258,8 @@ ADAM = ("/env/torch/optim/adam.py", "step")
         ((17, 1, 14, 1), [FORWARD], "Print the shapes", False),
         ((1, 2, 0.5, 2), [FORWARD], "Find it with `nvidia-smi`", False),
         (FULL, [("/env/torch/nn/modules/module.py", "_apply", "fn(param)")], "smaller model", False),
-        (FULL, [(*ADAM, "self._init_group(")], "fused=True", False),
-        (FULL, [("train.py", "validate", "G(x)")], "no_grad", False),
+        (FULL, [(*ADAM, "self._init_group(")], "fused=True", True),
+        (FULL, [("train.py", "validate", "G(x)")], "no_grad", True),
     ],
 )
 def test_out_of_memory_gets_the_cure_for_its_cause(wording, sizes, frames, words, guard_helps):
@@ -448,6 +448,7 @@ def test_a_name_that_the_user_s_own_module_lacks_is_no_library_s_fault():
     assert safetrain.explain(log(error, ("train.py", "<module>", "from models import Net"))) is None
 
 
+@pytest.mark.filterwarnings("ignore::safetrain.SplitWarning")
 @pytest.mark.parametrize(("function", "dim", "room"), [("train", 0, 2), ("validate", 2, 100)])
 def test_the_guard_that_the_advice_spells_out_gets_past_running_out_of_memory(function, dim, room):
     fix = safetrain.explain(log("RuntimeError: CUDA out of memory", ("train.py", function, "G(x)"))).fix
