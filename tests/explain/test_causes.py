@@ -424,6 +424,8 @@ def test_its_own_error_wins_over_torch_s_behind_it_and_its_warnings_are_survived
             "operand-shapes",
             "too short",
         ),
+        ("IndexError: index 5 is out of bounds for dimension 0 with size 4", "index-range", "len(x)"),
+        ("Padding size should be less than the corresponding input dimension", "image-too-small", "stereo"),
         ("soundfile.LibsndfileError: Error opening 'a.wav'", "bad-audio", "ffmpeg"),
         ("AttributeError: 'NoneType' object has no attribute 'shape'", "unread-image", "imread"),
         ("TypeError: unsupported operand type(s) for |: 'type' and 'NoneType'", "old-python", "newer Python"),

@@ -742,10 +742,10 @@ _SHAPES = (
             "Padding size should be less than the corresponding input dimension",
             "Expected more than 1 spatial element when training",
         ),
-        cause="The input is too small for the network: after its strides, too little is left for a layer.",
-        fix="Use larger images or longer clips, and drop or pad those that are too short. Or use a network with "
-        "fewer downsampling layers.",
-        certain=True,
+        cause="The input is too small for the network: after its strides, too little is left for a layer. Or its "
+        "channels come last, as in a stereo clip, and are taken for its length.",
+        fix="Print the input's shape. Put the channels first, and mix stereo down to mono. Use larger images or "
+        "longer clips, and drop or pad those that are too short. Or use fewer downsampling layers.",
     ),
     Known(
         "batchnorm-one-value",
@@ -1109,6 +1109,16 @@ _VALUES = (
         "are pictures, pass `--label_nc 0`.",
         prevent=f"{_RANGE_GUARD} `safetrain.check_labels(labels, num_classes)` checks one tensor.",
         certain=True,
+        cases=(
+            Case(
+                "It is an IndexError, from plain indexing",
+                on_line("IndexError.*out of bounds for dimension"),
+                cause="An index is past the end of a tensor. It may be a label that is too high, or a loop that "
+                "counts to the batch size while the last batch is short.",
+                fix="Print the index and the tensor's shape. Count to `len(x)`, and number the classes from 0.",
+                prevent=_RANGE_GUARD,
+            ),
+        ),
     ),
     Known(
         "class-range",
