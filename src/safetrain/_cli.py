@@ -45,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
 class _Version(argparse.Action):
     """Reads the package's metadata only when asked, since that would slow every command's start."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         print(f"safetrain {safetrain.__version__}")
         parser.exit()
 

@@ -329,7 +329,7 @@ def _same_aims(recording: Recording, routes: list[_Route]) -> Iterator[Finding]:
             if all(r.aim is None or r.aim.target > 0.5 for r in data):
                 fix += ": `bce(D(fake), ones)`, or `-D(fake).mean()`."
             else:
-                fix += f". That asks for a low score, which is unusual: the loss of {judge_name} may be the reversed one."
+                fix += f". That asks for a low score, so the loss of {judge_name} may be the reversed one."
             yield Finding.at(route.line, "same-direction", name, message, fix)
 
 
