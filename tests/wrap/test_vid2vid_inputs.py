@@ -133,6 +133,36 @@ def test_a_mistake_is_named_before_the_first_step(run, monkeypatch, mistake, fla
 
 @everywhere
 @pytest.mark.parametrize(
+    ("mistake", "advice", "cure"),
+    [
+        ("--dataroot clips/train_A", "Set --dataroot to the folder that holds train_A", "--dataroot clips"),
+        ("--input_nc 6", "pass --input_nc 3", "--input_nc 3"),
+        ("--loadSize 32", "at least 64. Change --loadSize", "--loadSize 64"),
+        (
+            "--n_frames_total 4 --max_frames_per_gpu 4",
+            "--max_frames_per_gpu needs 6",
+            "--max_frames_per_gpu 1",
+        ),
+        ("--output_nc 1", "must be 3", "--output_nc 3"),
+        ("--batchSize 0", "must be at least 1", "--batchSize 1"),
+        ("--niter 0", "add up to no epochs", "--niter 1"),
+        (
+            "--checkpoints_dir clips/train_A/0/0.png",
+            "Choose another --checkpoints_dir",
+            "--checkpoints_dir b",
+        ),
+        ("--fp16", "Drop it", ""),
+        ("--fg", "leave out --fg", ""),
+    ],
+)
+def test_the_advice_on_a_flag_works(run, mistake, advice, cure):
+    with pytest.raises(InputError, match=advice):
+        run(f"{TRAIN} {mistake}")
+    assert run(f"{TRAIN} {mistake} {cure}" if cure else TRAIN) == ""
+
+
+@everywhere
+@pytest.mark.parametrize(
     ("pixels", "message"),
     [
         (np.full((64, 64, 3), (128, 64, 128), np.uint8), "4.png is an RGB image"),
@@ -161,6 +191,7 @@ def test_other_flags_neither_load_nor_overwrite_a_checkpoint(run):
         for command in (f"{TRAIN} --continue_train --niter 2", f"{TEST} --use_real_img"):
             with pytest.raises(InputError, match=cure):
                 run(f"{command} {flags}")
+        assert run(f"{TEST} --use_real_img {flags} {cure.partition(' ')[2]}") == ""
     with pytest.raises(InputError, match=r"latest_net_D\.pth doesn't fit .* pass --ndf 2"):
         run(f"{TRAIN} --continue_train --niter 2 --ndf 4")
     assert "raise --niter" in run(f"{TRAIN} --continue_train")
@@ -233,6 +264,27 @@ def test_frames_and_sequences_are_put_in_natural_order_and_keypoints_are_read(tm
     meant[1][5].write_text("1,2\n" * 5)
     with pytest.raises(InputError, match=r"seq2.5\.txt must have 68 lines"):
         lister.sequences(str(root))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "bad"),
+    [
+        *[
+            ("openpose/0.json", '{"people": [{"pose_keypoints_2d": [%s, 2, 1]}]}', x)
+            for x in ("NaN", "null", '"1"')
+        ],
+        ("keypoints/0.txt", "1,2\n" * 67 + "%s,2\n", "nan"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_keypoint_that_is_no_number_is_named(tmp_path, name, text, bad):
+    (path := tmp_path / f"train_{name}").parent.mkdir()
+    lister = frames.Frames(Namespace(isTrain=False, n_frames_G=1))
+    path.write_text(text % bad)
+    with pytest.raises(InputError, match=path.name):
+        lister.sequences(str(path.parent))
+    path.write_text(text % 0)
+    assert lister.sequences(str(path.parent)) == [[str(path)]]
 
 
 def test_a_gap_in_one_folder_is_refused():
