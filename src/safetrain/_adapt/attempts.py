@@ -179,8 +179,10 @@ class Call:
                 if (cause := shortage_behind(error, handled, refused=guard.mode.failure is not None)) is None:
                     self._blame_outer_graph(error)
                     raise
-                shortage = self._judge_failure(plan, pieces, error, cause)
-                del cause
+                try:
+                    shortage = self._judge_failure(plan, pieces, error, cause)
+                finally:
+                    del cause  # Its traceback holds this frame, which would make a cycle.
             else:
                 knowledge.steps_itself |= bool(progress.own_steps)
                 knowledge.phases = len(progress.applied)
