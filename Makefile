@@ -21,6 +21,7 @@ test-standin: $(VENV)/.installed
 # The exhaustive forms of tests that `make test` samples, and 2,000 random step functions under oom_guard.
 sweep: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m sweep
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.standin $(PYTEST) -m "gpu and sweep"
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.memory.random_steps 2000
 
 # For a machine with a GPU. It installs nothing, and uses the Python that has torch.

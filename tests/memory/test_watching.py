@@ -230,3 +230,14 @@ def test_a_guarded_function_inside_a_guarded_block_can_move_the_block_s_activati
         loss.backward()
     assert memory.failures
     assert_identical(outer[0].weight.grad, twin[0].weight.grad)
+
+
+@pytest.mark.sweep
+def test_what_inductor_saved_is_moved_and_comes_back():
+    torch.compiler.reset()
+    network, x = torch.compile(stack(12)), torch.randn(512, 16)
+    expected = torch.autograd.grad(network(x).square().mean(), list(network.parameters()))
+    with oom_guard():
+        loss = network(x).square().mean()
+        squeeze()
+        assert_identical(torch.autograd.grad(loss, list(network.parameters())), expected)
