@@ -140,7 +140,7 @@ def plot(path: Path, games: dict[str, dict[str, list[Point]]]) -> None:
         axes.set_yticks([1, 1.5, 2, 3, 5, 10, 20], ["1", "1.5", "2", "3", "5", "10", "20"])
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-    grid[0, 0].legend(frameon=False, fontsize=8)
+    grid[0, 1].legend(frameon=False, fontsize=8, loc="upper right")
     figure.supxlabel("peak memory, over the plain step's")
     figure.supylabel("time, over the plain step's")
     figure.suptitle("On paper: a modelled GPU" if ON_PAPER else torch.cuda.get_device_name())

@@ -88,7 +88,7 @@ def main() -> None:
     plenty = run("plenty of memory", [TRAIN, out / "plenty.pt"])
     # This process has imported torch too, so its own size tells what a run needs before it trains.
     idle = psutil.Process().memory_info().rss
-    limit = idle + (max(plenty.sizes) - idle) // 3
+    limit = idle + (max(plenty.sizes) - idle) * 3 // 10
     # On a CPU the guard works from forecasts, so it aims below the point at which a run is killed.
     aim = f"{0.85 * limit / MIB:.0f}MiB"
     runs = [plenty, run("too little", [TRAIN, out / "short.pt"], limit)]

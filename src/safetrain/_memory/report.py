@@ -129,7 +129,7 @@ class Reporter:
         most.dropped, most.moved = max(most.dropped, tally.dropped), max(most.moved, tally.moved)
         if tally.both > _SEVERALFOLD * self._said and mode.failure is None:
             log.warning(
-                "%s %s by %s. The result is the same. That took %.2g s of %.2g s.",
+                "%s %s by %s. The result is the same. That took %.2f s of %.2f s.",
                 self.name,
                 "now makes room" if self._said else f"ran out of memory at {mode.where}, and went on",
                 self._ways(tally),
@@ -161,7 +161,7 @@ class Reporter:
         count = f"{mode.recoveries} {'recovery' if mode.recoveries == 1 else 'recoveries'} from a failed allocation"
         count = count if mode.recoveries else "no recovery was needed, since it made room in time"
         ways = f" At most, it was {self._ways(self.most)}." if mode.where else ""
-        return f"{count}.{ways} Making room took {mode.seconds:.2g} s."
+        return f"{count}.{ways} Making room took {mode.seconds:,.2f} s."
 
     def shortage(self, error: BaseException, cause: BaseException, *, in_full: bool = True) -> Shortage:
         """`cause` is the error that ran out of memory. The traceback still has the variables of that moment."""
