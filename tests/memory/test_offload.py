@@ -12,7 +12,7 @@ import safetrain
 from benchmarks.allocations import Allocations
 from safetrain._memory import offload
 from tests.gpu.tools import limit_for
-from tests.memory.habits import starved
+from tests.memory.habits import squeeze, starved
 
 
 @pytest.mark.parametrize("rows", [1, 64])
@@ -80,3 +80,14 @@ def test_a_host_without_room_gives_a_clear_error(monkeypatch):
     monkeypatch.setattr(offload, "host_room", lambda: 2**30)
     with pytest.raises(safetrain.OutOfMemoryError, match="The host has no room for more"):
         starve("cuda", capped)
+
+
+@pytest.mark.gpu
+def test_buffers_that_validation_pinned_serve_training_too():
+    x = torch.ones(4096, device="cuda", requires_grad=True)
+    with safetrain.oom_guard(rungs=["offload"]):
+        for mode in torch.inference_mode, torch.enable_grad:
+            loss = x.exp().sum()
+            with mode():
+                squeeze("cuda")
+            torch.testing.assert_close(torch.autograd.grad(loss, x)[0], x.exp())

@@ -132,3 +132,22 @@ def test_the_last_error_is_ours_and_frees_the_failed_call_without_the_collector(
             assert not memory.live
     finally:
         gc.enable()
+
+
+def test_a_result_that_retains_its_gradient_keeps_it():
+    def step(x):
+        (hidden := x.exp()).retain_grad()
+        hidden.sum().backward()
+        return hidden
+
+    assert oom_guard()(step)(torch.ones(2, requires_grad=True)).grad.tolist() == [1, 1]
+
+
+def test_the_error_leaves_a_dict_from_locals_alone():
+    def main(rate=0.1):
+        config = locals()
+        with pytest.raises(safetrain.OutOfMemoryError), oom_guard():
+            torch.empty(2**60, dtype=torch.uint8)
+        return config
+
+    assert main()["rate"] == 0.1

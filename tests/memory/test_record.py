@@ -3,6 +3,7 @@
 import gc
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -392,3 +393,72 @@ def test_dropout_and_autocast_on_cuda():
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert_exact(make, scenario, "cuda")
+
+
+@pytest.mark.parametrize("is_dropped_first", [False, True])
+def test_a_write_on_another_thread_is_never_read_by_a_replay(is_dropped_first):
+    def scenario(model, context):
+        offset = torch.ones(16)
+        with context:
+            loss = (model(batch()) + offset).sin().cos().mean()
+            if is_dropped_first:
+                squeeze()
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(offset.add_, 1).result()
+            squeeze()
+            loss.backward()
+
+    expected = outcome(conv, scenario, nullcontext())
+    with (
+        pytest.raises(safetrain.StaleGraphError, match="another thread")
+        if is_dropped_first
+        else nullcontext()
+    ):
+        assert_identical(outcome(conv, scenario, oom_guard(rungs=["recompute"])), expected)
+
+
+@pytest.mark.sweep
+def test_a_write_by_inductor_is_never_read_by_a_replay():
+    update = torch.compile(lambda mean, x: mean.lerp_(x.mean((0, 1, 2)), 0.5))
+
+    def scenario(model, context):
+        mean = torch.zeros(16)
+        with context:
+            loss = (model(x := batch()) - mean).sin().cos().mean()
+            squeeze()
+            update(mean, x)
+            loss.backward()
+
+    assert_identical(
+        outcome(conv, scenario, oom_guard(rungs=["recompute"])), outcome(conv, scenario, nullcontext())
+    )
+
+
+def test_a_loop_without_an_optimizer_leaves_the_record_flat():
+    layer, z, sizes = conv().requires_grad_(False), batch(), []
+    with Allocations() as memory, oom_guard(rungs=["recompute"]):
+        for _ in range(30):
+            (slope,) = torch.autograd.grad(layer(z := z.detach().requires_grad_()).sin().mean(), z)
+            z = z - slope + torch.randn(16)
+            sizes.append(memory.live)
+    assert max(sizes[20:]) <= max(sizes[:10])
+
+
+def test_a_custom_function_gets_back_the_very_weight_that_it_saved():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = ctx.saved_tensors
+            weight.main_grad += gradient * x
+            return None, None
+
+    weight = nn.Parameter(torch.ones(512))
+    weight.main_grad = torch.zeros(512)
+    with starved():
+        Fused.apply(torch.full((512,), 3.0), weight).sum().backward()
+    assert weight.main_grad.eq(3).all()

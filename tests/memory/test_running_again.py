@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import safetrain
 from safetrain import gan_step, oom_guard
@@ -164,3 +165,57 @@ def test_a_loss_that_is_returned_keeps_its_value(reduction):
         return d_loss, d_loss.item()
 
     torch.testing.assert_close(step(game.x), (wanted, wanted.item()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (lambda out, y: F.cross_entropy(out, y, ignore_index=0), "ignore_index or class weights"),
+        (
+            lambda out, y: F.cross_entropy(out, y, torch.arange(1.0, 5).double()),
+            "ignore_index or class weights",
+        ),
+        (lambda out, y: out[y > 0].square().mean(), "the values that a mask selects"),
+        (lambda out, y: out.flatten().topk(2)[0].mean(), "topk over the batch"),
+        (F.cross_entropy, "Nothing was seen"),
+        (lambda out, y: out[torch.arange(len(y)), y].mean(), "Nothing was seen"),
+        (lambda out, y: out.topk(2)[0].mean(), "Nothing was seen"),
+    ],
+)
+def test_a_mean_whose_weights_depend_on_the_batch_is_named(loss, words):
+    network = mlp()
+    optimizer = sgd(network)
+    step = oom_guard(min_batch=1)(lambda x, y: fits(4, x) or gan_step(net=(loss(network(x), y), optimizer)))
+    with announced(words):
+        step(data(8), torch.arange(8) % 4)
+
+
+def test_a_learning_rate_that_is_set_by_hand_moves_once_a_batch():
+    network, x = mlp(), data(8)
+    right, optimizer = copy.deepcopy(network), sgd(network)
+
+    @oom_guard(rungs=["split"])
+    def step(x):
+        fits(2, x)
+        optimizer.param_groups[0]["lr"] *= 0.5
+        gan_step(net=(network(x).sin().mean(), optimizer))
+
+    for rate in 0.5, 0.25:
+        step(x)
+        descend(rate * right(x).sin().mean(), right)
+    torch.testing.assert_close(network.state_dict(), right.state_dict())
+
+
+@pytest.mark.sweep
+def test_an_average_that_inductor_compiled_moves_once_a_batch():
+    network, x, average = mlp(), data(8), torch.zeros(4).double()
+    optimizer, update = sgd(network), torch.compile(lambda mean, bias: mean.lerp_(bias, 0.5))
+
+    @oom_guard(rungs=["split"])
+    def step(x):
+        fits(2, x)
+        gan_step(net=(network(x).sin().mean(), optimizer))
+        update(average, network[-1].bias.detach())
+
+    step(x)
+    torch.testing.assert_close(average, network[-1].bias.detach() / 2)

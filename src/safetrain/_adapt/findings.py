@@ -78,7 +78,10 @@ class Findings:
         if kind == "scale":
             return f"{head}, which gives the wrong update: {listed}"
         seen = f"These mix samples, and now see only a piece: {listed}." if listed else ""
-        seen = seen or "Nothing was seen to mix samples, so the update should be the whole batch's."
+        seen = (
+            seen
+            or "Nothing was seen to mix samples. rehearse() shows whether the update is the whole batch's."
+        )
         noise = (
             " Random numbers are drawn anew for each piece, with the same distribution." if self.draws else ""
         )

@@ -41,6 +41,9 @@ class Inspection:
         self.stacked: set[int] = set()
         """The lengths of the vectors that the function builds from single numbers."""
         self._in_norms: set[int | None] = set()
+        self._selected: set[int | None] = (
+            set()
+        )  # what a mask from the batch has picked, and what came of that
         self._sums: dict[object, dict[int | None, tuple[Tensor, Tensor]]] = {}
 
     @contextmanager
@@ -63,6 +66,9 @@ class Inspection:
         self, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[Tensor], result: Any
     ) -> None:
         origin = self._journal.origin
+        is_count = operator.name == "add_" and type(args[1]) is int and args[1] == self._count > 1
+        if is_count and key_of(args[0]) in self._journal.once:
+            self._findings.tensor(self._scope.name_of(args[0]), "counts only one piece's samples")
         if storages.backward_number() != -1 or not (fed := [t for t in tensors if origin(t)]):
             return
         if operator.name == "stack" and not fed[0].dim():
@@ -70,6 +76,8 @@ class Inspection:
         if operator.name == "_local_scalar_dense":
             self._reductions["number", result] = self._reductions.get(key_of(fed[0]), "")
             return
+        if not self._journal.in_step and (how := self._weighs_unevenly(operator, args, kwargs, fed, result)):
+            self._findings.mixing(how)
         result = result[0] if type(result) is tuple and result else result
         if not isinstance(result, Tensor) or result.is_nested:
             return
@@ -81,8 +89,30 @@ class Inspection:
             is_named = not self._in_norms.isdisjoint(map(key_of, tensors))
             if operator.argument("training", args, kwargs) and not is_named:
                 self._findings.mixing("a call of batch_norm")
-        elif len(fed) > 1 and not self._journal.in_step:
+        elif (
+            len(fed) > 1 and not self._journal.in_step and not (operator.name == "index" and len(tensors) > 2)
+        ):
             self._check_pairs(operator, fed, result)
+
+    def _weighs_unevenly(
+        self, operator: Operator, args: Args, kwargs: Kwargs, fed: list[Tensor], result: Any
+    ) -> str:
+        """How an operation makes a sample's share of a mean depend on the other samples, if it does."""
+        name, first = operator.name, fed[0]
+        if not first.requires_grad:
+            return ""
+        is_mean = self._reduction(operator, args, kwargs, fed) == "mean"
+        if is_mean and name.startswith("nll_loss") and type(result) is tuple and result[1] != args[1].numel():
+            return "a cross-entropy with ignore_index or class weights"
+        if name in ("topk", "kthvalue") and first.dim() == 1 and args[1] < len(first):
+            return f"a call of {name} over the batch"
+        is_selected = key_of(first) in self._selected
+        if is_selected and is_mean:
+            return "a mean over the values that a mask selects"
+        has_mask = name in ("index", "masked_select") and any(each.dtype is torch.bool for each in fed[1:])
+        if isinstance(result, Tensor) and (has_mask or (is_selected and result.shape == first.shape)):
+            self._selected.add(key_of(result))
+        return ""
 
     def _scales_by_the_batch(self, operator: Operator, args: Args, fed: list[Tensor]) -> bool:
         """As an adaptive weight from `.item()` or `.detach()` does, which leaves no trace in the loss's graph."""

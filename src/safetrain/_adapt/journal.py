@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from safetrain._memory.operators import Args, Kwargs, Operator, own_generator
+from safetrain._memory.operators import COMPILED, Args, Kwargs, Operator, own_generator
 from safetrain._memory.retry import Observer, RetryOnOOM
 from safetrain._torch import modes, storages
 
@@ -213,7 +213,7 @@ class Journal:
                 made.append(key)
             elif self._is_the_functions(key) and not (self.in_step and storages.backward_number() == -1):
                 made.append(key)
-                if key not in self.known and storages.in_custom_function():
+                if key not in self.known and operator is not COMPILED and storages.in_custom_function():
                     continue  # It is scratch space, such as the static input of a CUDA graph.
                 if origin:
                     self.carried[key] = target

@@ -32,6 +32,7 @@ class Snapshot:
         with journal.paused():
             self._objects = Objects(scope.state)
             self._random = [(put, get()) for get, put in _generators(scope)]
+        self._groups = [(group, dict(group)) for _, each in scope.optimizers for group in each.param_groups]
         named = (each for each in scope.state if isinstance(each, Variable))
         self.counts: dict[str, int] = {each.name: each.get() for each in named if type(each.get()) is int}
         # `p.data = ...` and `self.buffer = ...` are no operations, so the journal doesn't see them.
@@ -52,6 +53,8 @@ class Snapshot:
                 self._put_back(journal.is_carried, torch.Generator)
                 self.log.tensors.clear()  # It has served, and may hold a copy of the weights.
                 once_from._put_back(lambda key: not journal.is_carried(key), LRScheduler)
+            for group, settings in (once_from or self)._groups:  # such as a learning rate that is set by hand
+                group.update(settings)
             if random:
                 for put, state in self._random:
                     put(state)

@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from safetrain._errors import StaleGraphError
 from safetrain._memory.choose import Candidates, level_of
-from safetrain._memory.ledger import EXPORTED, SMALL, Block, Ledger
+from safetrain._memory.ledger import EXPORTED, SMALL, STAYS, Block, Ledger
 from safetrain._memory.limit import Room
 from safetrain._memory.offload import Copy, Full, Places
 from safetrain._memory.operators import Args, Kwargs, Operator
@@ -144,7 +144,8 @@ class Store:
                 or argument.is_neg()
             ):
                 raise NotImplementedError
-            operands.append(operand := Operand(argument, self.value_in(block, argument), storage))
+            value = self.value_in(block, argument)
+            operands.append(operand := Operand(argument, value, storage, is_activation=block.kind != STAYS))
             return operand
         is_tensors = type(argument) is list and argument and type(argument[0]) is not int
         return [self._noted(each, operands) for each in argument] if is_tensors else argument

@@ -127,7 +127,8 @@ class Host:
         if size <= self._may_pin:
             try:
                 self._reserve(size)
-                buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+                with torch.inference_mode(False):  # Training will use it again.
+                    buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             except (RuntimeError, Full):  # WSL allows only a gigabyte or two
                 self._may_pin = 0
             else:

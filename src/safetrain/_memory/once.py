@@ -66,6 +66,8 @@ def without_spent_graphs(result: Any) -> Any:
 
 def _is_spent(tensor: Tensor) -> bool:
     """Whether every way back from it ends at a node that has been freed."""
+    if tensor.retains_grad:  # The caller wants its `.grad`.
+        return False
     todo, seen = [tensor.grad_fn], set()
     while todo:
         if (node := todo.pop()) is not None and node not in seen:

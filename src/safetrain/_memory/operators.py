@@ -40,8 +40,8 @@ _MOST_SIZES = 1024  # that are remembered for one operator
 
 
 class Operator:
-    def __init__(self, op: Any) -> None:
-        self.op, self.schema = op, (schema := schemas.read(op))
+    def __init__(self, op: Any, schema: schemas.Schema | None = None) -> None:
+        self.op, self.schema = op, (schema := schema or schemas.read(op))
         self.call, self.name, self.is_view = schema.call, (name := schema.name), schema.is_view
         self.targets, self.in_place, self.draws = schema.targets, schema.in_place, schema.draws
         self.is_layer = name.startswith(_LAYERS)
@@ -151,6 +151,10 @@ class Operator:
 
 
 OPERATORS: dict[int, Operator] = {}  # by id, since an operator's own hash is slow
+COMPILED = Operator(
+    None, schemas.Schema(list, "inductor", "graph", ("written",), is_view=False, targets=("written",))
+)
+"""Stands for a whole graph of Inductor's, whose one argument lists the tensors that it writes."""
 
 
 def device_of(args: Args, kwargs: Kwargs) -> torch.device:

@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from safetrain._errors import StaleGraphError
 from safetrain._memory.ledger import SMALL, Block
 from safetrain._memory.operators import Operator
+from safetrain._torch.shortcuts import version
 from safetrain._torch.storages import view_of
 
 if TYPE_CHECKING:
@@ -55,25 +57,44 @@ class Value:
         return None if self.block is None else self.block()
 
 
+# A state that is detached and carried from step to step would chain their records together for ever. So a value's
+# history reaches back through this many `detach` calls at most.
+_MOST_DETACHES = 3
+
+
 class Operand:
     """A tensor among a call's arguments, as a view of a value."""
 
-    __slots__ = ("dtype", "keeps", "layout", "value")
+    __slots__ = ("detaches", "dtype", "keeps", "layout", "tensor", "value", "version")
 
-    def __init__(self, tensor: Tensor, value: Value, storage: UntypedStorage) -> None:
+    def __init__(self, tensor: Tensor, value: Value, storage: UntypedStorage, *, is_activation: bool) -> None:
         self.value, self.dtype = value, tensor.dtype
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         # A mean or a scale would otherwise be gone by the time that it is needed.
         self.keeps = storage if value.size < SMALL else None
+        self.tensor, self.version = (None, 0) if is_activation else (weakref.ref(tensor), version(tensor))
+        self.detaches = 0 if value.call is None else value.call.detaches + (tensor.grad_fn is None)
+        if self.detaches > _MOST_DETACHES:
+            value.call, self.detaches = None, 0
+
+    def was_written_unseen(self) -> bool:
+        """Another thread's write passes no mode of ours, and shows only in the tensor's version."""
+        if self.tensor is None or (tensor := self.tensor()) is None or version(tensor) == self.version:
+            return False
+        return (
+            tensor.untyped_storage() is self.value.storage()
+            and (tensor.shape, tensor.stride()) == self.layout[1:]
+        )
 
 
 class Call:
-    __slots__ = ("_seconds", "args", "kwargs", "made", "operands", "operator", "settings")
+    __slots__ = ("_seconds", "args", "detaches", "kwargs", "made", "operands", "operator", "settings")
 
     def __init__(
         self, operator: Operator, args: list[Any], kwargs: Mapping[str, Any], operands: list[Operand]
     ) -> None:
         self.operator, self.args, self.kwargs, self.operands = operator, args, kwargs, operands
+        self.detaches = max([operand.detaches for operand in operands], default=0)
         self.settings = _settings() if operator.is_layer else None
         self.made = 0
         """The bytes of its results."""
@@ -167,7 +188,7 @@ class Recipe:
         if (call := value.call) is None or depth + len(self.steps) > _MOST_STEPS:
             return False
         self.seconds += call.seconds(speeds)
-        if self.seconds > most_seconds:
+        if self.seconds > most_seconds or any(map(Operand.was_written_unseen, call.operands)):
             return False
         for operand in call.operands:
             if (source := operand.value) not in self._seen:
@@ -194,6 +215,12 @@ def replay(
     for index, (_, call) in enumerate(steps):
         for operand in call.operands:
             last_use[operand.value] = index
+            if operand.was_written_unseen():
+                raise StaleGraphError(
+                    f"oom_guard must compute an activation again from a tensor of shape {list(operand.layout[1])}, but "
+                    "another thread has changed that tensor since the forward pass. Change it on the training thread, "
+                    "or after the backward pass, or leave 'recompute' out of rungs."
+                )
     for index, (value, call) in enumerate(steps):
         given, operator = storages, call.operator
         if operator.in_place and not ((old := call.args[0].value) in made and last_use[old] == index):

@@ -68,7 +68,8 @@ def shortage_behind(error: BaseException, handled: object, *, refused: bool) -> 
             or is_fatal(link)
         ):
             break
-        if is_out_of_memory(link, refused=refused):
+        # TorchScript loses the words of an error that has passed through Python, as the guard's do.
+        if is_out_of_memory(link, refused=refused) or (refused and "TorchScript interpreter" in str(link)):
             return link
         link = link.__cause__ or link.__context__
     return None

@@ -32,13 +32,23 @@ from safetrain._memory.evict import Store
 from safetrain._memory.ledger import ACTIVATION, EXPORTED, FROM_CUSTOM_FUNCTION, SMALL, STAYS, Block, Ledger
 from safetrain._memory.limit import Host, Room, collect_garbage, room_on
 from safetrain._memory.offload import Places
-from safetrain._memory.operators import CPU, OPERATORS, Args, Kwargs, Operator, Undo, device_of, is_capturing
+from safetrain._memory.operators import (
+    COMPILED,
+    CPU,
+    OPERATORS,
+    Args,
+    Kwargs,
+    Operator,
+    Undo,
+    device_of,
+    is_capturing,
+)
 from safetrain._memory.park import Parking
 from safetrain._memory.record import Call, Value
 from safetrain._memory.saved import Saved
 from safetrain._out_of_memory import HOST_OUT_OF_MEMORY, is_out_of_memory, may_be_a_full_card
 from safetrain._patch import Patch
-from safetrain._torch import modes, storages
+from safetrain._torch import modes, nodes, storages
 from safetrain._torch.calls import is_dense, tensors_in
 from safetrain._torch.optimizers import STEP_IN_CHUNKS
 from safetrain._torch.shortcuts import version, viewed
@@ -210,6 +220,19 @@ class RetryOnOOM(modes.Mode):
             self._count(result, args)
         return result
 
+    @modes.uncompiled
+    def call_compiled(self, run: Callable[[], Any], inputs: list[Any], written: list[Tensor]) -> Any:
+        if self.is_recording:
+            for block in filter(None, map(self._block_of, written)):
+                modes.beneath(self, self.store.before_write, block)
+        if (observer := self.observer) is None or storages.backward_number() != -1:
+            return run()
+        tensors = tensors_in(inputs)
+        observer.before(COMPILED, [written], {}, tensors)
+        result = run()
+        observer.after(COMPILED, [written], {}, tensors, result)
+        return result
+
     def _attempt(self, operator: Operator, args: Args, kwargs: Kwargs, undo: Undo | None, size: int) -> Any:
         try:
             result = operator.call(*args, **kwargs)
@@ -314,8 +337,6 @@ class RetryOnOOM(modes.Mode):
                     self._bring_back(block, tensors)
                 elif block.key in ledger.parkable:
                     ledger.parkable.move_to_end(block.key)
-                if block.step < ledger.step - 1 and block.value is not None and not tensor.requires_grad:
-                    block.value.call = None  # A state that is carried on mustn't keep the record growing.
         # Only what autograd itself records is computed again, since a custom Function may write through a pointer.
         is_wanted = trains and operator.is_replayable and store.may_recompute and torch.is_grad_enabled()
         if is_wanted and operator.repeats_exactly(args, kwargs, room.device):
@@ -567,4 +588,4 @@ def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
 
 
 _RESIZE = Patch(UntypedStorage, "resize_", _resize)
-_PATCHES = [_RESIZE, *storages.pointer_patches(_export)]
+_PATCHES = [_RESIZE, nodes.SAME_SAVED_TENSORS, *storages.pointer_patches(_export)]

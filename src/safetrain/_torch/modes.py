@@ -70,6 +70,10 @@ class Mode(TorchDispatchMode):
     pack: Callable[[Tensor], Any]
     unpack: Callable[[Any], Tensor]
 
+    def call_compiled(self, run: Callable[[], Any], inputs: list[Any], written: list[Tensor]) -> Any:
+        """Run one of Inductor's graphs, whose kernels no mode sees. It empties `inputs` as it goes."""
+        return run()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # `uncompiled` does that without a wrapper
@@ -200,7 +204,8 @@ def _call_graph(graph: Any, inputs: Any) -> Any:
             stack.enter_context(_dispatched_allocations(graph))
         stack.callback(setattr, THREAD, "in_inductor_graph", THREAD.in_inductor_graph)
         THREAD.in_inductor_graph = True
-        return _graph_patch().original(graph, inputs)
+        written = [inputs[index] for index in graph.mutated_input_idxs]
+        return mode.call_compiled(functools.partial(_graph_patch().original, graph, inputs), inputs, written)
 
 
 @contextmanager

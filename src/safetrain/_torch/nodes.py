@@ -210,6 +210,22 @@ def shape_of(node: Node, position: int) -> Sequence[int]:
     return node._input_metadata[position].shape
 
 
+def _same_saved_tensors(node: Node) -> tuple[Tensor | None, ...]:
+    tensors = list(torch._C._FunctionBase.saved_tensors.__get__(node))  # type: ignore[attr-defined]
+    for index, saved in enumerate(node._raw_saved_tensors):
+        if (
+            isinstance(packed := getattr(saved, "data", None), Packed)
+            and (given := packed.peek()) is not None
+        ):
+            unpacked = tensors[index]
+            if given.grad_fn is unpacked.grad_fn and given.requires_grad == unpacked.requires_grad:
+                tensors[index] = given
+    return tuple(tensors)
+
+
+# Under saved-tensor hooks, a custom Function gets back new tensors. One that adds to `weight.main_grad` needs its own.
+SAME_SAVED_TENSORS = Patch(BackwardCFunction, "saved_tensors", property(_same_saved_tensors))
+
 # Lets reentrant checkpoints run under `inputs=`. The caller must drop the gradients that they spill.
 REENTRANT_ALLOWED = Patch(torch.autograd, "_is_checkpoint_valid", lambda: True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch.utils import dlpack
 
 from safetrain._patch import Patch
 from safetrain._torch import modes
-from safetrain._torch.calls import is_dense, tensors_in
+from safetrain._torch.calls import is_dense
 
 _native: Any = torch._C
 _use_count, _newest_node = _native._storage_Use_Count, _native._autograd._get_sequence_nr
@@ -79,16 +80,25 @@ def _upwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    variables = dict(frame.f_locals)
-    # Before Python 3.13 a function's frame keeps the dict that it gave out, and with it every value in it.
-    if frame.f_code.co_flags & 1 and sys.version_info < (3, 13):
-        frame.f_locals.clear()
+    variables = dict(given := frame.f_locals)
+    # Before Python 3.13 a function's frame keeps the dict that it gave out, and with it every value in it. That dict is
+    # also what `locals()` returns, so it is emptied only if nobody holds it but the frame, `given` and the count.
+    if (
+        frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        and sys.version_info < (3, 13)
+        and sys.getrefcount(given) <= 3
+    ):
+        given.clear()
     return variables
 
 
 def _storages_in(frames: list[FrameType]) -> set[int]:
-    found = tensors_in(*(value for frame in frames for value in variables_of(frame).values()))
-    return {id(tensor.untyped_storage()) for tensor in found if is_dense(tensor)}
+    """Only variables and short lists are looked at. Anything deeper may be a whole data set, or contain itself."""
+    values = [value for frame in frames for value in variables_of(frame).values()]
+    values += [item for each in values if type(each) in (tuple, list) and len(each) <= 1000 for item in each]
+    return {
+        id(each.untyped_storage()) for each in values if issubclass(type(each), Tensor) and is_dense(each)
+    }
 
 
 def given_to_custom_function() -> set[int] | None:
