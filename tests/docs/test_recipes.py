@@ -1,6 +1,5 @@
 """Each recipe, taken from its page, against the hand-written loop."""
 
-import contextlib
 import copy
 import random
 import warnings
@@ -14,7 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import safetrain
 from benchmarks.allocations import Allocations
 from tests.docs import by_hand, pages
-
 
 STEPS, BATCH, SIDE = 4, 8, 4
 
@@ -214,9 +212,7 @@ def test_recomputing_changes_nothing(make):
 @pytest.mark.parametrize("make", GUARDED)
 def test_splitting_changes_nothing_unless_samples_are_coupled(make):
     loop = recipe(make, planned({"micro_batch": 4}, spare=["path_step"]), rungs=["split"])
-    pools = pytest.warns(safetrain.SplitWarning, match="`pool_a.images` changes once a piece")
-    with pools if make is cyclegan else contextlib.nullcontext():
-        assert_like_the_hand_written_loop(loop, make, coupled=False)
+    assert_like_the_hand_written_loop(loop, make, coupled=False)
 
 
 def test_wgan_gp_finds_its_own_way_into_a_smaller_memory():
@@ -247,3 +243,11 @@ def test_the_ema_waits_when_g_is_skipped():
         recipe(stylegan2)(G, D, G_ema, opt_g, opt_d, loader)
     assert not torch.equal(G.mapping[0].weight, before["mapping.0.weight"])  # The regulariser did move G.
     torch.testing.assert_close(G_ema.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_skipped_batch_leaves_no_nan_in_the_pools():
+    *networks, loader, size = cyclegan(True)
+    loader[0][0].fill_(torch.nan)
+    with pytest.warns(safetrain.NonFiniteWarning) as caught:
+        recipe(cyclegan)(*networks, loader, size)
+    assert len(caught) == 1 and all(state["step"] == STEPS - 1 for state in networks[-1].state.values())

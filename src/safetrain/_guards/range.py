@@ -18,6 +18,16 @@ class range_guard(CallGuard):
     It allows just what torch's CPU kernel allows. It doesn't see calls made through `torch.ops`, in TorchScript or in
     extensions, and can't read values while a CUDA graph is being captured.
 
+    The calls, as functions, methods and in place, and the values that each allows:
+
+    - `gather`, `scatter*`, `index_select`, `index_add`, `index_copy`, `index_reduce`: 0 to size - 1
+    - `x[i]` and `x[i] = v`, `index_put`, `index_fill`, `take`, `put`: -size to size - 1
+    - `take_along_dim`: what your version of torch allows
+    - `embedding`, `embedding_bag`, `one_hot`: 0 to the number of rows or classes - 1
+    - `cross_entropy`, `nll_loss`, `linear_cross_entropy`: 0 to classes - 1, or `ignore_index`
+    - `multi_margin_loss`: 0 to classes - 1, and `multilabel_margin_loss` also -1
+    - `binary_cross_entropy`: 0 to 1, for inputs and targets
+
     Example:
         On a GPU this label would end the process with a device-side assert::
 

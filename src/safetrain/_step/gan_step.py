@@ -91,6 +91,10 @@ def gan_step(
     A loss may also be a mapping of named terms, which are summed. Terms that are callables are computed,
     differentiated and freed one at a time, and the optimizer then steps once.
 
+    Terms may share a graph from before the call, which is then kept until the last of them. On return, all that the
+    backward passes ran through is freed, even while you hold the losses. The rest stays usable, so
+    `gan_step(D=...)` and then `gan_step(G=...)` may share one `fake`.
+
     Example:
         The usual schedule, in which G plays against the D that has just stepped::
 
@@ -105,8 +109,9 @@ def gan_step(
         updates: The updates in one mapping, for names that can't be keywords.
         accumulate: Step an optimizer on the mean of this many losses.
         clip_norm: The largest 2-norm of an update's gradient: a number, "auto" to clip only what is far above its
-            recent norms, or a mapping of those by name.
-        scaler: The GradScaler for float16. Pass unscaled losses, and call none of its methods.
+            recent norms, or a mapping of those by name. An optimizer that several updates name gets the strictest.
+        scaler: The GradScaler for float16. Pass unscaled losses, and call none of its methods. With `accumulate`,
+            an overflow skips the step at which the losses would have been applied, so the players stay in step.
         nonfinite: On a NaN or infinity, "skip" the phase with a warning, "raise", or "ignore" it unchecked.
             A spike, which is a gradient 1,000 times the recent ones, is skipped unless this is "ignore".
         named: The updates, by keyword.
@@ -116,6 +121,17 @@ def gan_step(
 
     Raises:
         SafeTrainError: Before the faulty phase changes anything. Its `report` has what earlier phases applied.
+
+    Note:
+        A phase waits for the device once. With `nonfinite="ignore"` it never does, unless there is a scaler or there
+        are ranks, and a learning rate that is a tensor on the device then goes unchecked. A norm that is large enough
+        to overflow takes a second wait.
+
+        A checkpointed block runs again for each loss that passes through it, and BatchNorm counts every run. If a
+        network was frozen for a checkpointed forward pass and then stepped, that is found only if the checkpoint was
+        given the network, one of its methods or a closure over it. Tensors that C++ extensions or your own
+        `saved_tensors_hooks` have saved are freed only when you drop the loss, and on torch 2.6 so are the inputs of
+        checkpointed blocks.
     """
     phases, adapters = read_updates(updates, misplaced, named)
     names = () if clip_norm is None else [update.name for phase in phases for update in phase]

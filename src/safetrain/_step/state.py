@@ -70,7 +70,12 @@ class StepState:
         self._optimizers, self._scaler = unwrap(optimizers, scaler)
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values, so `weights_only=True` loads it. Under FSDP2, call it on every rank."""
+        """Tensors and plain values, so `weights_only=True` loads it. Under FSDP2, call it on every rank.
+
+        Example::
+
+            checkpoint["step"] = StepState(opt_g, opt_d).state_dict()
+        """
         windows, health = {}, {}
         for index, optimizer in enumerate(self._optimizers):
             if (record := RECORDS.get(optimizer)) is None:
@@ -89,7 +94,12 @@ class StepState:
         return {"format": FORMAT, "windows": windows, "health": health, "scale": scale}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace what is remembered. A damaged state, or another run's, raises `UsageError` and changes nothing."""
+        """Replace what is remembered. A damaged state, or another run's, raises `UsageError` and changes nothing.
+
+        Example::
+
+            StepState(opt_g, opt_d).load_state_dict(checkpoint["step"])
+        """
         self._check(state_dict)
         # All that can fail, such as copying the gradients to the device, comes before the first change.
         loaded: list[tuple[OptimizerRecord, dict[str, Any]]] = []
