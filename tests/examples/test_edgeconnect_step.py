@@ -15,7 +15,6 @@ from examples.edgeconnect.networks import MIN_SIZE, InpaintGenerator, PatchDiscr
 from tests.examples.edgeconnect_support import gradient, relative_error, run_out_of_memory, stepped_gradients
 
 
-
 def make_batch(samples=3):
     image = torch.rand(samples, 3, MIN_SIZE, MIN_SIZE, dtype=torch.float64)
     plane = image[:, :1]
