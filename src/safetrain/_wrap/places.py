@@ -21,6 +21,8 @@ class Places:
 
     def find(self, path: str, *others: Path) -> Path | None:
         """The absolute path, if it exists in one of the two folders or in `others`."""
+        if Path(path) == Path():  # Every folder has a ".", and the user can only mean their own.
+            return self.here
         tried = (folder / os.path.expanduser(path) for folder in (self.here, self.checkout, *others))
         found = [place for place in tried if os.path.exists(place)]
         if other := next((place for place in found[1:] if not place.samefile(found[0])), None):
