@@ -372,7 +372,8 @@ class Run:
             progress.snapshots.append(Snapshot(journal, progress.scope))
             if report.losses:
                 progress.checkpoints.renew()
-        self._phase, journal.in_step, journal.once = phase + 1, False, {}
+        self._phase, journal.in_step = phase + 1, False
+        journal.once, journal.carried = {}, {}  # The writes that led up to this phase have been looked at.
         if phase >= self._live and not self.is_alone:
             if self._round.stops_at_phase:
                 raise NextRound

@@ -72,8 +72,9 @@ class Operand:
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         # A mean or a scale would otherwise be gone by the time that it is needed.
         self.keeps = storage if value.size < SMALL else None
-        self.tensor, self.version = (None, 0) if is_activation else (weakref.ref(tensor), version(tensor))
-        self.detaches = 0 if value.call is None else value.call.detaches + (tensor.grad_fn is None)
+        self.tensor: weakref.ref[Tensor] | None = None if is_activation else weakref.ref(tensor)
+        self.version = 0 if is_activation else version(tensor)
+        self.detaches: int = 0 if value.call is None else value.call.detaches + (tensor.grad_fn is None)
         if self.detaches > _MOST_DETACHES:
             value.call, self.detaches = None, 0
 
@@ -94,7 +95,7 @@ class Call:
         self, operator: Operator, args: list[Any], kwargs: Mapping[str, Any], operands: list[Operand]
     ) -> None:
         self.operator, self.args, self.kwargs, self.operands = operator, args, kwargs, operands
-        self.detaches = max([operand.detaches for operand in operands], default=0)
+        self.detaches: int = max([operand.detaches for operand in operands], default=0)
         self.settings = _settings() if operator.is_layer else None
         self.made = 0
         """The bytes of its results."""
