@@ -105,5 +105,3 @@ class ZeroGradientWarning(SafeTrainWarning):
 
 class SplitWarning(SafeTrainWarning):
     """Splitting the batch, or running the step again, may change what is learned."""
-
-
