@@ -36,10 +36,10 @@ from safetrain._check.recording import REAL, Cut, NetworkOutput, Recording, Seen
 from safetrain._check.report import Finding
 from safetrain._errors import SafeTrainError
 from safetrain._guards.base import Report, call_name
-from safetrain._guards.device import DeviceWatch
-from safetrain._guards.mode import is_held
+from safetrain._guards.calls import CallCheckMode
+from safetrain._guards.mode_flags import is_held
 from safetrain._guards.mode_rules import DifferentiableRNN, ModeWatch, Place, cudnn_would_refuse, eval_effect
-from safetrain._guards.range import RULES, range_faults
+from safetrain._guards.range_rules import RULES, range_faults
 from safetrain._torch.calls import BACKWARD_PASSES
 from safetrain._torch.guard_hooks import NormBase, backward_id, children, lasting_node
 from safetrain._torch.nodes import Node
@@ -56,7 +56,7 @@ _ADDING = _JOINING | {"add", "add_", "sub", "sub_", "rsub"}
 _ADDING |= {f"__{prefix}{name}__" for prefix in ("", "r", "i") for name in ("add", "sub")}
 
 
-class CallWatcher(DeviceWatch):
+class CallWatcher(CallCheckMode):
     """One function mode for the device and range rules, the loss rules and the cuts: each mode costs time."""
 
     def __init__(self, recording: Recording, rules: losses.LossRules, report: Report) -> None:

@@ -40,7 +40,7 @@ from safetrain._check.ranks import RankComparison
 from safetrain._check.recording import Recording, SeenOptimizer, here, union
 from safetrain._check.report import Crash, Ending, Finding, Report, Words
 from safetrain._errors import DeviceError, SafeTrainError, SafeTrainWarning, SplitWarning, UsageError
-from safetrain._guards import mode_rules
+from safetrain._guards import mode_rules, pending
 from safetrain._guards.base import watching
 from safetrain._patch import Patch
 from safetrain._threads import EngineCall, calling_thread, frames, intercepting_engine
@@ -96,7 +96,7 @@ class TrainingObserver:
         with ExitStack() as stack:
             _ACTIVE.append(self)
             stack.callback(_ACTIVE.clear)
-            stack.callback(mode_rules.tidy)
+            stack.callback(pending.tidy)
             # Compiled code shows neither its modules nor its graph, and compiling outlasts the whole check.
             stack.enter_context(compiling_off(self._compiled))
             stack.enter_context(warnings_at_their_lines())

@@ -5,10 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 
 from safetrain._guards.base import CallGuard
-from safetrain._guards.calls import CallCheckMode as DeviceWatch
 from safetrain._guards.calls import checking
-
-__all__ = ["DeviceWatch", "device_guard"]
 
 
 class device_guard(CallGuard):

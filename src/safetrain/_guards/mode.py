@@ -11,14 +11,12 @@ from torch import nn
 
 from safetrain._errors import UsageError
 from safetrain._guards.base import Scope, kind_of
-from safetrain._guards.mode_flags import in_eval_mode, is_held
+from safetrain._guards.mode_flags import in_eval_mode
 from safetrain._guards.mode_hooks import guarding
 from safetrain._guards.mode_rules import (
     ModeWatch,
 )
 from safetrain._torch.guard_hooks import F
-
-__all__ = ["evaluating", "is_held", "mode_guard"]
 
 
 def _modules(values: Iterable[object], taker: str, usage: str) -> list[nn.Module]:

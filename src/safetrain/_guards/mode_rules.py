@@ -21,7 +21,6 @@ from safetrain._errors import ModeError
 from safetrain._guards.base import Report, at_user_line, fail
 from safetrain._guards.cat import tensors_in
 from safetrain._guards.pending import report_if_stepped
-from safetrain._guards.pending import tidy as tidy
 from safetrain._torch import guard_hooks as internals
 from safetrain._torch.guard_hooks import (
     DropoutBase,

@@ -6,9 +6,6 @@ from contextlib import AbstractContextManager
 
 from safetrain._guards.base import CallGuard
 from safetrain._guards.calls import checking
-from safetrain._guards.range_rules import RULES, range_faults
-
-__all__ = ["RULES", "range_faults", "range_guard"]
 
 
 class range_guard(CallGuard):
