@@ -28,8 +28,8 @@ from safetrain._guards.mode_rules import (
     eval_effect,
     nodes_of,
     root_place,
-    tidy,
 )
+from safetrain._guards.pending import tidy
 from safetrain._patch import LOCK
 from safetrain._threads import Inherited
 from safetrain._torch import guard_hooks as internals
