@@ -59,7 +59,7 @@ scoreboard: $(VENV)/.installed
 test-versions: test-oldest test-newest
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.9.0 pytorch-lightning==2.5.0.post0 lightning==2.5.0.post0"
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.10.0 pytorch-lightning==2.5.0.post0 lightning==2.5.0.post0"
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest PINS="'torch==2.14.*'"
