@@ -157,7 +157,7 @@ def _overwritten(graph: LossGraph, message: str) -> StaleGraphError:
 
 
 def _is_weight(graph: LossGraph, at_fault: list[Node], shape: tuple[int, ...], version: int) -> bool:
-    """Old torch doesn't show what a node saved, so there its size and version have to do."""
+    """Where hooks hide what a node saved, the tensor's size and version have to do."""
     known = (p for optimizer in list(RECORDS) for p in parameters_of(optimizer).values())
     leaves = (leaf for leaf in map(nodes.variable, graph.leaves.values()) if isinstance(leaf, nn.Parameter))
     alike = [p for p in (*known, *leaves) if (p.numel(), p._version) == (math.prod(shape), version)]

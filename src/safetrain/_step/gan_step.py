@@ -130,8 +130,7 @@ def gan_step(
         A checkpointed block runs again for each loss that passes through it, and BatchNorm counts every run. If a
         network was frozen for a checkpointed forward pass and then stepped, that is found only if the checkpoint was
         given the network, one of its methods or a closure over it. Tensors that C++ extensions or your own
-        `saved_tensors_hooks` have saved are freed only when you drop the loss, and on torch 2.6 so are the inputs of
-        checkpointed blocks.
+        `saved_tensors_hooks` have saved are freed only when you drop the loss.
     """
     phases, adapters = read_updates(updates, misplaced, named)
     names = () if clip_norm is None else [update.name for phase in phases for update in phase]
