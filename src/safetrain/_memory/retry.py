@@ -519,15 +519,17 @@ class RetryOnOOM(modes.Mode):
                 collect_garbage()
             yield True
         freed = 0
-        while True:
-            # Half as much again each time, since there is no telling how much is missing.
-            more = self._free(freed // 2 + 1, room, operands)
-            if not (more or (self.last_resort and self.last_resort()) or room.take_the_drivers_share()):
-                break
+        # Half as much again each time, since there is no telling how much is missing.
+        while more := self._free(freed // 2 + 1, room, operands):
             freed += more
             yield True
         collect_garbage()
         room.empty_cache()
+        yield True
+        if room.take_the_drivers_share():
+            yield True
+        if self.last_resort is not None:
+            self.last_resort()
 
     def _fail(self, room: Room) -> None:
         self.failure = Failure(room, "{}:{}".format(*user_line()), self.store.by_layer(room), room.describe())
