@@ -234,6 +234,7 @@ class RetryOnOOM(modes.Mode):
         return result
 
     def _attempt(self, operator: Operator, args: Args, kwargs: Kwargs, undo: Undo | None, size: int) -> Any:
+        room = None
         try:
             result = operator.call(*args, **kwargs)
         except (RuntimeError, MemoryError) as error:
@@ -241,15 +242,10 @@ class RetryOnOOM(modes.Mode):
             if room is None or not operator.can_repeat(args, kwargs):
                 raise
             kind = _kind_of(error)
-        else:
-            if operator.is_foreach:  # Under a mode, these hide their writes from autograd's check.
-                increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
-            return result
-        # Out here, the exception no longer keeps anything alive.
-        result = self._retry(
-            partial(operator.call, *args, **kwargs), room, kind, undo, _tensors(args, kwargs), size
-        )
-        if operator.is_foreach:
+        if room is not None:  # Out here, the exception no longer keeps anything alive.
+            task = partial(operator.call, *args, **kwargs)
+            result = self._retry(task, room, kind, undo, _tensors(args, kwargs), size)
+        if operator.is_foreach:  # Under a mode, these hide their writes from autograd's check.
             increment_version([tensor for tensor in args[0] if not tensor.is_inference()])
         return result
 

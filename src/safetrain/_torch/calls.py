@@ -19,10 +19,6 @@ BACKWARD_PASSES: frozenset[Function] = frozenset(
 )
 
 _CONTAINERS = (tuple, list, dict)
-_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
-_ASSIGNMENTS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())})
-_EXPOSE_THE_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"})
-_KEEP_THE_VALUES = frozenset({"requires_grad_", "detach_", "share_memory_"})
 
 
 def name_of(func: Function) -> str:
@@ -53,16 +49,6 @@ def substitute(value: Any, by_id: Mapping[int, object]) -> Any:
         items = [substitute(item, by_id) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return by_id.get(id(value), value)
-
-
-def written_by(func: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-    """The tensors that the call changes in place, or lets others change. It goes by torch's naming rules."""
-    name = name_of(func)
-    in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_THE_VALUES
-    sets_data = name == "__set__" and name_of(getattr(func, "__self__", func)) == "data"
-    if in_place or sets_data or name in _ASSIGNMENTS or name in _EXPOSE_THE_MEMORY or kwargs.get("inplace"):
-        return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
-    return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 
 def is_dense(tensor: Tensor) -> bool:

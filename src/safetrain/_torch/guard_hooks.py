@@ -109,10 +109,6 @@ def spectral_norm_of(module: nn.Module) -> nn.Module | None:
     return None
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
-
-
 def is_spectral_norm(module: nn.Module) -> bool:
     return isinstance(module, _SpectralNorm)
 
